@@ -1,0 +1,1 @@
+"""The Kubernetes driver: turns FineTuneJobs into pods, and their reports into status."""

@@ -1,0 +1,94 @@
+"""Reads a job from YAML or from the API server, and words what is wrong with it."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from steadytune.errors import BadInput, did_you_mean
+from steadytune.spec import API_VERSION, KIND, JobSpec, Section
+from steadytune.units import DURATION_PATTERN
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads YAML as kubectl does: `1e-4` is a number, a date is text, and a key may not repeat."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+
+
+def read_job(path: Path) -> JobSpec:
+    """The spec of the one FineTuneJob in a file, which may also hold other resources."""
+    try:
+        with path.open("rb") as file:
+            documents = list(yaml.load_all(file, _Loader))
+    except OSError as error:
+        raise BadInput(f"Cannot read the job file {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise BadInput(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    jobs = [each for each in documents if isinstance(each, dict) and each.get("kind") == KIND]
+    if len(jobs) != 1:
+        raise BadInput(f"{path} must hold exactly one document with `kind: {KIND}`; it has {len(jobs)}.")
+    job = jobs[0]
+    if job.get("apiVersion") != API_VERSION:
+        raise BadInput(f"{path}: apiVersion must be {API_VERSION}.")
+    for key in job:
+        if key not in ("apiVersion", "kind", "metadata", "spec", "status"):
+            raise BadInput(f"{path}: {key} is not a top-level field. Job settings go under spec.")
+    return parse_spec(job.get("spec"))
+
+
+def parse_spec(value: object) -> JobSpec:
+    try:
+        return JobSpec.model_validate(_without_nulls(value))
+    except ValidationError as error:
+        raise BadInput("\n".join(map(_describe, error.errors()))) from None
+
+
+def _without_nulls(value: object) -> object:
+    """The API server drops a field that has no value, so that its default applies."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return value
+
+
+def _describe(error: ErrorDetails) -> str:
+    field = ".".join(["spec", *map(str, error["loc"])])
+    context = error.get("ctx", {})
+    if error["type"] == "extra_forbidden":
+        *parents, name = map(str, error["loc"])
+        return f"{field}: unknown field. {did_you_mean(name, _field_names(parents))}"
+    if error["type"] == "missing":
+        return f"{field}: this field is required; add it."
+    if error["type"] == "value_error":
+        return f"{field}: {context['error']}."
+    if error["type"] == "model_type":
+        names = ", ".join(_field_names(list(map(str, error["loc"]))))
+        return f"{field}: must be a mapping with fields among {names}."
+    if context.get("pattern") == DURATION_PATTERN:
+        return f"{field}: {error['input']!r} is not a duration; write one like 30s, 10m or 1h30m."
+    return f"{field}: {error['msg'].replace('Input should', 'must')}, not {error['input']!r:.80}."
+
+
+def _field_names(path: list[str]) -> list[str]:
+    section: type[Section] = JobSpec
+    for name in path:
+        annotation = next(f.annotation for f in section.model_fields.values() if f.alias == name)
+        section = next(iter(get_args(annotation)), annotation)  # type: ignore[arg-type]
+    return [field.alias or name for name, field in section.model_fields.items()]
