@@ -77,6 +77,10 @@ class Lora(Section):
         _require(len(self.targets) == 1 or ALL_LINEAR not in self.targets, self._ALONE)
         return self
 
+    @property
+    def alpha_or_default(self) -> float:
+        return self.alpha or 2.0 * self.rank
+
 
 class Columns(Section):
     """Which fields of a row to read. Default: detected from the first row."""
@@ -263,7 +267,9 @@ class JobSpec(Section):
                 key == "claims" or (key in ("requests", "limits") and isinstance(amounts, dict)),
                 f"resources.{key} is not valid; write resources: {{limits: {{nvidia.com/gpu: 1}}}}",
             )
-        _require(all(map(str.isdecimal, self._gpu_amounts())), "resources must ask for a whole number of GPUs")
+        _require(
+            all(map(str.isdecimal, self._gpu_amounts())), "resources must ask for a whole number of GPUs"
+        )
         for key, part in (self.pod_template or {}).items():
             _require(
                 key in ("metadata", "spec") and isinstance(part, dict),

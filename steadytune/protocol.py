@@ -1,0 +1,144 @@
+"""What a driver and an agent say to each other: orders go down, reports come up.
+
+Both describe a state, not a change, so either may be lost, repeated or late without harm.
+"""
+
+import hashlib
+from enum import StrEnum
+from typing import Any
+
+from pydantic import Field
+
+from steadytune.records import Record
+from steadytune.spec import JobSpec
+from steadytune.status import CheckpointStatus, Failure, Message, TimeSplit, Trouble
+
+AGENT_PORT = 8700
+STORE_PORT = 29500
+
+
+def token_hash(token: str) -> str:
+    """What an agent is given to check a driver's bearer token against."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+class Action(StrEnum):
+    """In the order in which they can follow each other within an attempt."""
+
+    RUN = "run"
+    STOP = "stop"
+    """Save at the next step's end, then stop."""
+    HALT = "halt"
+    """Kill the workers."""
+    REST = "rest"
+    """The attempt is over and its cause is settled."""
+    EXIT = "exit"
+    """The job is over."""
+
+
+def position(attempt: int, action: Action) -> tuple[int, int]:
+    """Sorts orders in time. An agent ignores one that is not past the last that it took."""
+    return attempt, list(Action).index(action)
+
+
+class Launch(Record):
+    """What it takes to begin an attempt."""
+
+    spec: JobSpec
+    leader_address: str
+    store_port: int
+    checkpoint: CheckpointStatus | None = None
+    """The newest that the driver knows of. A volume may be slow to show it, so it is waited for."""
+
+
+class Order(Record):
+    job_uid: str
+    attempt: int
+    action: Action
+    launch: Launch | None = None
+    last_failure: Failure | None = None
+    """For the leader to log: a driver cannot reach the run folder."""
+
+
+class Event(Record):
+    """A line of `events.jsonl`."""
+
+    time: float
+    type: str
+    message: Message
+    details: dict[str, Any] = {}
+
+
+class Outcome(StrEnum):
+    FINISHED = "Finished"
+    STOPPED = "Stopped"
+
+
+class WorkerReport(Record):
+    rank: int
+    pid: int
+    phase: Message = "starting"
+    step: int = 0
+    """The step under way."""
+    ticks: int = 0
+    """Signs of progress within that step. All ranks make the same number, so they show who lags."""
+    idle_seconds: float = 0
+    """Since the last sign of progress."""
+    frozen: bool = False
+    """Even its heartbeat has stopped."""
+    line: Message | None = None
+    """Where it stands, once it has stalled."""
+    waiting: bool = False
+    """That line waits for another rank."""
+
+
+class Progress(Record):
+    """How far training is. Exists from the moment at which the state is loaded."""
+
+    first_step: int
+    """The step that the attempt resumed from."""
+    step: int
+    total_steps: int
+    loss: float | None = None
+    eval_loss: float | None = None
+    tokens_per_second: float | None = None
+    saving_step: int | None = None
+    saved_fraction: float = 0
+    time: TimeSplit = Field(default_factory=TimeSplit)
+
+
+class FolderReport(Record):
+    """What an agent sees on the volume."""
+
+    last_attempt: int = 0
+    checkpoint: CheckpointStatus | None = None
+    obstacle: Message | None = None
+    """Why no attempt can start."""
+    fatal: bool = False
+    """That obstacle will not go away by itself."""
+
+
+class Report(Record):
+    version: int = 0
+    """Rises with each change that a driver must act on."""
+    store_port: int
+    folder: FolderReport | None = None
+    leaving: bool = False
+    """The agent was told to terminate, and will once its workers have stopped."""
+    attempt: int = 0
+    action: Action = Action.REST
+    """With `attempt`, the last order taken. The fields below are about that attempt."""
+    running: bool = False
+    """Whether any of its workers is still alive."""
+    stalled: bool = False
+    """None of them has advanced for `recovery.hangTimeout`."""
+    outcome: Outcome | None = None
+    failure: Failure | None = None
+    workers: list[WorkerReport] = []
+    activity: Message = ""
+    progress: Progress | None = None
+    troubles: dict[Trouble, Message] = {}
+    commits: list[CheckpointStatus] = []
+    """The most recent, so that none is missed between two reports."""
+    notes: list[Event] = []
+    """The most recent events that a person watching the job should see."""

@@ -1,0 +1,47 @@
+"""The recipe: the part of a spec that defines the result, and so cannot change within a run."""
+
+import json
+from typing import Any
+
+from steadytune.spec import JobSpec
+
+# These name files. The path may change; the content is compared when an attempt starts.
+BY_CONTENT = {"model": {"name", "revision", "chatTemplate"}, "data": {"train", "eval"}}
+# These change how the result is computed, or how far, but not what it is.
+FREE = {"training": {"microBatchTokens", "activationCheckpointing", "deterministic", "epochs", "maxSteps"}}
+SECTIONS = ("model", "lora", "data", "training")
+
+
+def is_setting(section: str, field: str) -> bool:
+    return section in SECTIONS and field not in BY_CONTENT.get(section, set()) | FREE.get(section, set())
+
+
+def settings(spec: JobSpec) -> dict[str, Any]:
+    """The recipe's settings by field name, with defaults filled in so that spelling one out is no change."""
+    plain = spec.plain()
+    plain["training"]["learningRate"] = spec.peak_learning_rate
+    if spec.lora:
+        plain["lora"] |= {"alpha": spec.lora.alpha_or_default, "targets": sorted(set(spec.lora.targets))}
+    found = {
+        f"spec.{section}.{field}": value
+        for section in SECTIONS
+        for field, value in plain.get(section, {}).items()
+        if is_setting(section, field)
+    }
+    named = {"spec.model.chatTemplate": spec.model.chat_template, "spec.data.eval": spec.data.eval}
+    return found | {field: "a file" for field, path in named.items() if path}
+
+
+def differences(old: JobSpec, new: JobSpec) -> list[str]:
+    was, now = settings(old), settings(new)
+    if bool(old.lora) != bool(new.lora):
+        return [f"spec.lora was {'set' if old.lora else 'unset'} and is now {'set' if new.lora else 'unset'}"]
+    return [
+        f"{field} was {_show(was.get(field))} and is now {_show(now.get(field))}"
+        for field in sorted(was.keys() | now.keys())
+        if was.get(field) != now.get(field)
+    ]
+
+
+def _show(value: object) -> str:
+    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,103 @@
+"""Finds the first cause among the many errors that one fault sets off."""
+
+from datetime import timedelta
+
+from steadytune.protocol import WorkerReport
+from steadytune.recovery.plan import Plan
+from steadytune.recovery.world import Pod, PodState
+from steadytune.status import Attempt, AttemptState, Failure, FailureKind
+from steadytune.units import seconds, show_seconds
+
+# What the other pods see when one leaves after a warned stop.
+FOLLOWS_A_STOP = (FailureKind.NODE_LOST, FailureKind.NETWORK, FailureKind.STOP_TIMEOUT)
+# A new agent on a busy node needs a while to start, however low nodeLostTimeout is set.
+FIRST_ANSWER_SECONDS = 60
+# Lower is nearer to the root: a hang follows from a lost node, and a lost peer from anything.
+_DISTANCE = {FailureKind.HANG: 1, FailureKind.STOP_TIMEOUT: 2, FailureKind.NETWORK: 3}
+
+
+def first(plan: Plan, attempt: Attempt) -> Failure | None:
+    """The best account so far of why the attempt cannot go on."""
+    found = [attempt.cause] if attempt.cause else []
+    for pod in plan.members:
+        report = pod.report_on(attempt.number)
+        if report and report.failure:
+            found.append(report.failure.model_copy(update={"pod": pod.name, "node": pod.node}))
+        if is_lost(plan, pod):
+            found.append(loss_of(plan, pod))
+    if hang := _hang(plan, attempt):
+        # A frozen rank shows its line only while it is halted, so a later account is the better one.
+        found = [each for each in found if each.kind is not FailureKind.HANG] + [hang]
+    timeout = plan.job.spec.recovery.stop_timeout
+    if attempt.state is AttemptState.STOPPING and plan.age(attempt.since) > seconds(timeout):
+        message = f"The stop did not finish within {timeout}. Raise spec.recovery.stopTimeout."
+        found.append(Failure(kind=FailureKind.STOP_TIMEOUT, message=message, time=plan.now))
+    cause = min(found, key=lambda each: (_DISTANCE.get(each.kind, 0), each.time), default=None)
+    return cause and cause.model_copy(update={"attempt": attempt.number})
+
+
+def is_lost(plan: Plan, pod: Pod) -> bool:
+    """Silence alone may be the driver's own network, so the pod, its node or its peers must agree."""
+    if pod.dead:
+        return True
+    timeout = seconds(plan.job.spec.recovery.node_lost_timeout)
+    patience = timeout if pod.report or plan.live_attempt else max(timeout, FIRST_ANSWER_SECONDS)
+    if pod.silent_since is None or plan.age(pod.silent_since) < patience:
+        return False
+    if not pod.ready or pod.state is PodState.LEAVING:
+        return True
+    peers = [peer.answer for peer in plan.members if peer.answer]
+    return bool(plan.live_attempt and peers) and all(
+        not peer.running or all(worker.idle_seconds >= timeout for worker in peer.workers) for peer in peers
+    )
+
+
+def loss_of(plan: Plan, pod: Pod) -> Failure:
+    if pod.state is PodState.GONE:
+        message = "The pod was deleted before it could save."
+    elif pod.state is PodState.EXITED:
+        message = pod.message
+    else:
+        witness = "its peers have stalled" if pod.ready else "its pod or node is not ready"
+        message = f"The agent has not answered for {show_seconds(plan.age(pod.silent_since))}, and {witness}."
+    attempt = plan.live_attempt
+    report = pod.report_on(attempt.number) if attempt else None
+    worker = report.workers[0] if report and report.workers else None
+    return Failure(
+        kind=pod.exit_kind,
+        message=message,
+        time=pod.silent_since or plan.now,
+        rank=worker and worker.rank,
+        pod=pod.name,
+        node=pod.node,
+        phase=worker and worker.phase,
+        step=worker and worker.step,
+    )
+
+
+def _hang(plan: Plan, attempt: Attempt) -> Failure | None:
+    workers: list[tuple[WorkerReport, Pod]] = []
+    for pod in plan.members:
+        report = pod.report_on(attempt.number)
+        if not (report and pod.answer and report.stalled):
+            return None
+        workers += [(worker, pod) for worker in report.workers]
+    if not workers:
+        return None
+    worker, pod = min(workers, key=lambda w: (not w[0].frozen, w[0].waiting, w[0].step, w[0].ticks))
+    timeout = plan.job.spec.recovery.hang_timeout
+    known = attempt.cause if attempt.cause and attempt.cause.kind is FailureKind.HANG else None
+    return Failure(
+        kind=FailureKind.HANG,
+        message=(
+            f"No rank advanced for {timeout}. Rank {worker.rank} {'is frozen' if worker.frozen else 'lags'}"
+            f"{f' at {worker.line}' if worker.line else ''}. "
+            f"The stacks of all ranks are in attempts/{attempt.number:04} in the run folder."
+        ),
+        time=known.time if known else plan.now - timedelta(seconds=seconds(timeout)),
+        rank=worker.rank,
+        pod=pod.name,
+        node=pod.node,
+        phase=worker.phase,
+        step=worker.step,
+    )

@@ -1,0 +1,164 @@
+"""`decide`: one attempt at a time, each begun only when the one before is known to be over."""
+
+from datetime import datetime
+
+from steadytune.protocol import Action, Outcome
+from steadytune.recovery import causes, observe, restarts
+from steadytune.recovery.plan import Plan
+from steadytune.recovery.world import Decision, Job, Obstacle, Pod, PodState
+from steadytune.status import Attempt, AttemptState, Failure, FailureKind, JobStatus, Phase
+from steadytune.units import seconds
+
+# A rank that lost its peer is a symptom. This long, we wait for the peer's own account.
+SYMPTOM_WAIT_SECONDS = 2
+# SIGKILL takes longer only for a process stuck in a driver or on a dead mount.
+KILL_SECONDS = 60
+
+
+def decide(job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> Decision:
+    """What to do next. Call it whenever anything changes, and about once a second while time matters."""
+    plan = Plan(job, status, pods, now)
+    observe.progress(plan)
+    if plan.live_attempt:
+        _supervise(plan, plan.live_attempt)
+    if not plan.live_attempt:
+        _prepare_next_attempt(plan)
+    _dismiss_other_pods(plan)
+    observe.summarize(plan, before=status)
+    return plan.decision
+
+
+def _supervise(plan: Plan, attempt: Attempt) -> None:
+    attempt.cause = causes.first(plan, attempt)
+    lost = [pod.name for pod in plan.members if causes.is_lost(plan, pod)]
+    reports = [pod.report_on(attempt.number) for pod in plan.members]
+    finished = bool(reports[0] and reports[0].outcome is Outcome.FINISHED)
+    stopped = any(report and report.outcome is Outcome.STOPPED for report in reports)
+
+    if attempt.state is AttemptState.ACTIVE and (reason := _reason_to_stop(plan, attempt)):
+        plan.move_attempt(AttemptState.STOPPING)
+        plan.tell("Stopping", f"Saving and stopping: {reason}.")
+    if attempt.state is not AttemptState.HALTING and (
+        finished or stopped or _is_decisive(plan, attempt.cause)
+    ):
+        plan.move_attempt(AttemptState.HALTING)
+    if attempt.state is not AttemptState.HALTING:
+        plan.order(plan.members, Action.RUN if attempt.state is AttemptState.ACTIVE else Action.STOP)
+        return
+
+    alive = [pod for pod in plan.members if pod.name not in lost and not _has_halted(pod, attempt)]
+    if alive and (plan.age(attempt.since) < KILL_SECONDS or not all(pod.answer for pod in alive)):
+        plan.order(alive, Action.HALT)
+        return
+
+    plan.move_attempt(AttemptState.ENDED)
+    cause, attempt.cause = attempt.cause, None
+    if finished:
+        plan.end(Phase.SUCCEEDED, f"Trained for {plan.status.step} steps.")
+        return
+    plan.status.phase = Phase.RESTARTING
+    plan.replace(lost + [pod.name for pod in alive])
+    if cause and not (stopped and cause.kind in causes.FOLLOWS_A_STOP):
+        restarts.count(plan, cause)
+
+
+def _reason_to_stop(plan: Plan, attempt: Attempt) -> str | None:
+    if plan.job.spec.suspend:
+        return "the job is suspended"
+    if plan.job.attempt_hash != attempt.spec_hash:
+        return "the spec was edited"
+    return next((f"pod {pod.name} is leaving" for pod in plan.members if pod.leaving and pod.answer), None)
+
+
+def _is_decisive(plan: Plan, cause: Failure | None) -> bool:
+    if cause is None:
+        return False
+    return cause.kind is not FailureKind.NETWORK or abs(plan.age(cause.time)) >= SYMPTOM_WAIT_SECONDS
+
+
+def _has_halted(pod: Pod, attempt: Attempt) -> bool:
+    report = pod.report_on(attempt.number)
+    return bool(report and report.action not in (Action.RUN, Action.STOP) and not report.running)
+
+
+def _prepare_next_attempt(plan: Plan) -> None:
+    job, status = plan.job, plan.status
+    if plan.ended:
+        if status.ended_with == job.ending_hash(succeeded=status.phase is Phase.SUCCEEDED):
+            return
+        plan.tell("Revived", "The job goes on, because it was edited or asked to retry.")
+        status.phase, status.ended_with, status.completion_time = Phase.PENDING, None, None
+        status.failures_in_a_row = 0
+    if job.spec.suspend:
+        status.phase, status.message, status.pods = Phase.SUSPENDED, f"Suspended at step {status.step}.", []
+        return
+    if status.phase is Phase.SUSPENDED:
+        status.phase = Phase.PENDING
+
+    obstacle = job.obstacle or _fill_places(plan)
+    if plan.ended:
+        return
+    obstacle = obstacle or next(filter(None, map(_why_not_ready, plan.members)), None) or restarts.pause(plan)
+    if obstacle is None:
+        _start_attempt(plan)
+    elif obstacle.fatal:
+        restarts.count(plan, Failure(kind=FailureKind.BAD_INPUT, message=obstacle.message, time=plan.now))
+    else:
+        status.message = obstacle.message
+        plan.order(plan.members, Action.REST)
+
+
+def _fill_places(plan: Plan) -> None:
+    """Gives each node index a pod that is, or will be, fit for the next attempt."""
+    del plan.status.pods[plan.job.spec.nodes :]
+    for pod in plan.members:
+        if pod.name not in plan.pods:
+            continue
+        if pod.dead or pod.leaving or pod.pod_hash != plan.job.pod_hash or causes.is_lost(plan, pod):
+            plan.replace([pod.name])
+        if pod.state is PodState.EXITED and pod.exit_kind is not FailureKind.NODE_LOST:
+            restarts.count(plan, causes.loss_of(plan, pod))
+            if plan.ended:
+                return
+    while len(plan.status.pods) < plan.job.spec.nodes:
+        plan.status.pods.append(plan.new_pod_name(len(plan.status.pods)))
+    plan.decision.create = [name for name in plan.status.pods if name not in plan.pods]
+    plan.decision.avoid_nodes = restarts.bad_nodes(plan)
+
+
+def _why_not_ready(pod: Pod) -> Obstacle | None:
+    if pod.state is not PodState.RUNNING:
+        return Obstacle(f"Waiting for pod {pod.name}{pod.message and ': '}{pod.message or '.'}", fatal=False)
+    if pod.answer is None:
+        return Obstacle(f"Waiting for the agent in pod {pod.name} to answer.", fatal=False)
+    folder = pod.answer.folder
+    if folder is None:
+        return Obstacle(f"Waiting for pod {pod.name} to read the run folder.", fatal=False)
+    return Obstacle(folder.obstacle, folder.fatal) if folder.obstacle else None
+
+
+def _start_attempt(plan: Plan) -> None:
+    status = plan.status
+    used = [pod.report.folder.last_attempt for pod in plan.members if pod.report and pod.report.folder]
+    if status.attempt:
+        used.append(status.attempt.number)
+        status.restarts += 1
+    status.attempt = Attempt(
+        number=max(used) + 1, state=AttemptState.ACTIVE, since=plan.now, spec_hash=plan.job.attempt_hash
+    )
+    if status.phase is Phase.PENDING:
+        status.phase = Phase.STARTING
+    status.message = f"Starting attempt {status.attempt.number}."
+    plan.order(plan.members, Action.RUN)
+
+
+def _dismiss_other_pods(plan: Plan) -> None:
+    """An ended job's pods exit and stay, for their logs. Any other pod that has no place is deleted."""
+    patience = seconds(plan.job.spec.recovery.node_lost_timeout)
+    for pod in plan.pods.values():
+        if pod.name in plan.status.pods or pod.state in (PodState.GONE, PodState.LEAVING):
+            continue
+        if not plan.ended or pod.state is PodState.PENDING or plan.age(pod.silent_since) > patience:
+            plan.decision.delete.append(pod.name)
+        elif pod.state is PodState.RUNNING:
+            plan.order([pod], Action.EXIT)

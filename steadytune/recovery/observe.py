@@ -1,0 +1,103 @@
+"""Copies what the agents report into the status: progress, checkpoints, conditions and time."""
+
+from steadytune.protocol import Progress, Report
+from steadytune.recovery.plan import Plan
+from steadytune.status import Attempt, AttemptState, JobStatus, Phase, Trouble
+
+_MIRRORED = (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
+_CHARGED_TO = {Phase.PENDING: "starting", Phase.STARTING: "starting", Phase.RESTARTING: "recovering"}
+
+
+def progress(plan: Plan) -> None:
+    status, attempt = plan.status, plan.live_attempt
+    status.start_time = status.start_time or plan.now
+    status.observed_generation = plan.job.generation
+    leader = plan.members[0].report if status.pods else None
+    if leader is None:
+        return
+    current = attempt is not None and leader.attempt == attempt.number
+    _checkpoints(plan, leader, resumed=current and leader.progress is not None)
+    if attempt and current:
+        status.message = leader.activity or status.message
+        _troubles(plan, attempt)
+        if leader.progress:
+            _training(plan, attempt, leader.progress)
+
+
+def _checkpoints(plan: Plan, leader: Report, resumed: bool) -> None:
+    status = plan.status
+    on_volume = leader.folder.checkpoint if leader.folder else None
+    for checkpoint in [*leader.commits, *filter(None, [on_volume])]:
+        if status.latest_checkpoint is None or checkpoint.order > status.latest_checkpoint.order:
+            status.latest_checkpoint = checkpoint
+            if status.attempt:  # Otherwise an earlier job left it.
+                plan.decision.commits.append(checkpoint)
+                status.failures_in_a_row = 0
+    # Until the workers have looked, a volume that shows less than we know may only be slow.
+    if resumed and not leader.commits:
+        status.latest_checkpoint = on_volume
+
+
+def _troubles(plan: Plan, attempt: Attempt) -> None:
+    reports = [report for pod in plan.members if (report := pod.report_on(attempt.number))]
+    for trouble in Trouble:
+        message = next((each.troubles[trouble] for each in reports if trouble in each.troubles), None)
+        held = plan.status.is_true(trouble)
+        if message:
+            plan.status.set_condition(trouble, True, trouble, message, plan.now)
+            if not held:
+                plan.tell(trouble, message, warning=True)
+        elif held and attempt.trained and len(reports) == len(plan.members):
+            plan.status.set_condition(trouble, False, "Resolved", "", plan.now)
+
+
+def _training(plan: Plan, attempt: Attempt, now: Progress) -> None:
+    status = plan.status
+    if not attempt.trained:
+        attempt.trained = True
+        _announce(plan, attempt, now)
+    status.step, status.total_steps = now.step, now.total_steps
+    status.loss = status.loss if now.loss is None else now.loss
+    status.eval_loss = status.eval_loss if now.eval_loss is None else now.eval_loss
+    if attempt.state is AttemptState.ACTIVE:
+        status.phase = Phase.RUNNING
+    for part, seconds in now.time:
+        setattr(status.time, part, getattr(status.time, part) + seconds - getattr(attempt.counted, part))
+    attempt.counted = now.time.model_copy()
+
+
+def _announce(plan: Plan, attempt: Attempt, now: Progress) -> None:
+    status, failure = plan.status, plan.status.last_failure
+    origin = f"from the checkpoint at step {now.first_step}" if now.first_step else "from the start"
+    plan.tell("Training", f"Attempt {attempt.number} trains {origin}, up to step {now.total_steps}.")
+    if status.total_steps not in (None, now.total_steps):
+        change = f"The length changed from {status.total_steps} to {now.total_steps} steps"
+        plan.tell("LengthChanged", f"{change}; the learning-rate schedule follows the new length.")
+    if failure and failure.attempt == attempt.number - 1 and status.phase is Phase.RESTARTING:
+        plan.decision.recovery_seconds = max(0, plan.age(failure.time))
+
+
+def summarize(plan: Plan, before: JobStatus) -> None:
+    status = plan.status
+    if status.phase is Phase.SUSPENDED and before.phase is not Phase.SUSPENDED:
+        plan.tell(Phase.SUSPENDED, status.message)
+    for phase in _MIRRORED:
+        holds = status.phase is phase
+        failure = status.last_failure if holds and phase is Phase.FAILED else None
+        message = status.message if holds and phase is not Phase.RUNNING else ""
+        status.set_condition(phase, holds, failure.kind if failure else status.phase, message, plan.now)
+    _charge_remaining_time(plan, before.phase)
+
+
+def _charge_remaining_time(plan: Plan, was: Phase) -> None:
+    """The leader times its own work. What is left of the wall time is charged by the job's phase."""
+    status = plan.status
+    if was is status.phase and (was is Phase.RUNNING or plan.ended):
+        return
+    if was is Phase.RUNNING:
+        part = "recovering" if status.phase in (Phase.RESTARTING, Phase.FAILED) else "starting"
+    else:
+        part = _CHARGED_TO.get(was, "paused")
+    field = f"{part}_seconds"
+    remaining = plan.age(status.start_time) - status.time.total
+    setattr(status.time, field, max(0, getattr(status.time, field) + remaining))

@@ -1,0 +1,88 @@
+"""The working state of one decision, with the small moves that the policy is written in."""
+
+from datetime import datetime
+
+from steadytune.protocol import Action, Launch, Order, position
+from steadytune.recovery.world import Decision, Job, Notice, Pod, PodState
+from steadytune.status import Attempt, AttemptState, JobStatus, Phase
+
+
+class Plan:
+    def __init__(self, job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> None:
+        self.job = job
+        self.status = status.model_copy(deep=True)
+        self.pods = {pod.name: pod for pod in pods}
+        self.now = now
+        self.decision = Decision(self.status)
+
+    @property
+    def members(self) -> list[Pod]:
+        """The pods that the job should have, by node index. The first holds the leader."""
+        return [self.pods.get(name) or Pod(name, PodState.GONE) for name in self.status.pods]
+
+    @property
+    def live_attempt(self) -> Attempt | None:
+        attempt = self.status.attempt
+        return attempt if attempt and attempt.state is not AttemptState.ENDED else None
+
+    @property
+    def ended(self) -> bool:
+        return self.status.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    def age(self, time: datetime | None) -> float:
+        return (self.now - time).total_seconds() if time else 0
+
+    def tell(self, reason: str, message: str, warning: bool = False) -> None:
+        self.decision.notices.append(Notice(reason, message, warning))
+
+    def move_attempt(self, state: AttemptState) -> None:
+        assert self.status.attempt
+        self.status.attempt.state, self.status.attempt.since = state, self.now
+
+    def end(self, phase: Phase, message: str) -> None:
+        status = self.status
+        status.phase, status.message, status.completion_time = phase, message, self.now
+        status.ended_with = self.job.ending_hash(succeeded=phase is Phase.SUCCEEDED)
+        status.pods, self.decision.create = [], []
+        self.tell(phase, message, warning=phase is Phase.FAILED)
+
+    def new_pod_name(self, index: int) -> str:
+        self.status.pods_named += 1
+        return self.job.pod_name(index, self.status.pods_named)
+
+    def replace(self, names: list[str]) -> None:
+        """Gives the pods' places to new names. Nobody waits for the old pods: they may never end."""
+        for index, name in enumerate(self.status.pods):
+            if name in names:
+                self.status.pods[index] = self.new_pod_name(index)
+
+    def order(self, pods: list[Pod], action: Action) -> None:
+        """Orders those of the pods that have not yet taken this order."""
+        number = self.status.attempt.number if self.status.attempt else 0
+        behind = [
+            pod.name
+            for pod in pods
+            if pod.answer and position(pod.answer.attempt, pod.answer.action) < position(number, action)
+        ]
+        launch = self._launch() if behind and action is Action.RUN else None
+        if action is Action.RUN and launch is None:
+            return
+        for name in behind:
+            self.decision.orders[name] = Order(
+                job_uid=self.job.uid,
+                attempt=number,
+                action=action,
+                launch=launch,
+                last_failure=self.status.last_failure,
+            )
+
+    def _launch(self) -> Launch | None:
+        leader = self.members[0]
+        if not (leader.address and leader.report):
+            return None
+        return Launch(
+            spec=self.job.spec,
+            leader_address=leader.address,
+            store_port=leader.report.store_port,
+            checkpoint=self.status.latest_checkpoint,
+        )

@@ -1,0 +1,69 @@
+"""After a failure: whether to try again, how soon, and where not to."""
+
+from collections import Counter
+
+from steadytune.recovery.plan import Plan
+from steadytune.recovery.world import Obstacle
+from steadytune.spec import RETRY_ANNOTATION
+from steadytune.status import Failure, FailureKind, Phase, Strike
+
+UNCOUNTED = (FailureKind.NODE_LOST, FailureKind.STOP_TIMEOUT)
+# So many failures on one node within so long are unlikely to be chance.
+STRIKES = 3
+STRIKE_SECONDS = 3600
+MAX_PAUSE_SECONDS = 30
+
+
+def count(plan: Plan, failure: Failure) -> None:
+    """Records the failure, and ends the job if another try is pointless or over the limit."""
+    status, limit = plan.status, plan.job.spec.recovery.max_restarts
+    previous, status.last_failure = status.last_failure, failure
+    if failure.kind is FailureKind.BAD_INPUT:
+        plan.end(Phase.FAILED, failure.message)
+        return
+    if failure.kind not in UNCOUNTED:
+        status.failures_in_a_row += 1
+    if status.failures_in_a_row > 1 and previous and _is_repeat(previous, failure):
+        plan.end(Phase.FAILED, f"{failure.describe()} It happened twice at the same step.")
+    elif status.failures_in_a_row > limit:
+        plan.end(
+            Phase.FAILED,
+            f"{failure.describe()} Gave up after {limit} restarts with no new checkpoint "
+            f"(spec.recovery.maxRestarts). Fix the cause, then run the job again or set {RETRY_ANNOTATION}.",
+        )
+    else:
+        plan.tell(failure.kind, failure.describe(), warning=True)
+        _strike(plan, failure)
+
+
+def _is_repeat(previous: Failure, failure: Failure) -> bool:
+    # Two reports of one out-of-memory error differ in their figures.
+    same_words = previous.message == failure.message or failure.kind is FailureKind.OUT_OF_MEMORY
+    same_place = (previous.kind, previous.step) == (failure.kind, failure.step)
+    return previous.repeatable and failure.repeatable and same_place and same_words
+
+
+def _strike(plan: Plan, failure: Failure) -> None:
+    if failure.repeatable or not failure.node or failure.kind not in (FailureKind.CRASH, FailureKind.HANG):
+        return
+    status = plan.status
+    status.strikes = [*status.strikes[-31:], Strike(node=failure.node, time=plan.now)]
+    if failure.node in bad_nodes(plan) and failure.pod in status.pods:
+        plan.tell("AvoidingNode", f"Node {failure.node} keeps failing, so its pod moves.", warning=True)
+        plan.replace([failure.pod])
+
+
+def bad_nodes(plan: Plan) -> list[str]:
+    recent = Counter(each.node for each in plan.status.strikes if plan.age(each.time) < STRIKE_SECONDS)
+    return sorted(node for node, strikes in recent.items() if strikes >= STRIKES)
+
+
+def pause(plan: Plan) -> Obstacle | None:
+    """The first two restarts are immediate. Later ones slow down, so that a short outage passes."""
+    status = plan.status
+    if status.failures_in_a_row < 3 or status.attempt is None:
+        return None
+    wait = min(2 ** min(status.failures_in_a_row - 2, 8), MAX_PAUSE_SECONDS)
+    if plan.age(status.attempt.since) >= wait:
+        return None
+    return Obstacle(f"Waiting {wait} s after {status.failures_in_a_row} failures in a row.", fatal=False)

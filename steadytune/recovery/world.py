@@ -1,0 +1,123 @@
+"""What a driver tells the policy, and what it gets back."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import Enum, auto
+
+from steadytune.protocol import Order, Report
+from steadytune.records import digest
+from steadytune.spec import JobSpec
+from steadytune.status import CheckpointStatus, FailureKind, JobStatus
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why the driver cannot make pods."""
+
+    message: str
+    fatal: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    uid: str
+    name: str
+    spec: JobSpec
+    generation: int | None = None
+    retry: str = ""
+    """Any change of this revives a failed job."""
+    obstacle: Obstacle | None = None
+
+    def pod_name(self, index: int, serial: int) -> str:
+        """A valid host name that differs from every other pod's, also of a re-created job."""
+        stem = self.name.replace(".", "-")[:48].rstrip("-")
+        return f"{stem}-{index}-{digest([self.uid, serial])[:6]}"
+
+    @property
+    def pod_hash(self) -> str:
+        """Of the settings that a pod is built from."""
+        spec = self.spec
+        built_from = [spec.image, spec.resources, spec.pod_template, spec.recovery.stop_timeout]
+        return digest([*built_from, spec.workers_per_node])
+
+    @property
+    def attempt_hash(self) -> str:
+        """Of the settings that an attempt runs with."""
+        live = {"suspend": True, "recovery": {"max_restarts", "node_lost_timeout"}}
+        return digest(self.spec.model_dump(mode="json", exclude=live, exclude_defaults=True))  # type: ignore[arg-type]
+
+    def ending_hash(self, succeeded: bool) -> str:
+        """Of the settings whose change revives the job."""
+        spec = self.spec
+        if succeeded:
+            return digest([spec.training.epochs, spec.training.max_steps, spec.export.enabled])
+        return digest([spec.model_dump(mode="json", exclude_defaults=True), self.retry])
+
+
+class PodState(Enum):
+    PENDING = auto()
+    RUNNING = auto()
+    LEAVING = auto()
+    """Asked to terminate, and still in its grace period."""
+    EXITED = auto()
+    GONE = auto()
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    state: PodState
+    pod_hash: str = ""
+    address: str | None = None
+    node: str | None = None
+    ready: bool = True
+    """False if the pod's probe fails or its node is not ready."""
+    message: str = ""
+    """Why it is pending, or how it exited."""
+    exit_kind: FailureKind = FailureKind.NODE_LOST
+    report: Report | None = None
+    """The last that its agent gave, however long ago."""
+    silent_since: datetime | None = None
+    """Since when its agent has not answered."""
+
+    @property
+    def dead(self) -> bool:
+        return self.state in (PodState.EXITED, PodState.GONE)
+
+    @property
+    def leaving(self) -> bool:
+        return self.state is PodState.LEAVING or bool(self.report and self.report.leaving)
+
+    @property
+    def answer(self) -> Report | None:
+        """The report, if it is current."""
+        return None if self.dead or self.silent_since else self.report
+
+    def report_on(self, attempt: int) -> Report | None:
+        return self.report if self.report and self.report.attempt == attempt else None
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something to tell the user: an Event in a cluster, a line in a terminal."""
+
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass
+class Decision:
+    """The driver stores `status` first, and does the rest only once that has worked."""
+
+    status: JobStatus
+    orders: dict[str, Order] = field(default_factory=dict)
+    create: list[str] = field(default_factory=list)
+    """Names from `status.pods`, where a name's position is the pod's node index."""
+    avoid_nodes: list[str] = field(default_factory=list)
+    delete: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    commits: list[CheckpointStatus] = field(default_factory=list)
+    """Checkpoints that the previous status did not know of."""
+    recovery_seconds: float | None = None
+    """Set when training goes on after a failure: the time since that failure."""

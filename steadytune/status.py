@@ -1,0 +1,251 @@
+"""The `status` of a FineTuneJob. It is all that the recovery policy remembers between decisions."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, AwareDatetime, Field
+
+from steadytune.records import Record
+
+MESSAGE_LIMIT = 1500
+
+
+def _shorten(text: str) -> str:
+    text = text.encode(errors="replace").decode()
+    return text if len(text) <= MESSAGE_LIMIT else text[: MESSAGE_LIMIT - 3] + "..."
+
+
+Message = Annotated[str, AfterValidator(_shorten)]
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class FailureKind(StrEnum):
+    CRASH = "Crash"
+    HANG = "Hang"
+    OUT_OF_MEMORY = "OutOfMemory"
+    NODE_LOST = "NodeLost"
+    STORAGE = "Storage"
+    NETWORK = "Network"
+    STOP_TIMEOUT = "StopTimeout"
+    BAD_INPUT = "BadInput"
+
+
+class Trouble(StrEnum):
+    """Conditions that are true while something needs attention but training goes on."""
+
+    SAVE_FAILING = "SaveFailing"
+    SAVES_BLOCK = "SavesBlockTraining"
+    SAVE_OUTLASTS_STOP = "SaveOutlastsStopTimeout"
+    CHECKPOINT_DAMAGED = "CheckpointDamaged"
+    SLOW_RANK = "SlowRank"
+    GPUS_UNUSED = "GPUsUnused"
+
+
+class Failure(Record):
+    """What went wrong first, and where."""
+
+    kind: FailureKind
+    """The kind of fault."""
+    message: Message
+    """What happened, and what to do where that is known."""
+    time: AwareDatetime
+    """When it happened."""
+    attempt: int | None = None
+    """The attempt that it ended."""
+    rank: int | None = None
+    """The rank that failed. For a lost pod, its first rank."""
+    pod: Message | None = None
+    """That rank's pod."""
+    node: Message | None = None
+    """That pod's node."""
+    phase: Message | None = None
+    """What the rank was doing: preparing, loading, forward, backward, saving, evaluating, exporting..."""
+    step: int | None = None
+    """The step that was under way."""
+    repeatable: bool = False
+    """Whether the program is at fault rather than the machine, so that a restart may meet it again."""
+
+    def describe(self) -> str:
+        facts = {
+            "rank": self.rank,
+            "pod": self.pod,
+            "node": self.node,
+            "phase": self.phase,
+            "step": self.step,
+        }
+        where = ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
+        return f"{self.kind} ({where}): {self.message}" if where else f"{self.kind}: {self.message}"
+
+
+class SaveTimings(Record):
+    """The cost of one save, on the slowest rank."""
+
+    blocked_seconds: float = 0
+    """How long training stood still for it."""
+    write_seconds: float = 0
+    """Hashing, writing and syncing a shard."""
+    commit_seconds: float = 0
+    """From the step's end until the manifest was ready."""
+
+
+class CheckpointStatus(Record):
+    """A committed checkpoint, as its manifest describes it."""
+
+    step: int
+    """The last step whose result it holds."""
+    attempt: int
+    """The attempt that wrote it."""
+    path: Message
+    """Its folder, from the run folder."""
+    time: AwareDatetime
+    """When it was committed."""
+    bytes: int
+    """The size of all its shards."""
+    timings: SaveTimings
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Sorts oldest first. A later attempt's checkpoint is newer even at a lower step."""
+        return self.attempt, self.step
+
+
+class TimeSplit(Record):
+    """Where the wall time since `startTime` went. The parts add up to it."""
+
+    training_seconds: float = 0
+    """Steps taken for the first time."""
+    blocked_seconds: float = 0
+    """Training waited for a save."""
+    evaluating_seconds: float = 0
+    """Measuring the evaluation loss."""
+    exporting_seconds: float = 0
+    """Writing `model/`."""
+    redone_seconds: float = 0
+    """Steps taken again after a restart."""
+    starting_seconds: float = 0
+    """Waiting for pods, preparing data and loading the model, at the start and after a pause."""
+    recovering_seconds: float = 0
+    """From the last progress before a restart until training went on."""
+    paused_seconds: float = 0
+    """Suspended, or ended and later revived."""
+
+    @property
+    def total(self) -> float:
+        return float(sum(seconds for _, seconds in self))
+
+
+class AttemptState(StrEnum):
+    ACTIVE = "Active"
+    STOPPING = "Stopping"
+    HALTING = "Halting"
+    ENDED = "Ended"
+
+
+class Attempt(Record):
+    """One start of all workers. It is stored here before any agent is told of it."""
+
+    number: int
+    """Rises with each attempt in the run folder."""
+    state: AttemptState
+    """Stopping: the ranks save and then stop. Halting: they are being killed."""
+    since: AwareDatetime
+    """When it entered that state."""
+    spec_hash: str
+    """Of the settings that it runs with; an edit to them stops it."""
+    trained: bool = False
+    """Whether it got as far as training."""
+    cause: Failure | None = None
+    """The earliest failure known so far."""
+    counted: TimeSplit = Field(default_factory=TimeSplit)
+    """How much of its time is already in the job's time split."""
+
+
+class Strike(Record):
+    """A failure that a node may be to blame for."""
+
+    node: str
+    """The node's name."""
+    time: AwareDatetime
+    """When it happened."""
+
+
+class Condition(Record):
+    """A standard Kubernetes condition."""
+
+    type: str
+    status: Literal["True", "False"]
+    reason: str
+    message: Message = ""
+    last_transition_time: AwareDatetime
+    observed_generation: int | None = None
+
+
+class JobStatus(Record):
+    """How the job is doing."""
+
+    phase: Phase = Phase.PENDING
+    """Where the job stands."""
+    message: Message = ""
+    """What it is doing or waiting for, or why it failed."""
+    conditions: list[Condition] = []
+    """Running, Suspended, Succeeded and Failed, and warnings while they hold."""
+    step: int = 0
+    """The last step that was completed."""
+    total_steps: int | None = None
+    """The run's length."""
+    loss: float | None = None
+    """The last step's loss per trained token."""
+    eval_loss: float | None = None
+    """The last evaluation's loss per trained token."""
+    restarts: int = 0
+    """All attempts after the first, warned stops included."""
+    failures_in_a_row: int = 0
+    """Counted failures since the last new checkpoint; `recovery.maxRestarts` bounds it."""
+    latest_checkpoint: CheckpointStatus | None = None
+    last_failure: Failure | None = None
+    time: TimeSplit = Field(default_factory=TimeSplit)
+    start_time: AwareDatetime | None = None
+    """When the job was first seen."""
+    completion_time: AwareDatetime | None = None
+    """When it succeeded or failed."""
+    observed_generation: int | None = None
+    """The `metadata.generation` that this status answers."""
+    image: str | None = None
+    """The default trainer image, pinned at the first start so that an operator upgrade leaves it alone."""
+    attempt: Attempt | None = None
+    pods: list[str] = []
+    """The names of the pods that the job should have, by node index."""
+    pods_named: int = 0
+    """How many pod names have been given out. No name is used twice."""
+    strikes: list[Strike] = []
+    """Recent failures by node. New pods keep away from a node that has several."""
+    ended_with: str | None = None
+    """Hash of the settings that the job ended with. An edit to them revives it."""
+
+    def is_true(self, condition: str) -> bool:
+        return any(each.type == condition and each.status == "True" for each in self.conditions)
+
+    def set_condition(self, type_: str, holds: bool, reason: str, message: str, now: datetime) -> None:
+        old = next((each for each in self.conditions if each.type == type_), None)
+        new = Condition(
+            type=type_,
+            status="True" if holds else "False",
+            reason=reason,
+            message=message,
+            last_transition_time=old.last_transition_time if old and self.is_true(type_) == holds else now,
+            observed_generation=self.observed_generation,
+        )
+        if old:
+            self.conditions[self.conditions.index(old)] = new
+        else:
+            self.conditions.append(new)

@@ -1,0 +1,120 @@
+"""Lists, commits and verifies checkpoints. One exists exactly when its manifest does."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from steadytune.status import CheckpointStatus
+from steadytune.store import files
+from steadytune.store.attempts import Claim
+from steadytune.store.folder import RunFolder
+from steadytune.store.manifest import Damaged, Manifest, Shard
+
+MANIFEST = "manifest.json"
+DAMAGE_NOTE = "damaged.txt"
+SHARD_SUFFIX = ".safetensors"
+_NAME = re.compile(r"step-(\d{8,})-attempt-(\d{4,})")
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    """The place of a checkpoint, which may be uncommitted. Sorts oldest first, never by a clock."""
+
+    attempt: int
+    step: int
+    path: Path
+
+    @classmethod
+    def of(cls, folder: RunFolder, attempt: int, step: int) -> "Checkpoint":
+        return cls(attempt, step, folder.checkpoints / f"step-{step:08}-attempt-{attempt:04}")
+
+    def is_committed(self) -> bool:
+        return (self.path / MANIFEST).exists()
+
+    def read_manifest(self) -> Manifest:
+        try:
+            manifest = Manifest.unseal((self.path / MANIFEST).read_bytes(), MANIFEST)
+        except FileNotFoundError:
+            raise Damaged(f"{MANIFEST} is missing") from None
+        if (manifest.attempt, manifest.step) != (self.attempt, self.step):
+            raise Damaged(f"{MANIFEST} belongs to step {manifest.step} of attempt {manifest.attempt}")
+        return manifest
+
+    def status(self, manifest: Manifest) -> CheckpointStatus:
+        return CheckpointStatus(
+            step=self.step,
+            attempt=self.attempt,
+            path=f"{self.path.parent.name}/{self.path.name}",
+            time=manifest.time,
+            bytes=sum(shard.bytes for shard in manifest.files),
+            timings=manifest.timings,
+        )
+
+    def known_damage(self) -> str | None:
+        try:
+            return (self.path / DAMAGE_NOTE).read_text(errors="replace").strip() or None
+        except FileNotFoundError:
+            return None
+
+    def note_damage(self, damage: str | None) -> None:
+        """Spares others the verification. It is only a note: a repaired checkpoint is used again."""
+        with suppress(OSError):
+            if damage:
+                (self.path / DAMAGE_NOTE).write_text(damage + "\n")
+            else:
+                (self.path / DAMAGE_NOTE).unlink(missing_ok=True)
+
+    def check_listing(self, manifest: Manifest) -> None:
+        """torch's reader takes whatever shards are listed, and does not notice a missing one."""
+        listed = {name for name in files.list_names(self.path) if name.endswith(SHARD_SUFFIX)}
+        expected = {shard.name for shard in manifest.files}
+        if missing := expected - listed:
+            raise Damaged(f"{min(missing)} is missing")
+        if strangers := listed - expected:
+            raise Damaged(f"{min(strangers)} is not in the manifest")
+
+    def check_shard(self, shard: Shard, on_block: Callable[[], None] = lambda: None) -> None:
+        path = self.path / shard.name
+        try:
+            if (size := path.stat().st_size) != shard.bytes:
+                raise Damaged(f"{shard.name} has {size} bytes, not {shard.bytes}")
+            if files.hash_file(path, on_block) != shard.xxh3:
+                raise Damaged(f"{shard.name} does not match its hash")
+        except FileNotFoundError:
+            raise Damaged(f"{shard.name} is missing") from None
+
+    def verify(self) -> Manifest:
+        manifest = self.read_manifest()
+        self.check_listing(manifest)
+        for shard in manifest.files:
+            self.check_shard(shard)
+        return manifest
+
+
+def places(folder: RunFolder) -> list[Checkpoint]:
+    """Checkpoints and unfinished saves, oldest first."""
+    matches = filter(None, map(_NAME.fullmatch, files.list_names(folder.checkpoints)))
+    return sorted(Checkpoint(int(m[2]), int(m[1]), folder.checkpoints / m[0]) for m in matches)
+
+
+def committed(folder: RunFolder) -> list[Checkpoint]:
+    return [place for place in places(folder) if place.is_committed()]
+
+
+def latest(folder: RunFolder) -> CheckpointStatus | None:
+    """The newest checkpoint that looks complete. Cheap enough to poll: it reads no shard."""
+    for checkpoint in reversed(places(folder)):
+        with suppress(Damaged):
+            if checkpoint.is_committed() and not checkpoint.known_damage():
+                return checkpoint.status(checkpoint.read_manifest())
+    return None
+
+
+def commit(claim: Claim, checkpoint: Checkpoint, manifest: Manifest) -> None:
+    """The leader calls this once every rank has synced its shard."""
+    for folder in (checkpoint.path, checkpoint.path.parent, claim.folder.path):
+        files.sync(folder)
+    claim.check()
+    files.publish(checkpoint.path / MANIFEST, manifest.seal())

@@ -1,0 +1,76 @@
+"""File operations that are durable, and that work on network and object-store mounts."""
+
+import errno
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+BLOCK_BYTES = 8 << 20
+# How mounts say that they lack an operation.
+UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EINVAL)
+
+
+def sync(path: Path) -> None:
+    """Makes a file's content, or a folder's entries, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def create(path: Path, content: bytes) -> None:
+    """Raises FileExistsError for all but one of the processes that try."""
+    with path.open("xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Puts a whole new file at `path`. Whoever has the old one open keeps writing to the old one."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        create(draft, content)
+        try:
+            draft.replace(path)
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+            # Mounts without rename are object stores, which show a file only once it is whole.
+            path.unlink(missing_ok=True)
+            create(path, content)
+    finally:
+        with suppress(OSError):
+            draft.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def hash_file(path: Path, on_block: Callable[[], None] = lambda: None) -> str:
+    hasher = xxhash.xxh3_64()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(BLOCK_BYTES):
+            hasher.update(block)
+            on_block()
+    return hasher.hexdigest()
+
+
+def list_names(folder: Path) -> list[str]:
+    try:
+        return sorted(path.name for path in folder.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+def explain(error: OSError) -> str:
+    """An I/O error in the user's terms."""
+    text = f"{error.strerror or error}{f' ({error.filename})' if error.filename else ''}."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{text} Free or add space on the volume, or lower spec.checkpoint.keepLast."
+    return text

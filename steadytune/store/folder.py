@@ -1,0 +1,55 @@
+"""Where things are in a run folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def record(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def holders(self) -> Path:
+        return self.path / "holders"
+
+    @property
+    def attempts(self) -> Path:
+        return self.path / "attempts"
+
+    @property
+    def tokens(self) -> Path:
+        return self.path / "tokens"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def export(self) -> Path:
+        return self.path / "model"
+
+    def attempt(self, number: int) -> Path:
+        return self.attempts / f"{number:04}"
+
+    def is_run(self) -> bool:
+        return any(path.exists() for path in (self.record, self.attempts, self.holders))
+
+    def in_the_way(self) -> list[str]:
+        """Somebody else's files that a run here would overwrite or prune."""
+        ours = (self.checkpoints, self.tokens, self.metrics, self.events, self.export)
+        found = [path.name for path in ours if path.exists()]
+        return [] if self.is_run() else found

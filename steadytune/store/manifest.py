@@ -1,0 +1,63 @@
+"""`manifest.json`, whose presence makes a folder of shards a checkpoint."""
+
+import json
+from typing import Self
+
+from pydantic import AwareDatetime
+
+from steadytune.errors import BadInput
+from steadytune.records import Record, digest
+from steadytune.status import SaveTimings
+from steadytune.store.folder import FORMAT_VERSION
+
+
+class Damaged(Exception):
+    """A checkpoint is not as it was committed."""
+
+
+class Shard(Record):
+    name: str
+    bytes: int
+    xxh3: str
+
+
+class TensorInfo(Record):
+    shape: list[int]
+    """Of the whole tensor, not of a shard's slice."""
+    dtype: str
+
+
+class Sealed(Record):
+    """A stored record with a format version, and a checksum that shows any changed bit."""
+
+    format_version: int = FORMAT_VERSION
+
+    def seal(self) -> bytes:
+        content = self.plain()
+        return json.dumps({**content, "checksum": digest(content)}, indent=1).encode() + b"\n"
+
+    @classmethod
+    def unseal(cls, stored: bytes, name: str) -> Self:
+        try:
+            content = json.loads(stored)
+        except ValueError:
+            raise Damaged(f"{name} is cut short or is not JSON") from None
+        if not isinstance(content, dict) or content.pop("checksum", None) != digest(content):
+            raise Damaged(f"{name} does not match its checksum")
+        if content["formatVersion"] > FORMAT_VERSION:
+            raise BadInput(f"{name} was written by a newer steadytune. Upgrade, or set spec.image to it.")
+        return cls.model_validate(content)
+
+
+class Manifest(Sealed):
+    step: int
+    attempt: int
+    time: AwareDatetime
+    recipe: str
+    """The fingerprint of the run's recipe."""
+    ranks: int
+    threads: int
+    """Per rank. It changes the order of sums on a CPU, so a resumed run keeps it."""
+    timings: SaveTimings
+    files: list[Shard]
+    tensors: dict[str, TensorInfo]

@@ -1,0 +1,100 @@
+"""`run.json`: what a run was started with. It is written once every check before step 1 has passed."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, Self
+
+from steadytune import recipe
+from steadytune.errors import BadInput
+from steadytune.records import Record, digest
+from steadytune.spec import JobSpec
+from steadytune.store import files
+from steadytune.store.attempts import Claim
+from steadytune.store.folder import RunFolder
+from steadytune.store.manifest import Damaged, Sealed
+
+Rows = Literal["packed", "padded", "single"]
+"""How examples share a forward pass: in one row, in a row each, or not at all."""
+
+
+class FileId(Record):
+    xxh3: str
+    stamp: str
+    """Of the file's size, inode and change times. While it stays the same, the file is not read again."""
+
+    @classmethod
+    def of(cls, path: Path, known: Self | None, on_block: Callable[[], None]) -> Self:
+        stat = path.stat()
+        stamp = digest([stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns])
+        if known and known.stamp == stamp:
+            return known
+        return cls(xxh3=files.hash_file(path, on_block), stamp=stamp)
+
+
+class BaseModelId(Record):
+    commit: str | None = None
+    """What a hub model's revision was at the first start."""
+    files: dict[str, FileId]
+    chat_template: FileId | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return digest({name: file.xxh3 for name, file in self.files.items()})
+
+
+class TokenizedData(Record):
+    source: FileId
+    path: str
+    """The Arrow file, from the run folder."""
+    file: FileId
+    fingerprint: str
+    """Of the tokens and their masks."""
+
+
+class Fingerprints(Record):
+    model: str
+    data: str
+    recipe: str
+
+    @classmethod
+    def of(cls, spec: JobSpec, model: BaseModelId, train: TokenizedData) -> Self:
+        whole = digest([model.fingerprint, train.fingerprint, recipe.settings(spec)])
+        return cls(model=model.fingerprint, data=train.fingerprint, recipe=whole)
+
+
+class RunRecord(Sealed):
+    spec: JobSpec
+    fingerprints: Fingerprints
+    model: BaseModelId
+    train: TokenizedData
+    eval: TokenizedData | None = None
+    rows: Rows | None = None
+
+    def write(self, claim: Claim) -> None:
+        claim.check()
+        files.publish(claim.folder.record, self.seal())
+
+
+def read_record(folder: RunFolder) -> RunRecord | None:
+    try:
+        return RunRecord.unseal(folder.record.read_bytes(), folder.record.name)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except Damaged as error:
+        raise BadInput(
+            f"In {folder.path}, {error}. Restore it from a copy, or choose a new folder."
+        ) from None
+
+
+def other_recipe(differences: list[str]) -> BadInput:
+    return BadInput(
+        f"The run folder holds a run with another recipe: {'; '.join(differences)}. "
+        "Undo that to resume it, or choose a new folder (spec.storage.path, or --output) to start afresh."
+    )
+
+
+def check_settings(folder: RunFolder, spec: JobSpec) -> None:
+    """The part of the recipe that can be compared without reading the model or the data."""
+    record = read_record(folder)
+    if record and (differences := recipe.differences(record.spec, spec)):
+        raise other_recipe(differences)

@@ -1,0 +1,45 @@
+"""Which checkpoints to keep, and how to remove the rest."""
+
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+
+from steadytune import spec
+from steadytune.store import checkpoints, files
+from steadytune.store.attempts import Claim
+from steadytune.store.checkpoints import Checkpoint
+
+
+def surplus(
+    places: Collection[Checkpoint], good: Collection[Checkpoint], newest: Checkpoint, policy: spec.Checkpoint
+) -> list[Checkpoint]:
+    """What may go, now that `newest` is committed. Nothing at or above it ever does."""
+    # A step that was redone is there twice; one past `newest` is from an attempt that was left behind.
+    by_step = {
+        each.step: each for each in sorted([*good, newest]) if each <= newest and each.step <= newest.step
+    }
+    steps = sorted(by_step)
+    kept = set(steps[-policy.keep_last :])
+    if policy.keep_every_steps:
+        kept |= {step for step in steps if step % policy.keep_every_steps == 0}
+    spared = {by_step[step] for step in kept}
+    return sorted(each for each in places if each < newest and each not in spared)
+
+
+def prune(claim: Claim, newest: Checkpoint, policy: spec.Checkpoint) -> None:
+    places = checkpoints.places(claim.folder)
+    good = [each for each in places if each.is_committed() and not each.known_damage()]
+    for checkpoint in surplus(places, good, newest, policy):
+        claim.check()
+        remove(checkpoint)
+
+
+def remove(checkpoint: Checkpoint) -> None:
+    """The manifest goes first, so that a half-removed checkpoint is none.
+
+    What will not go, such as a file that an NFS client still has open, is tried again after the next commit.
+    """
+    with suppress(OSError):
+        (checkpoint.path / checkpoints.MANIFEST).unlink(missing_ok=True)
+        files.sync(checkpoint.path)
+        shutil.rmtree(checkpoint.path, ignore_errors=True)
