@@ -64,10 +64,18 @@ class Marked:
                 continue
             piece = self.pieces[int(mark[1])]
             if mark[2] == "(":
-                starts.setdefault(piece, position)
+                if not self._is_echo(piece, spans):
+                    starts.setdefault(piece, position)
             elif piece in starts:
                 spans.setdefault(piece, Span(starts[piece], position))
         return Rendering(_MARK.sub("", rendered), spans)
+
+    def _is_echo(self, piece: Piece, seen: dict[Piece, Span]) -> bool:
+        """Templates name a result by its call's id. Where ids are reused, that can be a later call."""
+        if not self._faithful or piece.kind != "tool call":
+            return False
+        earlier = (other for other in self.pieces if other.message < piece.message)
+        return any(other not in seen for other in earlier if self.messages[other.message]["role"] == "user")
 
     def _message(self, index: int, message: Message) -> Message:
         # Some templates read switches such as /no_think out of the system message.

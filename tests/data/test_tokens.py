@@ -1,0 +1,58 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+import xxhash
+
+from steadytune_trainer.data.examples import Example
+from steadytune_trainer.data.tokens import BATCH_TOKENS, Tokens, write_tokens
+
+
+def example(length, first=0):
+    return Example(list(range(first, first + length)), [position % 3 == 1 for position in range(length)])
+
+
+def test_examples_come_back_from_every_record_batch(tmp_path):
+    path = tmp_path / "tokens.arrow"
+    lengths = [3, BATCH_TOKENS, 5, 2, BATCH_TOKENS - 7, 11]
+    examples = [example(length, first=70_000 * index) for index, length in enumerate(lengths)]
+    write_tokens(iter(examples), path)
+    assert pa.ipc.open_file(path).num_record_batches == 3
+
+    allocated = pa.total_allocated_bytes()
+    tokens = Tokens(path)
+    assert pa.total_allocated_bytes() == allocated, "the file is mapped, not copied"
+    assert len(tokens) == 6
+    assert list(tokens) == examples
+    assert tokens[np.int64(3)] == examples[3]
+    assert tokens[-1] == examples[-1]
+    assert tokens.lengths.tolist() == lengths
+    assert tokens.trained_counts.tolist() == [sum(each.trained) for each in examples]
+    assert tokens.lengths.dtype == tokens.trained_counts.dtype == np.int64
+    with pytest.raises(IndexError):
+        tokens[6]
+
+
+def test_a_file_may_hold_no_example(tmp_path):
+    write_tokens([], tmp_path / "tokens.arrow")
+    tokens = Tokens(tmp_path / "tokens.arrow")
+    assert (len(tokens), tokens.lengths.tolist()) == (0, [])
+
+
+def test_the_fingerprint_is_a_fixed_function_of_the_content(tmp_path):
+    """Runs record it, so a change here would stop them from resuming."""
+    content = bytes([2, 0, 0, 0, 7, 0, 0, 0, 0, 1, 0, 0, 0, 1])
+    assert write_tokens([Example([7, 256], [False, True])], tmp_path / "t") == xxhash.xxh3_64_hexdigest(
+        content
+    )
+
+
+def test_the_fingerprint_follows_tokens_masks_order_and_boundaries(tmp_path):
+    a, b = Example([1, 2], [False, True]), Example([3, 4], [False, True])
+    variants = [
+        [a, b],
+        [b, a],
+        [a, Example([3, 5], b.trained)],
+        [a, Example(b.tokens, [False, False])],
+        [Example(a.tokens + b.tokens, a.trained + b.trained)],
+    ]
+    assert len({write_tokens(examples, tmp_path / "t") for examples in variants}) == len(variants)
