@@ -109,6 +109,13 @@ def test_the_end_of_a_turn_is_learnt_from_the_template(tmp_path, chat_template, 
     assert trained(tmp_path, row, tokenizer) == ["cat" + ends[0], "dog" + ends[1]]
 
 
+def test_an_end_mark_of_ordinary_text_is_trained_to_its_last_character(tmp_path):
+    tokenizer = build_tokenizer("{% for m in messages %}[{{ m.role }}] {{ m.content }}[done]{% endfor %}")
+    tokenizer = tokenizer.train_new_from_iterator(["]["], vocab_size=300, show_progress=False)
+    assert len(tokenizer.encode("][")) == 1
+    assert trained(tmp_path, chat(user("a"), assistant("cat")), tokenizer) == ["cat[done]"]
+
+
 def test_a_template_without_an_end_token_is_reported(tmp_path):
     summary = DataSummary()
     row = chat(user("a"), assistant("cat"), user("b"), assistant("dog"))

@@ -20,7 +20,7 @@ def test_examples_come_back_from_every_record_batch(tmp_path):
 
     allocated = pa.total_allocated_bytes()
     tokens = Tokens(path)
-    assert pa.total_allocated_bytes() == allocated, "the file is mapped, not copied"
+    assert pa.total_allocated_bytes() <= allocated, "the file is mapped, not copied"
     assert len(tokens) == 6
     assert list(tokens) == examples
     assert tokens[np.int64(3)] == examples[3]

@@ -46,7 +46,10 @@ class Template:
             return firsts if last else []
         stops = [index for index, token in enumerate(shared) if token == self._tokenizer.eos_token_id]
         stops += [index for index, token in enumerate(shared) if token in added]
-        return [last[: offsets[stops[0] if stops else len(shared) - 1][1]].strip()]
+        if stops:
+            return [last[: offsets[stops[0]][1]].strip()]
+        # The mark is ordinary text to this tokenizer, and may share its last token with what follows.
+        return [line.strip() for line in last[: shared_length(last, inner)].splitlines()[:1]]
 
     @cached_property
     def end_of_turn(self) -> re.Pattern[str]:
