@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from steadytune.errors import BadInput, did_you_mean
-from steadytune.spec import API_VERSION, KIND, JobSpec, Section
+from steadytune.spec import API_VERSION, KIND, JobSpec
 from steadytune.units import DURATION_PATTERN
 
 
@@ -30,7 +30,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
 def read_job(path: Path) -> JobSpec:
@@ -87,8 +87,8 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def _field_names(path: list[str]) -> list[str]:
-    section: type[Section] = JobSpec
+    section: Any = JobSpec
     for name in path:
         annotation = next(f.annotation for f in section.model_fields.values() if f.alias == name)
-        section = next(iter(get_args(annotation)), annotation)  # type: ignore[arg-type]
+        section = next(iter(get_args(annotation)), annotation)
     return [field.alias or name for name, field in section.model_fields.items()]

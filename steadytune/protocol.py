@@ -15,11 +15,27 @@ from steadytune.status import CheckpointStatus, Failure, Message, TimeSplit, Tro
 
 AGENT_PORT = 8700
 STORE_PORT = 29500
+CONFIG_VARIABLE = "STEADYTUNE_AGENT"
 
 
 def token_hash(token: str) -> str:
     """What an agent is given to check a driver's bearer token against."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+class AgentConfig(Record):
+    """What a driver gives an agent at its start, as JSON in the variable `CONFIG_VARIABLE`."""
+
+    job_uid: str
+    token_hash: str
+    index: int
+    """The node index. Node 0 holds the leader."""
+    workers: int
+    root: str
+    """Where the spec's relative paths start."""
+    run_folder: str
+    local_socket: int | None = None
+    """In a local run, the descriptor of the socket to serve on. All nodes then share one machine."""
 
 
 class Action(StrEnum):

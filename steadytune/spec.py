@@ -218,6 +218,35 @@ class Storage(Section):
         return self
 
 
+class Resources(Section):
+    """The trainer container's resources, as in a Pod."""
+
+    requests: dict[str, Any] | None = None
+    """What to reserve. A CPU amount also sets the workers' thread count."""
+    limits: dict[str, Any] | None = None
+    """What not to exceed. GPUs go here."""
+    claims: list[dict[str, Any]] | None = None
+    """Dynamically allocated devices. With these, set `processesPerNode` too."""
+
+    @property
+    def gpu_amounts(self) -> list[str]:
+        return [str(amount) for name, amount in (self.limits or {}).items() if name in GPU_RESOURCES]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require(all(map(str.isdecimal, self.gpu_amounts)), "limits must ask for a whole number of GPUs")
+        return self
+
+
+class PodTemplate(Section):
+    """Merged into every pod, lists by name. Our container is `trainer`."""
+
+    metadata: dict[str, Any] | None = None
+    """Labels and annotations."""
+    spec: dict[str, Any] | None = None
+    """Any part of a Pod's spec."""
+
+
 class Recovery(Section):
     """How long to wait, and when to give up."""
 
@@ -246,12 +275,10 @@ class JobSpec(Section):
     """Pods in a cluster; agent processes in a local run."""
     processes_per_node: Annotated[int, Field(ge=1, le=128)] | None = None
     """Workers on each node. Default: the GPUs in `resources`, else 1."""
-    resources: dict[str, Any] | None = None
-    """The trainer container's `requests` and `limits`."""
+    resources: Resources | None = None
     image: Annotated[str, Field(max_length=1024)] = ""
     """The trainer image. Default: the operator's choice at the job's first start."""
-    pod_template: dict[str, Any] | None = None
-    """`metadata` and `spec` to merge into every pod, lists by name. Our container is `trainer`."""
+    pod_template: PodTemplate | None = None
     recovery: Recovery = Field(default_factory=Recovery)
     suspend: bool = False
     """Save, stop and free the pods. Set it back to continue."""
@@ -262,28 +289,11 @@ class JobSpec(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         _require(self.data.eval or not self.evaluation.every_steps, self._NOTHING)
-        for key, amounts in (self.resources or {}).items():
-            _require(
-                key == "claims" or (key in ("requests", "limits") and isinstance(amounts, dict)),
-                f"resources.{key} is not valid; write resources: {{limits: {{nvidia.com/gpu: 1}}}}",
-            )
-        _require(
-            all(map(str.isdecimal, self._gpu_amounts())), "resources must ask for a whole number of GPUs"
-        )
-        for key, part in (self.pod_template or {}).items():
-            _require(
-                key in ("metadata", "spec") and isinstance(part, dict),
-                f"podTemplate.{key} is not valid; it holds the mappings metadata and spec, as a Pod does",
-            )
         return self
-
-    def _gpu_amounts(self) -> list[str]:
-        limits = (self.resources or {}).get("limits", {})
-        return [str(limits[name]) for name in GPU_RESOURCES if name in limits]
 
     @property
     def gpus_per_node(self) -> int:
-        return sum(map(int, self._gpu_amounts()))
+        return sum(map(int, self.resources.gpu_amounts)) if self.resources else 0
 
     @property
     def workers_per_node(self) -> int:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, AwareDatetime, Field
 from steadytune.records import Record
 
 MESSAGE_LIMIT = 1500
+HOST_MEMORY_ADVICE = "Raise spec.resources.limits.memory, lower spec.training.microBatchTokens or add nodes."
 
 
 def _shorten(text: str) -> str:

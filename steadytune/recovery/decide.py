@@ -95,10 +95,11 @@ def _prepare_next_attempt(plan: Plan) -> None:
     if status.phase is Phase.SUSPENDED:
         status.phase = Phase.PENDING
 
-    obstacle = job.obstacle or _fill_places(plan)
+    if job.obstacle is None:
+        _fill_places(plan)
     if plan.ended:
         return
-    obstacle = obstacle or next(filter(None, map(_why_not_ready, plan.members)), None) or restarts.pause(plan)
+    obstacle = job.obstacle or next(filter(None, map(_why_not_ready, plan.members)), None) or restarts.pause(plan)
     if obstacle is None:
         _start_attempt(plan)
     elif obstacle.fatal:

@@ -37,8 +37,8 @@ class Job:
     def pod_hash(self) -> str:
         """Of the settings that a pod is built from."""
         spec = self.spec
-        built_from = [spec.image, spec.resources, spec.pod_template, spec.recovery.stop_timeout]
-        return digest([*built_from, spec.workers_per_node])
+        parts = [part and part.plain() for part in (spec.resources, spec.pod_template)]
+        return digest([spec.image, *parts, spec.recovery.stop_timeout, spec.workers_per_node])
 
     @property
     def attempt_hash(self) -> str:

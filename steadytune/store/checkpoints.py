@@ -66,14 +66,18 @@ class Checkpoint:
             else:
                 (self.path / DAMAGE_NOTE).unlink(missing_ok=True)
 
-    def check_listing(self, manifest: Manifest) -> None:
-        """torch's reader takes whatever shards are listed, and does not notice a missing one."""
-        listed = {name for name in files.list_names(self.path) if name.endswith(SHARD_SUFFIX)}
-        expected = {shard.name for shard in manifest.files}
-        if missing := expected - listed:
+    # torch's reader takes whatever shards are listed, and notices neither a missing one nor a stranger.
+
+    def check_missing(self, manifest: Manifest) -> None:
+        if missing := {shard.name for shard in manifest.files} - self._listed_shards():
             raise Damaged(f"{min(missing)} is missing")
-        if strangers := listed - expected:
+
+    def check_strangers(self, manifest: Manifest) -> None:
+        if strangers := self._listed_shards() - {shard.name for shard in manifest.files}:
             raise Damaged(f"{min(strangers)} is not in the manifest")
+
+    def _listed_shards(self) -> set[str]:
+        return {name for name in files.list_names(self.path) if name.endswith(SHARD_SUFFIX)}
 
     def check_shard(self, shard: Shard, on_block: Callable[[], None] = lambda: None) -> None:
         path = self.path / shard.name
@@ -87,7 +91,8 @@ class Checkpoint:
 
     def verify(self) -> Manifest:
         manifest = self.read_manifest()
-        self.check_listing(manifest)
+        self.check_missing(manifest)
+        self.check_strangers(manifest)
         for shard in manifest.files:
             self.check_shard(shard)
         return manifest

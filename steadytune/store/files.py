@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,6 +51,32 @@ def publish(path: Path, content: bytes) -> None:
         with suppress(OSError):
             draft.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def replace_folder(draft: Path, target: Path, aside: Path, entry_files: Collection[str]) -> None:
+    """Moves `draft` to `target`, and what was there to `aside`.
+
+    Without rename it is copied, and the `entry_files` that make it count are the first to go and the last to come.
+    """
+    try:
+        with suppress(FileNotFoundError):
+            target.rename(aside)
+        draft.rename(target)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        for name in sorted(list_names(target), key=lambda each: each not in entry_files):
+            (target / name).unlink()
+        target.mkdir(exist_ok=True)
+        for name in sorted(list_names(draft), key=lambda each: each in entry_files):
+            sync(shutil.copyfile(draft / name, target / name))
+    sync(target)
+    sync(target.parent)
+
+
+def share_like(path: Path, model: Path) -> None:
+    with suppress(OSError):  # Not every mount has modes.
+        shutil.copymode(model, path)
 
 
 def hash_file(path: Path, on_block: Callable[[], None] = lambda: None) -> str:

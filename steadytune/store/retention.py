@@ -1,7 +1,7 @@
 """Which checkpoints to keep, and how to remove the rest."""
 
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from steadytune import spec
@@ -26,18 +26,22 @@ def surplus(
     return sorted(each for each in places if each < newest and each not in spared)
 
 
-def prune(claim: Claim, newest: Checkpoint, policy: spec.Checkpoint) -> None:
-    places = checkpoints.places(claim.folder)
-    good = [each for each in places if each.is_committed() and not each.known_damage()]
-    for checkpoint in surplus(places, good, newest, policy):
-        claim.check()
-        remove(checkpoint)
+def prune(
+    claim: Claim, newest: Checkpoint, policy: spec.Checkpoint, on_progress: Callable[[], None] = lambda: None
+) -> None:
+    with suppress(OSError):  # The next commit tries again.
+        places = checkpoints.places(claim.folder)
+        good = [each for each in places if each.is_committed() and not each.known_damage()]
+        for checkpoint in surplus(places, good, newest, policy):
+            claim.check()
+            remove(checkpoint)
+            on_progress()
 
 
 def remove(checkpoint: Checkpoint) -> None:
     """The manifest goes first, so that a half-removed checkpoint is none.
 
-    What will not go, such as a file that an NFS client still has open, is tried again after the next commit.
+    What will not go, such as a file that an NFS client still has open, is left for the next time.
     """
     with suppress(OSError):
         (checkpoint.path / checkpoints.MANIFEST).unlink(missing_ok=True)

@@ -1,0 +1,3 @@
+from steadytune_trainer.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,246 @@
+"""The agent's state: it takes orders in sequence and keeps a report of where that has led."""
+
+import asyncio
+import logging
+import signal
+import socket
+import time
+from collections import deque
+from collections.abc import Coroutine
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+from steadytune.errors import BadInput
+from steadytune.protocol import Action, AgentConfig, Event, FolderReport, Launch, Order, Outcome, Report, position
+from steadytune.status import CheckpointStatus, Failure, FailureKind
+from steadytune.store import files
+from steadytune.units import seconds
+from steadytune_trainer.agent.crew import Crew
+from steadytune_trainer.agent.process import WorkerProcess
+from steadytune_trainer.agent.volume import Volume
+from steadytune_trainer.wire import Assignment, Heartbeat, Update
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.5
+SCAN_SECONDS = 2
+PROGRESS_LOG_SECONDS = 10
+RECENT = 64
+
+
+class Agent:
+    def __init__(self, config: AgentConfig, store_socket: socket.socket) -> None:
+        self.config = config
+        self.version = 0
+        self.changed = asyncio.Event()
+        self.exit_status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self.volume = Volume(config)
+        self._store_socket = store_socket
+        self._folder: FolderReport | None = None
+        self._rescan = asyncio.Event()
+        self._standby: list[WorkerProcess] = []
+        self._spawning = asyncio.Lock()
+        self._leaving = False
+        self._attempt, self._action = 0, Action.REST
+        self._notes: deque[Event] = deque(maxlen=RECENT)
+        self._logged_at = 0.0
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._crew: Crew | None = None
+        self._commits: deque[CheckpointStatus] = deque(maxlen=RECENT)
+        self._unstarted: Failure | Outcome | None = None
+        """How the attempt ended, if that was before it had workers."""
+        for work in (self._fill_standby(), self._watch_folder(), self._watch_crew()):
+            self._background(work)
+
+    def report(self) -> Report:
+        crew, unstarted = self._crew, self._unstarted
+        beats = [member.worker.heartbeat for member in crew.members] if crew else [Heartbeat()]
+        return Report(
+            version=self.version,
+            store_port=self._store_socket.getsockname()[1],
+            folder=self._folder,
+            leaving=self._leaving,
+            attempt=self._attempt,
+            action=self._action,
+            running=crew.running if crew else self._action is Action.RUN and unstarted is None,
+            stalled=bool(crew and crew.stalled),
+            outcome=crew.outcome if crew else unstarted if isinstance(unstarted, Outcome) else None,
+            failure=crew.failure if crew else unstarted if isinstance(unstarted, Failure) else None,
+            workers=crew.reports() if crew else [],
+            activity=beats[0].activity,
+            progress=beats[0].progress,
+            troubles={trouble: text for beat in beats for trouble, text in beat.troubles.items()},
+            commits=list(self._commits),
+            notes=list(self._notes),
+        )
+
+    def obey(self, order: Order) -> None:
+        if position(order.attempt, order.action) <= position(self._attempt, self._action):
+            return
+        if order.attempt != self._attempt:
+            self._dismiss_crew()
+        self._attempt, self._action = order.attempt, order.action
+        if order.last_failure:
+            self.volume.log_failure(order.last_failure)
+        if order.action is Action.RUN and order.launch and not self._leaving:
+            self._background(self._run(order, order.launch))
+        elif order.action in (Action.RUN, Action.STOP):
+            self._stop()
+        elif self._crew:
+            self._background(self._crew.halt())
+        if order.action is Action.EXIT:
+            self._exit(0)
+        self._announce()
+
+    def leave(self) -> None:
+        """On SIGTERM: the workers save first, whether or not a driver is there to say so."""
+        log.info("Asked to terminate; the workers will save and stop.")
+        self._leaving = True
+        if self._action is Action.RUN:
+            self._stop()
+        self._announce()
+
+    def kill_workers(self) -> None:
+        assigned = [member.worker for member in self._crew.members] if self._crew else []
+        for worker in [*assigned, *self._standby]:
+            worker.signal(signal.SIGKILL)
+
+    def _stop(self) -> None:
+        if self._crew:
+            self._crew.stop()
+        elif self._unstarted is None:
+            self._unstarted = Outcome.STOPPED
+
+    def _dismiss_crew(self) -> None:
+        for member in self._crew.members if self._crew else []:
+            member.worker.signal(signal.SIGKILL)
+            member.worker.close()
+        self._crew, self._unstarted = None, None
+        self._commits.clear()
+
+    async def _run(self, order: Order, launch: Launch) -> None:
+        hang_seconds = seconds(launch.spec.recovery.hang_timeout)
+        failure = await self._claim(order, launch, hang_seconds) if self.config.index == 0 else None
+        await self._fill_standby()
+        if (self._attempt, self._action, self._unstarted) != (order.attempt, Action.RUN, None):
+            return
+        if failure:
+            self._unstarted = failure
+        else:
+            keep_file = partial(self._keep_file, order.attempt)
+            self._crew = Crew(hang_seconds, self._hear, self._announce, keep_file)
+            for place in range(self.config.workers):
+                self._crew.add(self._standby.pop(0), self._assignment(order, launch, place))
+        self._announce()
+
+    async def _claim(self, order: Order, launch: Launch, hang_seconds: float) -> Failure | None:
+        fail = partial(Failure, time=datetime.now(UTC), rank=0, phase="preparing")
+        try:
+            await asyncio.wait_for(asyncio.to_thread(self.volume.begin, order.attempt, launch.spec), hang_seconds)
+        except BadInput as error:
+            return fail(kind=FailureKind.BAD_INPUT, message=str(error))
+        except TimeoutError:
+            return fail(kind=FailureKind.STORAGE, message="The volume did not answer within hangTimeout.")
+        except OSError as error:
+            return fail(kind=FailureKind.STORAGE, message=files.explain(error))
+        if order.last_failure:
+            self.volume.log_failure(order.last_failure)
+        return None
+
+    def _assignment(self, order: Order, launch: Launch, place: int) -> Assignment:
+        config = self.config
+        rank, ranks = config.index * config.workers + place, launch.spec.nodes * config.workers
+        one_host = config.local_socket is not None
+        return Assignment(
+            job_uid=config.job_uid,
+            attempt=order.attempt,
+            launch=launch,
+            root=Path(config.root),
+            run_folder=Path(config.run_folder),
+            rank=rank,
+            ranks=ranks,
+            rank_on_host=rank if one_host else place,
+            ranks_on_host=ranks if one_host else config.workers,
+            store_socket=self._store_socket.fileno(),
+        )
+
+    def _hear(self, update: Update) -> None:
+        if update.traceback:
+            log.info("%s", update.traceback)
+        if update.event is None:
+            return
+        log.info("%s", update.event.message)
+        self.volume.log(update.event)
+        if update.event.type in ("commit", "start") and self._folder:
+            self._folder = self._folder.model_copy(update={"checkpoint": update.checkpoint})
+        if update.event.type == "commit" and update.checkpoint:
+            self._commits.append(update.checkpoint)
+        else:
+            self._notes.append(update.event)
+        self._announce()
+
+    def _keep_file(self, attempt: int, name: str, text: str) -> None:
+        self._background(asyncio.to_thread(self.volume.keep_file, attempt, name, text))
+
+    async def _fill_standby(self) -> None:
+        async with self._spawning:
+            for worker in [each for each in self._standby if not each.alive]:
+                self._standby.remove(worker)
+                worker.close()
+            while len(self._standby) < self.config.workers:
+                self._standby.append(await WorkerProcess.spawn(self._store_socket.fileno()))
+
+    async def _watch_crew(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            if self._crew is None:
+                continue
+            await self._crew.check_for_stall()
+            report = self.report()
+            # Imports are heavy, so the next standby waits until the first step is done.
+            if report.progress and report.progress.loss is not None and report.outcome is None:
+                await self._fill_standby()
+                if self.config.index == 0 and time.monotonic() - self._logged_at > PROGRESS_LOG_SECONDS:
+                    self._logged_at, now = time.monotonic(), report.progress
+                    log.info("Step %d of %d, loss %.4f.", now.step, now.total_steps, now.loss)
+
+    async def _watch_folder(self) -> None:
+        """The leader keeps watching the manifests. Others only make sure that they can use the volume."""
+        while True:
+            known, doubted = self._folder, self._rescan.is_set()
+            self._rescan.clear()
+            doubted = doubted or known is None or known.obstacle is not None
+            if doubted or self.config.index == 0:
+                found = await asyncio.to_thread(self.volume.inspect, try_writing=doubted)
+                if self._folder is known and found != known:  # Else a commit has overtaken this scan.
+                    self._folder = found
+                    self._announce()
+            await asyncio.wait([waiter := asyncio.create_task(self._rescan.wait())], timeout=SCAN_SECONDS)
+            waiter.cancel()
+
+    def _announce(self) -> None:
+        self.version += 1
+        self.changed.set()
+        self.changed = asyncio.Event()
+        report = self.report()
+        if report.failure and report.failure.kind is FailureKind.STORAGE:
+            self._rescan.set()
+        if self._leaving and (not report.running or report.outcome or report.failure):
+            self._exit(128 + signal.SIGTERM)
+
+    def _exit(self, status: int) -> None:
+        if not self.exit_status.done():
+            self.exit_status.set_result(status)
+
+    def _background(self, work: Coroutine[None, None, None]) -> None:
+        """A bug in any task ends the agent, so that its pod is replaced rather than left half alive."""
+
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and task.exception():
+                log.error("The agent failed.", exc_info=task.exception())
+                self._exit(1)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)

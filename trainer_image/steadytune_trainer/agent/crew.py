@@ -1,0 +1,153 @@
+"""This node's workers during one attempt: how they fare, and how they ended."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from steadytune.protocol import Outcome, WorkerReport
+from steadytune.status import HOST_MEMORY_ADVICE, Failure, FailureKind
+from steadytune_trainer import memory
+from steadytune_trainer.agent.process import WorkerProcess
+from steadytune_trainer.agent.stacks import main_line
+from steadytune_trainer.wire import Assignment, Command, Update
+
+
+
+@dataclass
+class Member:
+    rank: int
+    worker: WorkerProcess
+    outcome: Outcome | None = None
+    failed: bool = False
+    frozen: bool = False
+    line: str | None = None
+    waiting: bool = False
+    gone: bool = False
+
+
+class Crew:
+    def __init__(
+        self,
+        hang_seconds: float,
+        on_update: Callable[[Update], None],
+        on_change: Callable[[], None],
+        keep_file: Callable[[str, str], None],
+    ) -> None:
+        """`keep_file` takes the name and text of a file for the attempt's folder."""
+        self.members: list[Member] = []
+        self.failure: Failure | None = None
+        self.stalled = False
+        self._hang_seconds = hang_seconds
+        self._on_update, self._on_change, self._keep_file = on_update, on_change, keep_file
+        self._halting = False
+        self._oom_kills = memory.oom_kills()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def add(self, worker: WorkerProcess, assignment: Assignment) -> None:
+        member = Member(assignment.rank, worker)
+        worker.advanced_at = time.monotonic()
+        worker.send(Command(assignment=assignment))
+        self.members.append(member)
+        self._tasks.append(asyncio.create_task(self._follow(member)))
+
+    @property
+    def running(self) -> bool:
+        return not all(member.gone for member in self.members)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """A worker tells its outcome only when no rank has anything left to lose."""
+        outcomes = [member.outcome for member in self.members]
+        return outcomes[0] or (Outcome.STOPPED if Outcome.STOPPED in outcomes else None)
+
+    def reports(self) -> list[WorkerReport]:
+        return [
+            WorkerReport(
+                rank=member.rank,
+                pid=member.worker.process.pid,
+                phase=member.worker.heartbeat.phase,
+                step=member.worker.heartbeat.step,
+                ticks=member.worker.heartbeat.ticks,
+                idle_seconds=time.monotonic() - member.worker.advanced_at,
+                frozen=member.frozen,
+                line=member.line,
+                waiting=member.waiting or member.outcome is not None,
+            )
+            for member in self.members
+        ]
+
+    def stop(self) -> None:
+        for member in self.members:
+            member.worker.send(Command(stop=True))
+
+    async def halt(self) -> None:
+        if self._halting:
+            return
+        self._halting = True
+        if self.stalled:
+            await asyncio.gather(*(self._dump(each, wake=True) for each in self.members if not each.line))
+        for member in self.members:
+            member.worker.signal(signal.SIGKILL)
+
+    async def check_for_stall(self) -> None:
+        """Stacks are taken before the stall is reported, while every rank still stands where it hung."""
+        for member in self.members:
+            member.worker.look_for_progress()
+        if self._halting or self.stalled == self._all_idle():
+            return
+        if not self.stalled:
+            for member in self.members:
+                member.frozen = time.monotonic() - member.worker.heard_at > max(self._hang_seconds / 2, 1)
+            await asyncio.gather(*(self._dump(each, wake=False) for each in self.members))
+        if not self._halting:
+            self.stalled = self._all_idle()
+            self._on_change()
+
+    def _all_idle(self) -> bool:
+        return time.monotonic() - max(each.worker.advanced_at for each in self.members) >= self._hang_seconds
+
+    async def _dump(self, member: Member, wake: bool) -> None:
+        dump = await member.worker.dump_stacks(wake) if member.worker.alive else ""
+        member.line, member.waiting = main_line(dump)
+        if dump:
+            self._keep_file(f"rank-{member.rank}.stacks.txt", dump)
+
+    async def _follow(self, member: Member) -> None:
+        async for update in member.worker.updates():
+            self._on_update(update)
+            if update.traceback:
+                self._keep_file(f"rank-{member.rank}.traceback.txt", update.traceback)
+            if update.failure:
+                self._fail(member, update.failure)
+            if update.outcome:
+                member.outcome = update.outcome
+                self._on_change()
+        killed_by_us = self._halting and member.worker.process.returncode == -signal.SIGKILL
+        if not (member.failed or member.outcome or killed_by_us):
+            self._fail(member, self._explain_death(member))
+        member.gone = True
+        self._on_change()
+
+    def _fail(self, member: Member, failure: Failure) -> None:
+        member.failed = True
+        if self.failure is None or self.failure.kind is FailureKind.NETWORK:
+            self.failure = failure
+        self._on_change()
+
+    def _explain_death(self, member: Member) -> Failure:
+        code = member.worker.process.returncode or 0
+        kind, message = FailureKind.CRASH, f"The worker exited with status {code}."
+        if code == -signal.SIGKILL and memory.oom_kills() > self._oom_kills:
+            kind = FailureKind.OUT_OF_MEMORY
+            message = f"The kernel killed the worker for lack of host memory. {HOST_MEMORY_ADVICE}"
+        elif code < 0:
+            message = f"The worker was killed by signal {-code} ({signal.strsignal(-code)})."
+        if (dump := member.worker.stacks()).startswith("Fatal"):
+            self._keep_file(f"rank-{member.rank}.traceback.txt", dump)
+        beat = member.worker.heartbeat
+        return Failure(
+            kind=kind, message=message, time=datetime.now(UTC), rank=member.rank, phase=beat.phase, step=beat.step
+        )

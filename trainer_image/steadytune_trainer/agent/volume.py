@@ -1,0 +1,76 @@
+"""The agent's side of the run folder. All of it may block, so it runs off the event loop."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from steadytune.errors import BadInput
+from steadytune.protocol import AgentConfig, Event, FolderReport
+from steadytune.spec import JobSpec
+from steadytune.status import Failure
+from steadytune.store import attempts, checkpoints, files, logs, record
+from steadytune.store.attempts import Claim
+from steadytune.store.folder import RunFolder
+from steadytune.store.hold import FolderBusy, hold
+
+
+class Volume:
+    def __init__(self, config: AgentConfig) -> None:
+        self.folder = RunFolder(Path(config.run_folder))
+        self._job_uid = config.job_uid
+        self._field = "spec.storage.path" if config.local_socket is None else "--output"
+        self._hold: int | None = None
+        self._events: logs.Log | None = None
+        self._logged_failures: set[object] = set()
+
+    def inspect(self, try_writing: bool) -> FolderReport:
+        try:
+            if self._hold is None:
+                self._hold = hold(self.folder, self._job_uid, self._field)
+            if try_writing:
+                probe = self.folder.holders / f".{self._job_uid}.{time.time_ns()}"
+                try:
+                    files.create(probe, bytes(1 << 16))
+                finally:
+                    probe.unlink(missing_ok=True)
+            return FolderReport(
+                last_attempt=attempts.last_number(self.folder), checkpoint=checkpoints.latest(self.folder)
+            )
+        except BadInput as error:
+            return FolderReport(obstacle=str(error), fatal=not isinstance(error, FolderBusy))
+        except OSError as error:
+            return FolderReport(obstacle=f"Waiting for the volume: {files.explain(error)}")
+
+    def begin(self, number: int, spec: JobSpec) -> None:
+        """The leader's part before any worker starts. A run with another recipe is left as it is."""
+        record.check_settings(self.folder, spec)
+        claim = Claim(self.folder, number)
+        claim.take(self._job_uid)
+        self.sync_events()
+        history = logs.earlier_lines(claim, self.folder.events)
+        previous, self._events = self._events, logs.Log(claim, self.folder.events, history)
+        if previous:
+            previous.close()
+        self._logged_failures |= {line["details"].get("time") for line in history if line["type"] == "failure"}
+
+    def log(self, event: Event) -> None:
+        """Does not block."""
+        if self._events:
+            self._events.append(event.plain())
+
+    def log_failure(self, failure: Failure) -> None:
+        """Does not block. Orders repeat the last failure, but it is logged once."""
+        details = failure.plain()
+        if self._events and details["time"] not in self._logged_failures:
+            self._logged_failures.add(details["time"])
+            self.log(Event(time=time.time(), type="failure", message=failure.describe(), details=details))
+
+    def sync_events(self) -> None:
+        if self._events:
+            with suppress(OSError):
+                self._events.sync()
+
+    def keep_file(self, attempt: int, name: str, text: str) -> None:
+        """An attempt that never claimed the folder leaves nothing in it."""
+        with suppress(OSError):
+            (self.folder.attempt(attempt) / name).write_text(text, errors="replace")

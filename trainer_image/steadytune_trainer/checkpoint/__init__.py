@@ -1,0 +1,1 @@
+"""Saving without stopping: snapshot in memory, shard on disk, manifest once every rank is done."""

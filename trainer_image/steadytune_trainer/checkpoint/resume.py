@@ -1,0 +1,152 @@
+"""Finds the newest intact checkpoint, with the ranks sharing the verification, and loads it."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from steadytune.errors import BadInput
+from steadytune.status import Trouble
+from steadytune.store import checkpoints, files, logs
+from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.manifest import Damaged, Manifest
+from steadytune.store.record import RunRecord
+from steadytune_trainer.checkpoint.read import read_into
+from steadytune_trainer.checkpoint.snapshot import describe
+from steadytune_trainer.link import Link
+from steadytune_trainer.wire import Assignment
+from steadytune_trainer.worker.group import Group
+
+T = TypeVar("T")
+
+# NFS clients cache listings, and that a name is absent, for up to 60 s by default. So long we wait for a
+# file that somebody has seen, or that the run cannot do without.
+PATIENT_SECONDS = 90
+# Where an older checkpoint will do, waiting for a file that may truly be gone soon costs more than it saves.
+BRIEF_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Origin:
+    checkpoint: Checkpoint
+    manifest: Manifest
+
+
+def _retry(check: Callable[[], T], patience_seconds: float, link: Link) -> T:
+    deadline = time.monotonic() + patience_seconds
+    while time.monotonic() < deadline:
+        with suppress(Damaged, FileNotFoundError):
+            return check()
+        time.sleep(0.1)
+        link.tick()
+    return check()
+
+
+def await_file(path: Path, link: Link) -> Path:
+    """For a file that the leader has seen."""
+    _retry(path.stat, PATIENT_SECONDS, link)
+    return path
+
+
+def find(assignment: Assignment, record: RunRecord, group: Group, link: Link) -> Origin | None:
+    """Collective. None only if the run has no checkpoint: with damaged ones alone, it fails."""
+    search = _Search(assignment, record, link)
+    while origin := group.from_leader(search.next_candidate):
+        problems = group.gather(_check_share(origin, group, link))
+        problem = next(filter(None, problems), None)
+        if problem is None:
+            if group.is_leader:
+                origin.checkpoint.note_damage(None)
+            return origin
+        if group.is_leader:
+            search.reject(origin.checkpoint, problem)
+    return None
+
+
+def _check_share(origin: Origin, group: Group, link: Link) -> Damaged | OSError | None:
+    checkpoint, manifest = origin.checkpoint, origin.manifest
+    try:
+        _retry(partial(checkpoint.check_missing, manifest), PATIENT_SECONDS, link)
+        checkpoint.check_strangers(manifest)
+        for shard in manifest.files[group.rank :: group.size]:
+            checkpoint.check_shard(shard, link.tick)
+    except (Damaged, OSError) as problem:
+        return problem
+    return None
+
+
+class _Search:
+    """The leader's walk from the newest checkpoint back."""
+
+    def __init__(self, assignment: Assignment, record: RunRecord, link: Link) -> None:
+        self._claim, self._record, self._link = assignment.claim, record, link
+        self._rejected: dict[Checkpoint, Damaged | OSError] = {}
+        known = assignment.launch.checkpoint
+        self._promised = {Checkpoint.of(self._claim.folder, known.attempt, known.step)} if known else set()
+
+    def next_candidate(self) -> Origin | None:
+        self._promised = self._promised or self._last_logged()
+        while untried := {*checkpoints.committed(self._claim.folder), *self._promised} - self._rejected.keys():
+            checkpoint = max(untried)
+            try:
+                return self._open(checkpoint, PATIENT_SECONDS if untried == self._promised else BRIEF_SECONDS)
+            except (Damaged, OSError) as problem:
+                self.reject(checkpoint, problem)
+        for problem in self._rejected.values():
+            if isinstance(problem, OSError):  # It may pass, so it gets a restart.
+                raise problem
+        if self._rejected:
+            found = "; ".join(f"{each.path.name}: {problem}" for each, problem in self._rejected.items())
+            raise BadInput(
+                f"The run has checkpoints, but none is intact ({found}). "
+                "Restore one from a copy, or start afresh as a new job in a new folder."
+            )
+        return None
+
+    def _last_logged(self) -> set[Checkpoint]:
+        folder = self._claim.folder
+        commits = [line["details"] for line in logs.read_lines(folder.events) if line["type"] == "commit"]
+        return {Checkpoint.of(folder, last["attempt"], last["step"]) for last in commits[-1:]}
+
+    def _open(self, checkpoint: Checkpoint, patience_seconds: float) -> Origin:
+        # The job's only checkpoint is worth a long wait, unless the rest of it is there and shows no delay.
+        if checkpoint.path.exists():
+            patience_seconds = BRIEF_SECONDS
+        with suppress(FileNotFoundError):
+            _retry((checkpoint.path / checkpoints.MANIFEST).stat, patience_seconds, self._link)
+        manifest = checkpoint.read_manifest()
+        if manifest.recipe != self._record.fingerprints.recipe:
+            raise Damaged("it belongs to a run with another recipe")
+        for shard in manifest.files:
+            try:
+                _retry((checkpoint.path / shard.name).stat, BRIEF_SECONDS, self._link)
+            except FileNotFoundError:
+                raise Damaged(f"{shard.name} is missing") from None
+        return Origin(checkpoint, manifest)
+
+    def reject(self, checkpoint: Checkpoint, problem: Damaged | OSError) -> None:
+        self._rejected[checkpoint] = problem
+        reason = files.explain(problem) if isinstance(problem, OSError) else f"{problem}."
+        message = f"The checkpoint at step {checkpoint.step} is damaged and is skipped: {reason}"
+        self._claim.check()
+        checkpoint.note_damage(reason)
+        self._link.set_trouble(Trouble.CHECKPOINT_DAMAGED, message)
+        self._link.event("damaged", message, step=checkpoint.step, path=f"checkpoints/{checkpoint.path.name}")
+
+
+def load(origin: Origin, state: dict[str, torch.Tensor], link: Link) -> None:
+    """Not collective. torch's reader would cast types and skip extra tensors without a word."""
+    stored, wanted = origin.manifest.tensors, describe(state)
+    if stored != wanted:
+        name = min(name for name in stored.keys() | wanted.keys() if stored.get(name) != wanted.get(name))
+        raise BadInput(
+            f"The checkpoint at step {origin.manifest.step} does not fit the model as it is built now, first in "
+            f"{name}. Resume with the transformers and PEFT versions that wrote it (spec.image)."
+        )
+    read_into(state, origin.checkpoint)
+    link.tick()

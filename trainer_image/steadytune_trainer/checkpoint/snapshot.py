@@ -1,0 +1,130 @@
+"""This rank's part of the state, laid out in memory as the finished safetensors file."""
+
+import json
+import math
+import mmap
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from steadytune.store.manifest import TensorInfo
+
+PAGE_BYTES = 4096
+CHUNK_BYTES = 32 << 20
+ITEM_BYTES = 4  # Trained weights and their moments are always fp32.
+
+
+class NotFinite(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Slice:
+    name: str
+    tensor: torch.Tensor
+    start: int
+    """Within the file's data, in items."""
+    items: int
+
+    def local(self) -> torch.Tensor:
+        tensor = self.tensor.detach()
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).view(-1)
+
+
+def describe(state: dict[str, torch.Tensor]) -> dict[str, TensorInfo]:
+    return {
+        name: TensorInfo(shape=list(tensor.shape), dtype=str(tensor.dtype).removeprefix("torch."))
+        for name, tensor in state.items()
+    }
+
+
+class Layout:
+    """Where each of this rank's slices lies in its shard. It is the same for every save of an attempt."""
+
+    def __init__(self, state: dict[str, torch.Tensor], is_leader: bool) -> None:
+        self.slices: list[_Slice] = []
+        self.items = 0
+        entries, offsets = {}, {}
+        for name, tensor in state.items():
+            assert tensor.dtype == torch.float32, name
+            if isinstance(tensor, DTensor):
+                (chunk,) = tensor.__create_chunk_list__()
+                shape, offset = list(chunk.sizes), list(chunk.offsets)
+            elif is_leader:  # All ranks have the same, so one saves it.
+                shape, offset = list(tensor.shape), [0] * tensor.ndim
+            else:
+                continue
+            if items := math.prod(shape):  # An empty slice can crash torch's reader.
+                span = [self.items * ITEM_BYTES, (self.items + items) * ITEM_BYTES]
+                entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": span}
+                offsets[name] = {"saved_offsets": offset}
+                self.slices.append(_Slice(name, tensor, self.items, items))
+                self.items += items
+        metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(offsets)}
+        header = json.dumps({"__metadata__": metadata, **entries}).encode()
+        header += b" " * (-(len(header) + 8) % PAGE_BYTES)
+        self.header = struct.pack("<Q", len(header)) + header
+        self.file_bytes = len(self.header) + self.items * ITEM_BYTES
+
+    def copy(self, start: int, destination: torch.Tensor) -> None:
+        """Fills `destination` with the data from item `start` on. From a GPU, it only queues the copies."""
+        end = start + len(destination)
+        for each in self.slices:
+            low, high = max(start, each.start), min(end, each.start + each.items)
+            if low < high:
+                source = each.local()[low - each.start : high - each.start]
+                destination[low - start : high - start].copy_(source, non_blocking=True)
+
+    def check_finite(self, start: int, values: torch.Tensor) -> None:
+        if not all(map(math.isfinite, values.aminmax())):
+            place = start + int(values.isfinite().logical_not().nonzero()[0])
+            name = next(each.name for each in self.slices if place < each.start + each.items)
+            raise NotFinite(f"{name} is not finite, so the state was not saved.")
+
+
+class Snapshot:
+    """A page-aligned buffer that is reused for every save: the header, then all of the data or one chunk."""
+
+    def __init__(self, layout: Layout, device: torch.device, whole: bool) -> None:
+        self.layout, self.whole = layout, whole
+        self._device = device
+        items = layout.items if whole else min(layout.items, CHUNK_BYTES // ITEM_BYTES)
+        data_bytes = -(-max(1, items) * ITEM_BYTES // PAGE_BYTES) * PAGE_BYTES
+        self._memory = mmap.mmap(-1, len(layout.header) + data_bytes, flags=mmap.MAP_PRIVATE)
+        self._memory.write(layout.header)
+        self._data = torch.frombuffer(self._memory, dtype=torch.float32, offset=len(layout.header))
+        self._stream = None
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            self._stream = torch.cuda.Stream(device)
+            # Pinned where it lies: torch's own pinned allocator rounds up to a power of two.
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._data.data_ptr(), data_bytes, 0))
+
+    def take(self) -> None:
+        """The state must not change meanwhile. Without a whole buffer, that holds for `blocks` instead."""
+        if self.whole:
+            self._copy(0, self._data[: self.layout.items])
+
+    def blocks(self) -> Iterator[tuple[memoryview, int]]:
+        """The file in order: page-aligned blocks that are whole pages long, each with its true length."""
+        layout, view = self.layout, memoryview(self._memory)
+        yield view[: len(layout.header)], len(layout.header)
+        for start in range(0, layout.items, CHUNK_BYTES // ITEM_BYTES):
+            place = start if self.whole else 0
+            values = self._data[place : place + min(CHUNK_BYTES // ITEM_BYTES, layout.items - start)]
+            if not self.whole:
+                self._copy(start, values)
+            layout.check_finite(start, values)
+            begin, length = len(layout.header) + place * ITEM_BYTES, len(values) * ITEM_BYTES
+            yield view[begin : begin + length + -length % PAGE_BYTES], length
+
+    def _copy(self, start: int, destination: torch.Tensor) -> None:
+        if self._stream is None:
+            self.layout.copy(start, destination)
+            return
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            self.layout.copy(start, destination)
+        self._stream.synchronize()

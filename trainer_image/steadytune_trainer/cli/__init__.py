@@ -1,0 +1,67 @@
+"""The `steadytune` command. Results go to stdout; progress and errors go to stderr."""
+
+import argparse
+import importlib
+import importlib.util
+import os
+import signal
+import sys
+from pathlib import Path
+
+from steadytune import __version__
+from steadytune.errors import BadInput
+
+FAILED, BAD_INPUT = 1, 2
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("must be a whole number, 1 or more")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="steadytune", description="Fine-tuning that survives failures.")
+    parser.add_argument("--version", action="version", version=f"steadytune {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text)
+
+    run = command("run", "Run a job on this machine. Run it again to resume.")
+    run.add_argument("job", type=Path, metavar="JOB.yaml", help="a FineTuneJob")
+    run.add_argument("--output", type=Path, required=True, metavar="DIR", help="the run folder")
+
+    preview = command("preview", "Show the first examples as the model will see them.")
+    preview.add_argument("job", type=Path, metavar="JOB.yaml", help="a FineTuneJob")
+    preview.add_argument("--limit", type=_count, default=5, metavar="N", help="how many (default: 5)")
+    preview.add_argument("--json", action="store_true", help='one line each: {"tokens": [], "trained": []}')
+
+    checkpoints = command("checkpoints", "List a run's checkpoints, oldest first.")
+    checkpoints.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
+    checkpoints.add_argument("--verify", action="store_true", help="hash every shard; exit 1 if one is damaged")
+    checkpoints.add_argument("--json", action="store_true", help="as a JSON array")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = vars(_parser().parse_args(argv))
+    name = options.pop("command")
+    try:
+        if name != "checkpoints" and not all(map(importlib.util.find_spec, ("torch", "peft", "rich", "pyarrow"))):
+            raise BadInput(f"`{name}` needs the trainer's packages. Install steadytune with the [trainer] extra.")
+        # Imported only now: some commands take seconds to import, and the others should not.
+        status: int = importlib.import_module(f"{__name__}.{name}").main(**options)
+        sys.stdout.flush()
+    except BadInput as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return FAILED
+    return status

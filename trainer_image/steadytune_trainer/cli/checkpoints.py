@@ -1,0 +1,58 @@
+"""`steadytune checkpoints`. It only reads, so it is safe beside a running job."""
+
+import json as json_format
+import sys
+from pathlib import Path
+from typing import Any
+
+from steadytune.errors import BadInput
+from steadytune.store import checkpoints, files
+from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.folder import RunFolder
+from steadytune.store.manifest import Damaged
+from steadytune.units import show_bytes, show_seconds
+from steadytune_trainer.cli import FAILED
+
+
+def main(folder: Path, verify: bool, json: bool) -> int:
+    run = RunFolder(folder)
+    if not (run.is_run() or checkpoints.places(run) if folder.is_dir() else False):
+        raise BadInput(f"{folder} is not a run folder. Name the folder that --output or spec.storage.path named.")
+    entries = [entry for each in checkpoints.committed(run) if (entry := _inspect(each, verify))]
+    if json:
+        print(json_format.dumps(entries, indent=1))
+    elif entries:
+        rows = [("STEP", "SIZE", "SAVED (UTC)", "TOOK", "BLOCKED", "STATE", "PATH"), *map(_row, entries)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            print("  ".join(map(str.ljust, row, widths)).rstrip())
+    else:
+        print(f"{folder} has no checkpoint yet.", file=sys.stderr)
+    damaged = [entry for entry in entries if entry["state"] == "damaged"]
+    for entry in damaged:
+        print(f"Step {entry['step']} is damaged: {entry['damage']}", file=sys.stderr)
+    return FAILED if verify and damaged else 0
+
+
+def _inspect(checkpoint: Checkpoint, verify: bool) -> dict[str, Any] | None:
+    entry: dict[str, Any] = {"step": checkpoint.step, "attempt": checkpoint.attempt}
+    try:
+        entry |= checkpoint.status(checkpoint.read_manifest()).plain()
+        if verify:
+            checkpoint.verify()
+        damage = None if verify else checkpoint.known_damage()
+    except (Damaged, OSError) as error:
+        if not checkpoint.is_committed():  # A running job has just pruned it.
+            return None
+        damage = files.explain(error) if isinstance(error, OSError) else f"{error}."
+    state = {"state": "damaged", "damage": damage} if damage else {"state": "verified" if verify else "complete"}
+    return entry | {"path": str(checkpoint.path.absolute())} | state
+
+
+def _row(entry: dict[str, Any]) -> tuple[str, ...]:
+    facts = ["-"] * 4
+    if timings := entry.get("timings"):
+        saved = entry["time"][:19].replace("T", " ")
+        costs = (show_seconds(timings[name]) for name in ("commitSeconds", "blockedSeconds"))
+        facts = [show_bytes(entry["bytes"]), saved, *costs]
+    return str(entry["step"]), *facts, entry["state"], entry["path"]

@@ -1,0 +1,74 @@
+"""`steadytune run`."""
+
+import asyncio
+import os
+import uuid
+from pathlib import Path
+
+from steadytune.errors import BadInput
+from steadytune.jobfile import read_job
+from steadytune.recovery import Job
+from steadytune.spec import JobSpec
+from steadytune.status import FailureKind, JobStatus, Phase
+from steadytune.store.folder import RunFolder
+from steadytune.store.hold import hold
+from steadytune.store.record import check_settings
+from steadytune_trainer.cli import FAILED
+from steadytune_trainer.data.sources import locate
+from steadytune_trainer.local.display import Display, describe_time
+from steadytune_trainer.local.driver import LocalDriver
+from steadytune_trainer.model import source
+
+
+def main(job: Path, output: Path) -> int:
+    spec, folder, uid = read_job(job), RunFolder(output), str(uuid.uuid4())
+    _check_quickly(spec, job.parent, folder)
+    held = hold(folder, uid, "--output")
+    with Display() as display:
+        _mention_cluster_fields(spec, display)
+        driver = LocalDriver(Job(uid, "node", spec), job.parent, folder, display)
+        asyncio.run(driver.run())
+    os.close(held)
+
+    status = driver.status
+    if status.phase is Phase.SUCCEEDED:
+        print(_summary(status, spec, folder))
+        return 0
+    if status.phase is Phase.FAILED:
+        if status.last_failure and status.last_failure.kind is FailureKind.BAD_INPUT:
+            raise BadInput(status.message)
+        display.say(f"error: {status.message}\nThe log is {folder.events}; tracebacks are in {folder.attempts}.")
+        return FAILED
+    saved = status.latest_checkpoint.step if status.latest_checkpoint and spec.checkpoint.enabled else 0
+    display.say(f"Run the same command again to go on from step {saved}.")
+    return 128 + (driver.stopped_by or 0)
+
+
+def _check_quickly(spec: JobSpec, root: Path, folder: RunFolder) -> None:
+    """The workers check all of this too, but only after seconds of imports."""
+    if spec.suspend:
+        raise BadInput("spec.suspend is true, so there is nothing to run. Remove it, or set it to false.")
+    locate(root, spec.data.train, "spec.data.train")
+    if spec.data.eval:
+        locate(root, spec.data.eval, "spec.data.eval")
+    source.locate(spec.model, root)
+    source.locate_template(spec.model, root)
+    check_settings(folder, spec)
+
+
+def _mention_cluster_fields(spec: JobSpec, display: Display) -> None:
+    fields = {"storage": spec.storage, "image": spec.image, "podTemplate": spec.pod_template}
+    if unused := [name for name, value in fields.items() if value]:
+        display.say(f"Used only in a cluster: {', '.join(unused)}.", "dim")
+    if spec.resources:
+        display.say("Of resources, only the GPU count is used here.", "dim")
+
+
+def _summary(status: JobStatus, spec: JobSpec, folder: RunFolder) -> str:
+    losses = {"last loss": status.loss, "evaluation loss": status.eval_loss}
+    facts = [f"{name} {value:.4f}" for name, value in losses.items() if value is not None]
+    facts.append(f"{status.restarts} restart{'s' * (status.restarts != 1)}")
+    lines = [f"Succeeded at step {status.step}: {', '.join(facts)}.", describe_time(status.time)]
+    if spec.export.enabled:
+        lines.append(f"{'Adapter' if spec.lora else 'Model'}: {folder.export}")
+    return "\n".join(lines)

@@ -1,0 +1,94 @@
+"""What a person sees of a local run: a progress bar in a terminal, and plain lines anywhere else."""
+
+import time
+from contextlib import suppress
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column
+
+from steadytune.protocol import Progress, Report
+from steadytune.recovery import Decision
+from steadytune.status import JobStatus, Phase, TimeSplit
+from steadytune.units import show_bytes, show_seconds
+
+LINE_SECONDS = 10
+# The command's closing lines, or the workers' own notes, say these better.
+_TOLD_ELSEWHERE = (*Phase, "Training", "LengthChanged", "CheckpointDamaged")
+_PARTS = {"blocked": "blocked by saves", "redone": "redone steps"}
+
+
+class Display:
+    def __init__(self) -> None:
+        # Messages quote users' paths and data, which must not be read as markup.
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=16),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            console=self._console,
+            disable=not self._console.is_terminal,
+            expand=True,
+            transient=True,
+        )
+        self._task = self._bar.add_task("", total=None)
+        self._noted_until = 0.0
+        self._line = ("", 0.0)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            with suppress(OSError):
+                self._bar.stop()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        with suppress(OSError):  # A closed terminal must not cut the last save short.
+            self._console.print(text, style=style, soft_wrap=True)
+
+    def show(self, decision: Decision, leader: Report | None) -> None:
+        status = decision.status
+        for note in leader.notes if leader else []:
+            if note.time > self._noted_until:
+                self._noted_until = note.time
+                self.say(note.message, "yellow" if note.type == "damaged" else None)
+        for commit in [] if self._console.is_terminal else decision.commits:
+            cost = commit.timings
+            self.say(
+                f"Saved step {commit.step}: {show_bytes(commit.bytes)} in {show_seconds(cost.commit_seconds)}, "
+                f"training blocked for {show_seconds(cost.blocked_seconds)}."
+            )
+        for notice in decision.notices:
+            if notice.reason not in _TOLD_ELSEWHERE and "suspended" not in notice.message:
+                self.say(notice.message, "yellow" if notice.warning else None)
+        if decision.recovery_seconds is not None:
+            self.say(f"Recovered in {show_seconds(decision.recovery_seconds)}.", "green")
+
+        text = _describe(status, leader.progress if leader else None)
+        self._bar.update(self._task, description=text, completed=status.step, total=status.total_steps)
+        if not self._console.is_terminal and text != self._line[0] and time.time() > self._line[1]:
+            self._line = text, time.time() + LINE_SECONDS
+            self.say(f"Step {status.step}/{status.total_steps}: {text}" if status.total_steps else text)
+
+
+def _describe(status: JobStatus, now: Progress | None) -> str:
+    if status.phase is Phase.PENDING and not status.step and "volume" not in status.message:
+        return "Starting the workers."
+    if status.phase is not Phase.RUNNING or now is None or now.loss is None or status.message != "Training.":
+        return status.message
+    parts = [f"loss {now.loss:.4f}", f"{now.tokens_per_second or 0:,.0f} tokens/s"]
+    if now.saving_step is not None:
+        parts.append(f"saving step {now.saving_step} ({now.saved_fraction:.0%})")
+    elif status.latest_checkpoint:
+        parts.append(f"saved step {status.latest_checkpoint.step}")
+    return ", ".join(parts)
+
+
+def describe_time(split: TimeSplit) -> str:
+    parts = {name.removesuffix("_seconds"): value for name, value in split if value}
+    listed = ", ".join(f"{_PARTS.get(name, name)} {show_seconds(value)}" for name, value in parts.items())
+    return f"Time: {show_seconds(split.total)} ({listed})."

@@ -1,0 +1,87 @@
+"""Runs a job on this machine by the same policy as the operator."""
+
+import asyncio
+import secrets
+import signal
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import aiohttp
+
+from steadytune.protocol import AgentConfig, token_hash
+from steadytune.recovery import Decision, Job, PodState, decide
+from steadytune.status import JobStatus, Phase
+from steadytune.store.folder import RunFolder
+from steadytune.units import seconds
+from steadytune_trainer.local.display import Display
+from steadytune_trainer.local.nodes import PACE_SECONDS, LocalNode
+
+_AT_REST = (Phase.SUCCEEDED, Phase.FAILED, Phase.SUSPENDED)
+
+
+class LocalDriver:
+    def __init__(self, job: Job, root: Path, folder: RunFolder, display: Display) -> None:
+        self.status = JobStatus()
+        self.stopped_by: int | None = None
+        """The signal that stopped the run."""
+        self._job, self._root, self._folder, self._display = job, root, folder, display
+        self._token = secrets.token_hex()
+        self._nodes: dict[str, LocalNode] = {}
+        self._wake = asyncio.Event()
+        self._abandoned = False
+
+    async def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Honour nohup.
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            try:
+                while not self._abandoned and self._reconcile(session):
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._wake.wait(), PACE_SECONDS)
+                    self._wake.clear()
+            finally:
+                for node in self._nodes.values():
+                    node.kill()
+
+    def _reconcile(self, session: aiohttp.ClientSession) -> bool:
+        """Returns whether there is more to do."""
+        pods = [node.observe() for node in self._nodes.values()]
+        decision = decide(self._job, self.status, pods, datetime.now(UTC))
+        self._display.show(decision, next((p.report for p in pods if [p.name] == self.status.pods[:1]), None))
+        self.status = decision.status
+        self._carry_out(decision, session)
+        for pod in pods:
+            if pod.state is PodState.EXITED and pod.name not in self.status.pods:
+                del self._nodes[pod.name]
+        return self.status.phase not in _AT_REST or bool(self._nodes)
+
+    def _carry_out(self, decision: Decision, session: aiohttp.ClientSession) -> None:
+        job = self._job
+        for name, order in decision.orders.items():
+            self._nodes[name].client.send(order)
+        for name in decision.delete:
+            self._nodes[name].terminate(seconds(job.spec.recovery.stop_timeout))
+        for name in decision.create:
+            config = AgentConfig(
+                job_uid=job.uid,
+                token_hash=token_hash(self._token),
+                index=decision.status.pods.index(name),
+                workers=job.spec.workers_per_node,
+                root=str(self._root.absolute()),
+                run_folder=str(self._folder.path.absolute()),
+            )
+            self._nodes[name] = LocalNode(
+                name, job.pod_hash, config, self._token, session, self._wake.set, self._display.say
+            )
+
+    def _on_signal(self, number: int) -> None:
+        if self.stopped_by is None:
+            self.stopped_by = number
+            self._job = replace(self._job, spec=self._job.spec.model_copy(update={"suspend": True}))
+            self._display.say("Saving before the stop. Press Ctrl-C again to stop without saving.")
+        elif number == signal.SIGINT:
+            self._abandoned = True
+        self._wake.set()

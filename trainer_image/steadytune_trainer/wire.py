@@ -1,0 +1,57 @@
+"""What an agent and its workers say to each other, as JSON lines over a socket pair."""
+
+from pathlib import Path
+
+from steadytune.protocol import Event, Launch, Outcome, Progress
+from steadytune.records import Record
+from steadytune.status import CheckpointStatus, Failure, Message, Trouble
+from steadytune.store.attempts import Claim
+from steadytune.store.folder import RunFolder
+
+HEARTBEAT_SECONDS = 0.25
+# These phases run long library calls, so the agent takes CPU time and I/O as their signs of progress.
+OPAQUE_PHASES = ("starting", "preparing", "loading", "exporting")
+
+
+class Assignment(Record):
+    job_uid: str
+    attempt: int
+    launch: Launch
+    root: Path
+    run_folder: Path
+    rank: int
+    ranks: int
+    rank_on_host: int
+    ranks_on_host: int
+    store_socket: int
+    """The agent's listening socket, which rank 0 serves the c10d store on."""
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(RunFolder(self.run_folder), self.attempt)
+
+
+class Command(Record):
+    assignment: Assignment | None = None
+    stop: bool = False
+    dump: bool = False
+    """Write the flight recorder's trace of recent collectives."""
+
+
+class Heartbeat(Record):
+    phase: str = "starting"
+    activity: Message = ""
+    step: int = 0
+    ticks: int = 0
+    progress: Progress | None = None
+    troubles: dict[Trouble, Message] = {}
+
+
+class Update(Record):
+    heartbeat: Heartbeat
+    event: Event | None = None
+    checkpoint: CheckpointStatus | None = None
+    """With a `commit` event, the new one. With `start`, the one resumed from."""
+    outcome: Outcome | None = None
+    failure: Failure | None = None
+    traceback: str | None = None

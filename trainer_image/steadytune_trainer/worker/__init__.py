@@ -1,0 +1,1 @@
+"""One worker runs per rank. `loop.py` is the place to start reading."""

@@ -1,0 +1,36 @@
+"""A worker's life: import everything, stand by, run one attempt, and tell the agent how it ended."""
+
+import faulthandler
+import signal
+import socket
+import sys
+import threading
+import traceback
+
+from steadytune.status import FailureKind
+from steadytune_trainer.link import Link
+
+
+def main() -> None:
+    channel, stacks = map(int, sys.argv[1:])
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR1, stacks)
+    link = Link(socket.socket(fileno=channel))
+    signal.signal(signal.SIGTERM, lambda *_: link.request_stop())
+    signal.signal(signal.SIGINT, lambda *_: link.request_stop())
+
+    # Slow, so only now that the link will notice a dead agent or a stop.
+    from steadytune_trainer.worker.attempt import run_attempt
+    from steadytune_trainer.worker.failures import classify
+
+    assignment = link.wait_for_assignment()
+    try:
+        link.conclude(run_attempt(assignment, link))
+    except BaseException as error:  # torch's CheckpointException is no Exception.
+        failure = classify(error, assignment.rank, link.heartbeat)
+        link.fail(failure, None if failure.kind is FailureKind.BAD_INPUT else traceback.format_exc())
+    # Exiting would break the peers' connections, and bury the first cause under their errors.
+    threading.Event().wait()
+
+
+main()
