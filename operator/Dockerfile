@@ -1,0 +1,35 @@
+# The operator. Build it from the repository's root:
+#   docker build -f operator/Dockerfile -t steadytune-operator:0.1.0 .
+ARG BASE_IMAGE=python:3.11-slim
+
+# The requirements are copied out of pyproject.toml, so that its other sections can change without
+# invalidating the layer that installs them.
+FROM ${BASE_IMAGE} AS requirements
+COPY pyproject.toml /
+RUN python -c "import pathlib, tomllib; \
+file = tomllib.loads(pathlib.Path('/pyproject.toml').read_text()); \
+runtime = file['project']['dependencies'] + file['project']['optional-dependencies']['operator']; \
+pathlib.Path('/requirements.txt').write_text('\n'.join(runtime)); \
+pathlib.Path('/build-requirements.txt').write_text('\n'.join(file['build-system']['requires']))"
+
+FROM ${BASE_IMAGE} AS wheel
+COPY --from=requirements /build-requirements.txt /
+RUN pip install --no-cache-dir -r /build-requirements.txt
+COPY . /source
+RUN pip wheel --no-cache-dir --no-deps --no-build-isolation --wheel-dir /dist /source
+
+FROM ${BASE_IMAGE}
+# kopf looks up the user's name, which fails under a UID that has no passwd entry unless USER is set.
+ENV USER=steadytune HOME=/tmp PYTHONUNBUFFERED=1
+
+# pip byte-compiles what it installs. Python could not do so later, on a read-only root.
+COPY constraints.txt /opt/steadytune/
+COPY --from=requirements /requirements.txt /opt/steadytune/
+RUN pip install --no-cache-dir -c /opt/steadytune/constraints.txt -r /opt/steadytune/requirements.txt
+
+COPY --from=wheel /dist /opt/steadytune/
+RUN pip install --no-cache-dir --no-deps --no-index /opt/steadytune/*.whl
+
+# Numeric, so that the kubelet can verify runAsNonRoot.
+USER 65532:65532
+ENTRYPOINT ["steadytune-operator"]

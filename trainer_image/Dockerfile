@@ -1,0 +1,50 @@
+# The trainer. Build it from the repository's root:
+#   docker build -f trainer_image/Dockerfile -t steadytune-trainer:0.1.0 .
+# It gets PyPI's torch, which brings its CUDA libraries. `--build-arg DEVICE=cpu` leaves those out.
+ARG BASE_IMAGE=python:3.11-slim
+
+# The requirements are copied out of pyproject.toml, so that its other sections can change without
+# invalidating the layer that installs them.
+FROM ${BASE_IMAGE} AS requirements
+COPY pyproject.toml /
+RUN python -c "import pathlib, tomllib; \
+file = tomllib.loads(pathlib.Path('/pyproject.toml').read_text()); \
+runtime = file['project']['dependencies'] + file['project']['optional-dependencies']['trainer']; \
+pathlib.Path('/requirements.txt').write_text('\n'.join(runtime)); \
+pathlib.Path('/build-requirements.txt').write_text('\n'.join(file['build-system']['requires']))"
+
+FROM ${BASE_IMAGE} AS wheel
+COPY --from=requirements /build-requirements.txt /
+RUN pip install --no-cache-dir -r /build-requirements.txt
+COPY . /source
+RUN pip wheel --no-cache-dir --no-deps --no-build-isolation --wheel-dir /dist /source
+
+FROM ${BASE_IMAGE}
+# torch looks up the user's name, which fails under a UID that has no passwd entry unless USER is set.
+# Caches go under HOME, so /tmp is the only folder of the image that has to be writable.
+# GKE mounts the GPU driver at /usr/local/nvidia and leaves it to the image to look there.
+ENV USER=steadytune HOME=/tmp PYTHONUNBUFFERED=1 LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+# cuda or cpu.
+ARG DEVICE=cuda
+# Where the CPU wheel comes from. Empty: wherever pip is already set up to look.
+ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+
+# pip byte-compiles what it installs. Python could not do so later, on a read-only root, and every
+# worker would compile torch again.
+COPY constraints.txt /opt/steadytune/
+COPY --from=requirements /requirements.txt /opt/steadytune/
+RUN case "$DEVICE" in \
+      cuda) ;; \
+      cpu) pip install --no-cache-dir --no-deps ${TORCH_CPU_INDEX:+--index-url "$TORCH_CPU_INDEX"} \
+             "$(grep '^torch==' /opt/steadytune/constraints.txt)+cpu" ;; \
+      *) echo "DEVICE must be cuda or cpu, not '$DEVICE'" >&2; exit 1 ;; \
+    esac \
+ && pip install --no-cache-dir -c /opt/steadytune/constraints.txt -r /opt/steadytune/requirements.txt
+
+COPY --from=wheel /dist /opt/steadytune/
+RUN pip install --no-cache-dir --no-deps --no-index /opt/steadytune/*.whl
+
+# Numeric, so that the kubelet can verify runAsNonRoot.
+USER 65532:65532
+CMD ["steadytune-agent"]
