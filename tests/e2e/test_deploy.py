@@ -1,0 +1,149 @@
+"""What gets installed: the chart, the manifests rendered from it, and the two images."""
+
+import json
+import subprocess
+from typing import Any
+
+import pytest
+import yaml
+
+from steadytune import __version__
+from tests.e2e.cluster import CHART, REPOSITORY, SYSTEM_NAMESPACE, Cluster, Workspace
+
+DEPLOY = REPOSITORY / "deploy"
+
+
+def objects(manifests: str) -> list[dict[str, Any]]:
+    return [document for document in yaml.safe_load_all(manifests) if document]
+
+
+def render(cluster: Cluster, *options: str) -> dict[str, dict[str, Any]]:
+    manifests = cluster.helm("template", "steadytune", str(CHART), *options).stdout
+    return {obj["kind"]: obj for obj in objects(manifests)}
+
+
+@pytest.mark.usefixtures("cluster")  # The lab brings helm.
+def test_deploy_is_rendered_from_the_chart() -> None:
+    rendered = subprocess.run([DEPLOY / "render.sh"], stdout=subprocess.PIPE, text=True, check=True).stdout
+    committed = objects((DEPLOY / "steadytune.yaml").read_text())
+
+    assert committed == objects(rendered), "deploy/ is out of date; run `make generate`"
+    assert (committed[0]["kind"], committed[0]["metadata"]["name"]) == ("Namespace", SYSTEM_NAMESPACE)
+
+
+def test_the_server_accepts_deploy(cluster: Cluster) -> None:
+    result = cluster.kubectl("apply", f"--filename={DEPLOY}", "--dry-run=server", "--output=name")
+
+    assert (
+        "customresourcedefinition.apiextensions.k8s.io/finetunejobs.steadytune.dev" in result.stdout.split()
+    )
+
+
+def test_the_chart_lints(cluster: Cluster) -> None:
+    cluster.helm("lint", "--strict", str(CHART))
+
+
+def test_the_default_images_have_the_version_of_the_package(cluster: Cluster) -> None:
+    [container] = render(cluster)["Deployment"]["spec"]["template"]["spec"]["containers"]
+
+    assert container["image"] == f"steadytune-operator:{__version__}"
+    assert {"name": "STEADYTUNE_TRAINER_IMAGE", "value": f"steadytune-trainer:{__version__}"} in container[
+        "env"
+    ]
+
+
+def test_the_crd_outlives_the_release_and_can_be_left_out(cluster: Cluster) -> None:
+    annotations = render(cluster)["CustomResourceDefinition"]["metadata"]["annotations"]
+
+    assert annotations["helm.sh/resource-policy"] == "keep"
+    assert "CustomResourceDefinition" not in render(cluster, "--set=crd.install=false")
+
+
+def test_a_misspelt_value_is_refused(cluster: Cluster) -> None:
+    result = cluster.helm("template", "steadytune", str(CHART), "--set=trainer.imgae=mine", check=False)
+
+    assert result.returncode == 1
+    assert "imgae" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("action", "namespace", "answer"),
+    [
+        ("create pods", "default", "yes"),
+        ("update finetunejobs.steadytune.dev --subresource=status", "default", "yes"),
+        ("get secrets/steadytune-key", SYSTEM_NAMESPACE, "yes"),
+        ("update finetunejobs.steadytune.dev", "default", "no"),
+        ("create pods --subresource=exec", "default", "no"),
+        ("delete persistentvolumeclaims", "default", "no"),
+        ("get secrets/steadytune-key", "default", "no"),
+        ("get secrets/other", SYSTEM_NAMESPACE, "no"),
+        ("list secrets", SYSTEM_NAMESPACE, "no"),
+    ],
+)
+def test_the_operators_permissions(cluster: Cluster, action: str, namespace: str, answer: str) -> None:
+    account = f"--as=system:serviceaccount:{SYSTEM_NAMESPACE}:steadytune-operator"
+    result = cluster.kubectl(
+        "auth", "can-i", *action.split(), account, f"--namespace={namespace}", check=False
+    )
+
+    assert result.stdout.split()[0] == answer
+
+
+# -v makes Python say so whenever it has to compile a module from source.
+PROBE = """
+import getpass, importlib.util, json, os, subprocess, sys
+command = [sys.executable, "-v", "-c", "import " + sys.argv[1]]
+imports = subprocess.run(command, capture_output=True, text=True)
+loaded = [line for line in imports.stderr.splitlines() if line.startswith("# code object from")]
+print(json.dumps({
+    "status": imports.returncode,
+    "compiled": [line for line in loaded if line.endswith(".py")],
+    "uid": os.getuid(),
+    "user": getpass.getuser(),
+    "torch": importlib.util.find_spec("torch") is not None,
+}))
+"""
+
+
+@pytest.mark.parametrize(
+    ("image", "modules", "has_torch"),
+    [
+        ("operator_image", "steadytune_operator.main", False),
+        ("trainer_image", "steadytune_trainer.agent.server, peft, torch.distributed.fsdp", True),
+    ],
+    ids=["operator", "trainer"],
+)
+def test_an_image_works_under_any_uid_on_a_read_only_root(
+    cluster: Cluster, workspace: Workspace, image: str, modules: str, has_torch: bool
+) -> None:
+    container = {
+        "name": "probe",
+        "image": getattr(cluster, image),
+        "command": ["python", "-c", PROBE, modules],
+        "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        },
+    }
+    spec = {
+        "restartPolicy": "Never",
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": 12345,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [container],
+        "volumes": [{"name": "tmp", "emptyDir": {}}],
+    }
+    namespace = workspace.namespace
+    cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "probe"}, "spec": spec}, namespace)
+    cluster.wait_for(
+        lambda: cluster.get("pod", "probe", namespace)["status"]["phase"] in ("Succeeded", "Failed"),
+        "the probe to end",
+        timeout=300,
+    )
+
+    found = json.loads(cluster.kubectl("logs", "probe", f"--namespace={namespace}").stdout)
+    assert found == {"status": 0, "compiled": [], "uid": 12345, "user": "steadytune", "torch": has_torch}
