@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+DOCKER ?= docker
+DEVICE ?= cuda
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' steadytune/__init__.py)
+OPERATOR_IMAGE ?= steadytune-operator:$(VERSION)
+TRAINER_IMAGE ?= steadytune-trainer:$(VERSION)
+
+.PHONY: help venv test demo lint generate e2e chaos images
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
+
+venv: $(INSTALLED) ## Install the project into .venv; the targets that need it do so themselves
+
+test: $(INSTALLED) ## Run the tests that need no cluster; ARGS go to pytest
+	$(BIN)/pytest -n 2 $(ARGS)
+
+demo: $(INSTALLED) ## Run the demo on this machine
+	$(BIN)/python examples/demo.py
+
+lint: $(INSTALLED) ## Check style, types, import layers and generated files
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python tools/generate.py --check
+
+generate: $(INSTALLED) ## Write the generated files, the CRD and deploy/ among them (needs helm)
+	$(BIN)/python tools/generate.py
+	manifests=$$(deploy/render.sh) && printf '%s\n' "$$manifests" > deploy/steadytune.yaml
+
+e2e: $(INSTALLED) ## Run the cluster tests (tests/e2e/lab/README.md); ARGS go to pytest
+	$(BIN)/pytest -m e2e tests/e2e $(ARGS)
+
+chaos: $(INSTALLED) ## Inject faults into training; ARGS=--help lists the options
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+images: ## Build OPERATOR_IMAGE and TRAINER_IMAGE; DEVICE=cpu leaves out CUDA
+	$(DOCKER) build -f operator/Dockerfile -t $(OPERATOR_IMAGE) .
+	$(DOCKER) build -f trainer_image/Dockerfile -t $(TRAINER_IMAGE) --build-arg DEVICE=$(DEVICE) .
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable '.[operator,trainer,dev]'
+	touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	  echo "steadytune needs Python 3.11 or newer, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)"; \
+	  echo "Name another one, as in: make $(MAKECMDGOALS) PYTHON=python3.11"; exit 1; } >&2
+	$(PYTHON) -m venv .venv
