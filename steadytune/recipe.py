@@ -7,6 +7,7 @@ from steadytune.spec import JobSpec
 
 # These name files. The path may change; the content is compared when an attempt starts.
 BY_CONTENT = {"model": {"name", "revision", "chatTemplate"}, "data": {"train", "eval"}}
+OPTIONAL_FILES = {"model": {"chatTemplate"}, "data": {"eval"}}
 # These change how the result is computed, or how far, but not what it is.
 FREE = {"training": {"microBatchTokens", "activationCheckpointing", "deterministic", "epochs", "maxSteps"}}
 SECTIONS = ("model", "lora", "data", "training")
@@ -28,8 +29,9 @@ def settings(spec: JobSpec) -> dict[str, Any]:
         for field, value in plain.get(section, {}).items()
         if is_setting(section, field)
     }
-    named = {"spec.model.chatTemplate": spec.model.chat_template, "spec.data.eval": spec.data.eval}
-    return found | {field: "a file" for field, path in named.items() if path}
+    for section, fields in OPTIONAL_FILES.items():
+        found |= {f"spec.{section}.{field}": "a file" for field in fields & plain[section].keys()}
+    return found
 
 
 def differences(old: JobSpec, new: JobSpec) -> list[str]:

@@ -99,7 +99,9 @@ def _prepare_next_attempt(plan: Plan) -> None:
         _fill_places(plan)
     if plan.ended:
         return
-    obstacle = job.obstacle or next(filter(None, map(_why_not_ready, plan.members)), None) or restarts.pause(plan)
+    obstacle = (
+        job.obstacle or next(filter(None, map(_why_not_ready, plan.members)), None) or restarts.pause(plan)
+    )
     if obstacle is None:
         _start_attempt(plan)
     elif obstacle.fatal:

@@ -56,7 +56,7 @@ def publish(path: Path, content: bytes) -> None:
 def replace_folder(draft: Path, target: Path, aside: Path, entry_files: Collection[str]) -> None:
     """Moves `draft` to `target`, and what was there to `aside`.
 
-    Without rename it is copied, and the `entry_files` that make it count are the first to go and the last to come.
+    Without rename it is copied, and the `entry_files` that make it count go first and come last.
     """
     try:
         with suppress(FileNotFoundError):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from steadytune.protocol import Event, Outcome
+from steadytune.protocol import Event, Outcome, Progress
 from steadytune.status import CheckpointStatus, Failure, TimeSplit, Trouble
 from steadytune_trainer.wire import HEARTBEAT_SECONDS, Assignment, Command, Heartbeat, Update
 
@@ -85,6 +85,11 @@ class Link:
     def request_stop(self) -> None:
         """Safe in a signal handler."""
         self.stop_requested = True
+
+    def begin_training(self, progress: Progress) -> None:
+        """From now on `progress`, which the caller keeps up to date, is part of each heartbeat."""
+        self.set_work_at_stake(True)
+        progress.time, self.heartbeat.progress = self.time, progress
 
     def set_work_at_stake(self, at_stake: bool) -> None:
         """While it is, a stop waits for the training loop's save. Otherwise it ends the process at once."""

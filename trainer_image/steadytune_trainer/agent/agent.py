@@ -12,7 +12,17 @@ from functools import partial
 from pathlib import Path
 
 from steadytune.errors import BadInput
-from steadytune.protocol import Action, AgentConfig, Event, FolderReport, Launch, Order, Outcome, Report, position
+from steadytune.protocol import (
+    Action,
+    AgentConfig,
+    Event,
+    FolderReport,
+    Launch,
+    Order,
+    Outcome,
+    Report,
+    position,
+)
 from steadytune.status import CheckpointStatus, Failure, FailureKind
 from steadytune.store import files
 from steadytune.units import seconds
@@ -137,7 +147,9 @@ class Agent:
     async def _claim(self, order: Order, launch: Launch, hang_seconds: float) -> Failure | None:
         fail = partial(Failure, time=datetime.now(UTC), rank=0, phase="preparing")
         try:
-            await asyncio.wait_for(asyncio.to_thread(self.volume.begin, order.attempt, launch.spec), hang_seconds)
+            await asyncio.wait_for(
+                asyncio.to_thread(self.volume.begin, order.attempt, launch.spec), hang_seconds
+            )
         except BadInput as error:
             return fail(kind=FailureKind.BAD_INPUT, message=str(error))
         except TimeoutError:

@@ -15,7 +15,6 @@ from steadytune_trainer.agent.stacks import main_line
 from steadytune_trainer.wire import Assignment, Command, Update
 
 
-
 @dataclass
 class Member:
     rank: int
@@ -149,5 +148,10 @@ class Crew:
             self._keep_file(f"rank-{member.rank}.traceback.txt", dump)
         beat = member.worker.heartbeat
         return Failure(
-            kind=kind, message=message, time=datetime.now(UTC), rank=member.rank, phase=beat.phase, step=beat.step
+            kind=kind,
+            message=message,
+            time=datetime.now(UTC),
+            rank=member.rank,
+            phase=beat.phase,
+            step=beat.step,
         )

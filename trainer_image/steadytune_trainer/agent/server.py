@@ -28,7 +28,11 @@ class Server:
         self._asked = asyncio.Event()
         self.app = web.Application()
         self.app.add_routes(
-            [web.get("/healthz", self._health), web.get("/report", self._report), web.post("/order", self._order)]
+            [
+                web.get("/healthz", self._health),
+                web.get("/report", self._report),
+                web.post("/order", self._order),
+            ]
         )
 
     async def _health(self, _: web.Request) -> web.Response:

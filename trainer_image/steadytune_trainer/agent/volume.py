@@ -51,7 +51,9 @@ class Volume:
         previous, self._events = self._events, logs.Log(claim, self.folder.events, history)
         if previous:
             previous.close()
-        self._logged_failures |= {line["details"].get("time") for line in history if line["type"] == "failure"}
+        self._logged_failures |= {
+            line["details"].get("time") for line in history if line["type"] == "failure"
+        }
 
     def log(self, event: Event) -> None:
         """Does not block."""

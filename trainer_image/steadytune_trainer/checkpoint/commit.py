@@ -51,7 +51,12 @@ class Committer:
         self._threads = torch.get_num_threads()
 
     def conclude(
-        self, serial: int, checkpoint: Checkpoint, began: float, blocking: bool, advance: Callable[[bool], None]
+        self,
+        serial: int,
+        checkpoint: Checkpoint,
+        began: float,
+        blocking: bool,
+        advance: Callable[[bool], None],
     ) -> None:
         """`advance` hears of progress, and of whether the next wait is on the volume."""
         advance(False)
@@ -82,7 +87,9 @@ class Committer:
             self._store.delete_key(key)
         return receipts
 
-    def _manifest(self, checkpoint: Checkpoint, receipts: list[Receipt], took: float, blocking: bool) -> Manifest:
+    def _manifest(
+        self, checkpoint: Checkpoint, receipts: list[Receipt], took: float, blocking: bool
+    ) -> Manifest:
         expected = sum(math.prod(info.shape) for info in self._tensors.values())
         assert sum(receipt.items for receipt in receipts) == expected, "the shards do not cover the state"
         blocked = max(receipt.timings.blocked_seconds for receipt in receipts)
@@ -112,8 +119,12 @@ class Committer:
             f"A save takes {show_seconds(cost.commit_seconds)}, so a warned stop would be cut off after "
             f"{timeout} and lose steps. Raise spec.recovery.stopTimeout."
         )
-        link.set_trouble(Trouble.SAVE_OUTLASTS_STOP, too_slow if cost.commit_seconds > seconds(timeout) else None)
-        message = f"Saved step {status.step}: {show_bytes(status.bytes)} in {show_seconds(cost.commit_seconds)}."
+        link.set_trouble(
+            Trouble.SAVE_OUTLASTS_STOP, too_slow if cost.commit_seconds > seconds(timeout) else None
+        )
+        message = (
+            f"Saved step {status.step}: {show_bytes(status.bytes)} in {show_seconds(cost.commit_seconds)}."
+        )
         link.event("commit", message, status, **status.plain())
 
     def report_failure(self, checkpoint: Checkpoint, error: str) -> None:

@@ -14,7 +14,7 @@ def read_into(tensors: dict[str, torch.Tensor], checkpoint: Checkpoint) -> None:
     """Not collective. The reader checks nothing, so the checkpoint must have been verified."""
     with warnings.catch_warnings(), torch.no_grad():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(checkpoint.path)), no_dist=True)  # type: ignore[attr-defined]
+        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(checkpoint.path)), no_dist=True)
 
 
 class WholeTensors:

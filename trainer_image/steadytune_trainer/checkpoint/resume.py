@@ -87,19 +87,23 @@ class _Search:
         self._claim, self._record, self._link = assignment.claim, record, link
         self._rejected: dict[Checkpoint, Damaged | OSError] = {}
         known = assignment.launch.checkpoint
+        self._may_be_late = known is not None
         self._promised = {Checkpoint.of(self._claim.folder, known.attempt, known.step)} if known else set()
 
     def next_candidate(self) -> Origin | None:
         self._promised = self._promised or self._last_logged()
-        while untried := {*checkpoints.committed(self._claim.folder), *self._promised} - self._rejected.keys():
+        while (
+            untried := {*checkpoints.committed(self._claim.folder), *self._promised} - self._rejected.keys()
+        ):
             checkpoint = max(untried)
+            last_hope = self._may_be_late and untried == self._promised and not checkpoint.path.exists()
             try:
-                return self._open(checkpoint, PATIENT_SECONDS if untried == self._promised else BRIEF_SECONDS)
+                return self._open(checkpoint, PATIENT_SECONDS if last_hope else BRIEF_SECONDS)
             except (Damaged, OSError) as problem:
                 self.reject(checkpoint, problem)
-        for problem in self._rejected.values():
-            if isinstance(problem, OSError):  # It may pass, so it gets a restart.
-                raise problem
+        for reason in self._rejected.values():
+            if isinstance(reason, OSError):  # It may pass, so it gets a restart.
+                raise reason
         if self._rejected:
             found = "; ".join(f"{each.path.name}: {problem}" for each, problem in self._rejected.items())
             raise BadInput(
@@ -114,9 +118,6 @@ class _Search:
         return {Checkpoint.of(folder, last["attempt"], last["step"]) for last in commits[-1:]}
 
     def _open(self, checkpoint: Checkpoint, patience_seconds: float) -> Origin:
-        # The job's only checkpoint is worth a long wait, unless the rest of it is there and shows no delay.
-        if checkpoint.path.exists():
-            patience_seconds = BRIEF_SECONDS
         with suppress(FileNotFoundError):
             _retry((checkpoint.path / checkpoints.MANIFEST).stat, patience_seconds, self._link)
         manifest = checkpoint.read_manifest()

@@ -69,7 +69,9 @@ class Saver:
         self._snapshot: Snapshot | None = None
         # A connection of its own, as the main thread's may be in use.
         self._store = store.clone()
-        self._committer = Committer(assignment, record, describe(state), self._store, policy, before_commit, link)
+        self._committer = Committer(
+            assignment, record, describe(state), self._store, policy, before_commit, link
+        )
         self._save: _Save | None = None
         self._fatal: BaseException | None = None
 
@@ -130,7 +132,9 @@ class Saver:
             if not save.given_up:
                 self._post(save, receipt)
             if self._assignment.rank == 0:
-                self._committer.conclude(save.serial, save.checkpoint, save.began, save.blocking, save.advance)
+                self._committer.conclude(
+                    save.serial, save.checkpoint, save.began, save.blocking, save.advance
+                )
         except BaseException as error:  # Superseded, a lost store or a bug: the main thread reports it.
             self._fatal = error
         finally:

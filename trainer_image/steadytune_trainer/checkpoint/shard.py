@@ -15,7 +15,9 @@ from steadytune.store.manifest import Shard
 SYNC_BYTES = 256 << 20
 
 
-def write_shard(path: Path, blocks: Iterable[tuple[memoryview, int]], on_progress: Callable[[int], None]) -> Shard:
+def write_shard(
+    path: Path, blocks: Iterable[tuple[memoryview, int]], on_progress: Callable[[int], None]
+) -> Shard:
     """Takes what `Snapshot.blocks` gives, and returns once it is durable."""
     path.parent.mkdir(parents=True, exist_ok=True)
     hasher, size, synced = xxhash.xxh3_64(), 0, 0

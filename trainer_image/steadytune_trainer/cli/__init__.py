@@ -39,7 +39,9 @@ def _parser() -> argparse.ArgumentParser:
 
     checkpoints = command("checkpoints", "List a run's checkpoints, oldest first.")
     checkpoints.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
-    checkpoints.add_argument("--verify", action="store_true", help="hash every shard; exit 1 if one is damaged")
+    checkpoints.add_argument(
+        "--verify", action="store_true", help="hash every shard; exit 1 if one is damaged"
+    )
     checkpoints.add_argument("--json", action="store_true", help="as a JSON array")
     return parser
 
@@ -48,8 +50,12 @@ def main(argv: list[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     name = options.pop("command")
     try:
-        if name != "checkpoints" and not all(map(importlib.util.find_spec, ("torch", "peft", "rich", "pyarrow"))):
-            raise BadInput(f"`{name}` needs the trainer's packages. Install steadytune with the [trainer] extra.")
+        if name != "checkpoints" and not all(
+            map(importlib.util.find_spec, ("torch", "peft", "rich", "pyarrow"))
+        ):
+            raise BadInput(
+                f"`{name}` needs the trainer's packages. Install steadytune with the [trainer] extra."
+            )
         # Imported only now: some commands take seconds to import, and the others should not.
         status: int = importlib.import_module(f"{__name__}.{name}").main(**options)
         sys.stdout.flush()

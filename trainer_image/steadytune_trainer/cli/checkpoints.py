@@ -17,7 +17,9 @@ from steadytune_trainer.cli import FAILED
 def main(folder: Path, verify: bool, json: bool) -> int:
     run = RunFolder(folder)
     if not (run.is_run() or checkpoints.places(run) if folder.is_dir() else False):
-        raise BadInput(f"{folder} is not a run folder. Name the folder that --output or spec.storage.path named.")
+        raise BadInput(
+            f"{folder} is not a run folder. Name the folder that --output or spec.storage.path named."
+        )
     entries = [entry for each in checkpoints.committed(run) if (entry := _inspect(each, verify))]
     if json:
         print(json_format.dumps(entries, indent=1))
@@ -45,7 +47,9 @@ def _inspect(checkpoint: Checkpoint, verify: bool) -> dict[str, Any] | None:
         if not checkpoint.is_committed():  # A running job has just pruned it.
             return None
         damage = files.explain(error) if isinstance(error, OSError) else f"{error}."
-    state = {"state": "damaged", "damage": damage} if damage else {"state": "verified" if verify else "complete"}
+    state = (
+        {"state": "damaged", "damage": damage} if damage else {"state": "verified" if verify else "complete"}
+    )
     return entry | {"path": str(checkpoint.path.absolute())} | state
 
 

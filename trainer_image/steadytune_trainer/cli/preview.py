@@ -6,7 +6,7 @@ from dataclasses import asdict
 from itertools import groupby, islice
 from pathlib import Path
 
-from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+from huggingface_hub.utils import disable_progress_bars
 from rich.console import Console
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
@@ -33,7 +33,9 @@ def main(job: Path, limit: int, json: bool) -> int:
         if json:
             print(json_format.dumps(asdict(example)))
         else:
-            heading = f"Example {number}: {len(example.tokens)} tokens, {sum(example.trained)} {OPEN}trained{CLOSE}"
+            heading = (
+                f"Example {number}: {len(example.tokens)} tokens, {sum(example.trained)} {OPEN}trained{CLOSE}"
+            )
             console.print(Text(heading, "bold"), _render(example, loaded), "", sep="\n", soft_wrap=True)
     print(f"Shown: {summary.describe()}", file=sys.stderr)
     return 0
@@ -41,7 +43,9 @@ def main(job: Path, limit: int, json: bool) -> int:
 
 def _render(example: Example, loaded: PreTrainedTokenizerBase) -> Text:
     text = Text()
-    for trained, pairs in groupby(zip(example.tokens, example.trained, strict=True), key=lambda pair: pair[1]):
+    for trained, pairs in groupby(
+        zip(example.tokens, example.trained, strict=True), key=lambda pair: pair[1]
+    ):
         piece = str(loaded.decode([token for token, _ in pairs])).translate(_VISIBLE)
         text.append(f"{OPEN}{piece}{CLOSE}" if trained else piece, "green" if trained else "dim")
     return text

@@ -37,7 +37,9 @@ def main(job: Path, output: Path) -> int:
     if status.phase is Phase.FAILED:
         if status.last_failure and status.last_failure.kind is FailureKind.BAD_INPUT:
             raise BadInput(status.message)
-        display.say(f"error: {status.message}\nThe log is {folder.events}; tracebacks are in {folder.attempts}.")
+        display.say(
+            f"error: {status.message}\nThe log is {folder.events}; tracebacks are in {folder.attempts}."
+        )
         return FAILED
     saved = status.latest_checkpoint.step if status.latest_checkpoint and spec.checkpoint.enabled else 0
     display.say(f"Run the same command again to go on from step {saved}.")

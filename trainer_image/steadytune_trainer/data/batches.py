@@ -14,7 +14,7 @@ Indices = NDArray[np.int64]
 MicroBatch = list[int]
 
 
-class Order:
+class Batches:
     """A step's examples follow from the seed, the step and the batch size, and from nothing else."""
 
     def __init__(self, examples: int, spec: JobSpec) -> None:
@@ -40,7 +40,7 @@ class Order:
 
 
 def split(indices: Indices, lengths: Indices, ranks: int, budget: int, rows: Rows) -> list[list[MicroBatch]]:
-    """Each rank's micro-batches. All ranks get equally many, if need be empty ones, or collectives would hang.
+    """Each rank's micro-batches: equally many for all, empty if need be, or collectives would hang.
 
     A micro-batch stays within `budget` tokens, padding included, unless it is a single example.
     """

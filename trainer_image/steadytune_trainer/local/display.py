@@ -27,7 +27,9 @@ class Display:
             progress.BarColumn(bar_width=16),
             progress.MofNCompleteColumn(),
             progress.TimeRemainingColumn(),
-            progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            progress.TextColumn(
+                "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)
+            ),
             console=self._console,
             disable=not self._console.is_terminal,
             expand=True,
@@ -59,8 +61,8 @@ class Display:
         for commit in [] if self._console.is_terminal else decision.commits:
             cost = commit.timings
             self.say(
-                f"Saved step {commit.step}: {show_bytes(commit.bytes)} in {show_seconds(cost.commit_seconds)}, "
-                f"training blocked for {show_seconds(cost.blocked_seconds)}."
+                f"Saved step {commit.step}: {show_bytes(commit.bytes)} in "
+                f"{show_seconds(cost.commit_seconds)}, training blocked for {show_seconds(cost.blocked_seconds)}."
             )
         for notice in decision.notices:
             if notice.reason not in _TOLD_ELSEWHERE and "suspended" not in notice.message:

@@ -7,6 +7,7 @@ they are then cast, cut to this rank's slice, and let go.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
@@ -48,18 +49,18 @@ def mapped_model(folder: Path) -> PreTrainedModel:
     if getattr(load_config(folder), "quantization_config", None):
         raise BadInput("spec.model.name: this model is quantized. Name its unquantized original.")
     try:
-        model, info = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=_stored_dtype(folder), trust_remote_code=False, output_loading_info=True
         )
     except (ValueError, SafetensorError, FileNotFoundError) as error:
         raise unusable("weights as a causal language model", error) from None
-    if missing := sorted(info["missing_keys"]):
+    if missing := sorted(loaded[1]["missing_keys"]):
         raise BadInput(
             f"spec.model.name: its files lack {len(missing)} of the model's weights, such as {missing[0]}. "
             "Name a whole causal language model."
         )
-    result: PreTrainedModel = model
-    return result
+    model: PreTrainedModel = loaded[0]
+    return model
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:
@@ -77,12 +78,14 @@ def sharded_model(folder: Path, spec: JobSpec, mesh: DeviceMesh, tick: Callable[
     """Not collective, but every rank must call it with the same arguments."""
     model = mapped_model(folder)
     dtype = compute_dtype(spec, mesh.device_type)
-    _recompute_buffers(model)
+    _recompute_buffers(model, folder)
     torch.manual_seed(spec.training.seed)
     adapter_config = add_adapter(model, spec.lora) if spec.lora else None
     if spec.training.activation_checkpointing:
         if not model.supports_gradient_checkpointing:
-            raise BadInput("spec.training.activationCheckpointing: this model does not support it. Remove it.")
+            raise BadInput(
+                "spec.training.activationCheckpointing: this model does not support it. Remove it."
+            )
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
@@ -96,18 +99,20 @@ def sharded_model(folder: Path, spec: JobSpec, mesh: DeviceMesh, tick: Callable[
     for block in blocks:
         _tick_on_passes(block, tick)
     trainable = {
-        name.replace(".default", ""): weight for name, weight in model.named_parameters() if weight.requires_grad
+        name.replace(".default", ""): weight
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
     }
     return ShardedModel(model, blocks, trainable, adapter_config)
 
 
-def _recompute_buffers(model: PreTrainedModel) -> None:
+def _recompute_buffers(model: PreTrainedModel, folder: Path) -> None:
     """Derived buffers, such as Gemma's embedding scale, would otherwise be rounded to the stored type."""
     if model.dtype == torch.float32:
         return
     stored = model.state_dict().keys()
     with init_empty_weights(include_buffers=False):
-        exact = AutoModelForCausalLM.from_config(load_config(Path(model.name_or_path)), dtype=torch.float32)
+        exact = AutoModelForCausalLM.from_config(load_config(folder), dtype=torch.float32)
     for name, buffer in exact.named_buffers():
         if name not in stored:
             model.get_buffer(name).data = buffer

@@ -45,7 +45,9 @@ def publish(
     draft.mkdir(parents=True)
     if adapter:
         name = spec.model.name if record.model.commit else str(base.resolve())
-        named = replace(adapter, base_model_name_or_path=name, revision=record.model.commit, inference_mode=True)
+        named = replace(
+            adapter, base_model_name_or_path=name, revision=record.model.commit, inference_mode=True
+        )
         write_adapter(checkpoint, named, draft)
     else:
         write_model(checkpoint, base, draft, tick)
@@ -77,7 +79,9 @@ def write_model(
     """In fp32, as trained. Memory is bounded by one output file."""
     stored, model = WholeTensors(checkpoint), mapped_model(base)
     trained = set(stored.weight_names)
-    tied = {name for name, _ in model.named_parameters(remove_duplicate=False)} - dict(model.named_parameters()).keys()
+    tied = {name for name, _ in model.named_parameters(remove_duplicate=False)} - dict(
+        model.named_parameters()
+    ).keys()
     untrained = {name: each for name, each in model.state_dict().items() if name not in trained | tied}
     plan = split_torch_state_dict_into_shards(
         {name: stored.outline(name) for name in stored.weight_names} | untrained, max_shard_size=file_bytes

@@ -1,7 +1,6 @@
 """Lays examples out as rows for the model, and scores its predictions."""
 
 import inspect
-from functools import cache
 from typing import Any
 
 import torch
@@ -21,27 +20,32 @@ FILLER = Example([0, 0], [False, False])
 PROBE_TOKENS = 8
 
 
-def summed_loss(model: PreTrainedModel, examples: list[Example], rows: Rows, device: torch.device) -> torch.Tensor:
+def summed_loss(
+    model: PreTrainedModel, examples: list[Example], rows: Rows, device: torch.device
+) -> torch.Tensor:
     examples = examples or [FILLER]
     targets = [
-        [*(token if counts else IGNORED for token, counts in zip(e.tokens[1:], e.trained[1:], strict=True)), IGNORED]
+        [
+            *(
+                token if counts else IGNORED
+                for token, counts in zip(e.tokens[1:], e.trained[1:], strict=True)
+            ),
+            IGNORED,
+        ]
         for e in examples
     ]
     labels = _lay_out(targets, rows, IGNORED)
     inputs = _inputs([example.tokens for example in examples], rows, device)
-    if _takes(type(model), "logits_to_keep"):
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
         # The head is the largest activation, so it sees only the positions that are scored.
-        scored = (labels != IGNORED).any(dim=0).nonzero()[:, 0] if any(examples[0].trained) else torch.tensor([0])
+        scored = (
+            (labels != IGNORED).any(dim=0).nonzero()[:, 0] if any(examples[0].trained) else torch.tensor([0])
+        )
         labels, inputs["logits_to_keep"] = labels[:, scored], scored.to(device)
     logits = model(**inputs).logits
     return cross_entropy(
         logits.flatten(0, 1).float(), labels.flatten().to(device), ignore_index=IGNORED, reduction="sum"
     )
-
-
-@cache
-def _takes(model_class: Any, argument: str) -> bool:
-    return argument in inspect.signature(model_class.forward).parameters
 
 
 def _lay_out(sequences: list[list[int]], rows: Rows, padding: int) -> torch.Tensor:

@@ -11,7 +11,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+from huggingface_hub.utils import filter_repo_objects
 
 from steadytune import spec
 from steadytune.errors import BadInput
@@ -31,7 +31,9 @@ def locate(model: spec.Model, root: Path, weights: bool = True) -> Path | None:
     folder = root / model.name
     if folder.is_dir():
         if model.revision != "main":
-            raise BadInput(f"spec.model.revision: {folder} is a folder, which has no revisions. Remove the field.")
+            raise BadInput(
+                f"spec.model.revision: {folder} is a folder, which has no revisions. Remove the field."
+            )
         _check_files(folder, model.name, weights)
         return folder
     if not _HUB_ID.fullmatch(model.name) or folder.exists():
@@ -67,8 +69,9 @@ def fetch(model: spec.Model, root: Path, commit: str | None, weights: bool = Tru
     except (LocalEntryNotFoundError, HfHubHTTPError) as error:
         if commit:  # It was there before, so this may pass.
             raise
+        reason = " ".join(str(error.__cause__ or error).split())
         raise BadInput(
-            f"{not_here}, and the hub did not supply it ({str(error.__cause__ or error).splitlines()[0]:.200}). "
+            f"{not_here}, and the hub did not supply it ({reason:.200}). "
             "Check the name, or copy the model into a folder and name that."
         ) from None
     _check_files(folder, model.name, weights)
@@ -92,12 +95,16 @@ def _check_files(folder: Path, name: str, weights: bool) -> None:
 def model_files(folder: Path) -> list[Path]:
     """The files that make the model what it is."""
     names = sorted(path.name for path in folder.iterdir() if path.is_file())
-    return [folder / name for name in filter_repo_objects(names, allow_patterns=_ALL_FILES, ignore_patterns=_NOT)]
+    return [
+        folder / name for name in filter_repo_objects(names, allow_patterns=_ALL_FILES, ignore_patterns=_NOT)
+    ]
 
 
 def locate_template(model: spec.Model, root: Path) -> Path | None:
     if model.chat_template is None:
         return None
     if not (path := root / model.chat_template).is_file():
-        raise BadInput(f"spec.model.chatTemplate: {path} is not a file. Name a file that holds a Jinja template.")
+        raise BadInput(
+            f"spec.model.chatTemplate: {path} is not a file. Name a file that holds a Jinja template."
+        )
     return path

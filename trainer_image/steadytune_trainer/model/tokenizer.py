@@ -42,5 +42,7 @@ def load(folder: Path, template: Path | None) -> PreTrainedTokenizerBase:
 def max_length(folder: Path, data: spec.Data) -> int:
     limit: int | None = getattr(load_config(folder).get_text_config(), "max_position_embeddings", None)
     if limit and data.max_length and data.max_length > limit:
-        raise BadInput(f"spec.data.maxLength: the model takes at most {limit} tokens. Lower it to that or less.")
+        raise BadInput(
+            f"spec.data.maxLength: the model takes at most {limit} tokens. Lower it to that or less."
+        )
     return data.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)

@@ -10,11 +10,11 @@ import transformers
 from steadytune.errors import BadInput
 from steadytune.protocol import Outcome, Progress
 from steadytune.status import Trouble
-from steadytune.store.record import RunRecord
+from steadytune.store.record import RunRecord, TokenizedData
 from steadytune_trainer.checkpoint import resume
 from steadytune_trainer.checkpoint.policy import SavePolicy
 from steadytune_trainer.checkpoint.saver import Saver
-from steadytune_trainer.data.batches import Order
+from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens import Tokens
 from steadytune_trainer.link import Link
 from steadytune_trainer.model import build, export, rows, source
@@ -30,32 +30,16 @@ transformers.logging.disable_progress_bar()
 
 def run_attempt(assignment: Assignment, link: Link) -> Outcome:
     spec, claim = assignment.launch.spec, assignment.claim
-    link.enter("connecting", "Connecting the ranks.")
-    link.on_dump = partial(dump_flight_recorder, claim.path / f"rank-{assignment.rank}.collectives.json")
-    if spec.training.deterministic:
-        torch.use_deterministic_algorithms(True)
-    group = Group(assignment)
-    if spec.gpus_per_node and group.device.type == "cpu":
-        message = "spec.resources asks for GPUs, but torch sees none and trains on the CPU. Check spec.image."
-        link.set_trouble(Trouble.GPUS_UNUSED, message)
+    group = _connect(assignment, link)
 
     link.enter("preparing")
-    inputs = Inputs(assignment, link) if group.is_leader else None
-    record: RunRecord = group.from_leader(lambda: inputs.prepare())  # type: ignore[union-attr]
-    tokens = Tokens(resume.await_file(claim.folder.path / record.train.path, link))
-    held_out = record.eval and Tokens(resume.await_file(claim.folder.path / record.eval.path, link))
-    order = Order(len(tokens), spec)
-
-    link.enter("loading", "Verifying the newest checkpoint.")
-    origin = resume.find(assignment, record, group, link) if spec.checkpoint.enabled else None
+    inputs = Inputs(assignment, link)
+    record = group.from_leader(inputs.prepare)
+    tokens = _open(record.train, assignment, link)
+    held_out = _open(record.eval, assignment, link) if record.eval else None
+    batches = Batches(len(tokens), spec)
+    origin = _find_origin(assignment, record, batches, group, link)
     first_step = origin.manifest.step if origin else 0
-    if first_step > order.total_steps:
-        raise BadInput(
-            f"spec.training: the run is already at step {first_step}, past the {order.total_steps} steps "
-            "that epochs or maxSteps now ask for. Raise it, or choose a new folder."
-        )
-    same_layout = origin and origin.manifest.ranks == group.size
-    torch.set_num_threads(choose_threads(assignment, origin.manifest.threads if origin and same_layout else None))
 
     link.enter("loading", "Loading the base model.", step=first_step)
     base, _ = source.fetch(spec.model, assignment.root, record.model.commit)
@@ -63,46 +47,90 @@ def run_attempt(assignment: Assignment, link: Link) -> Outcome:
     if record.rows is None:
         link.enter("probing", "Checking whether examples can share a row.")
         record.rows = rows.choose(model, tokens, group)
-    trainer = Trainer(model, spec, record.rows, order, group, link)
+    trainer = Trainer(model, spec, record.rows, batches, group, link)
     if origin:
         link.enter("loading", f"Loading the checkpoint at step {first_step}.")
         resume.load(origin, trainer.state, link)
-    if inputs:
+    if group.is_leader:
         inputs.commit(record)
 
-    pids = group.gather(os.getpid())
-    metrics = Metrics(claim, origin and origin.checkpoint, write=group.is_leader)
-    policy = SavePolicy(spec, origin and origin.manifest.timings, time.monotonic())
+    metrics = Metrics(claim, origin.checkpoint if origin else None, write=group.is_leader)
+    policy = SavePolicy(spec, origin.manifest.timings if origin else None, time.monotonic())
     saver = Saver(assignment, record, trainer.state, group.store, policy, metrics.sync, link)
-    progress = link.heartbeat.progress = Progress(first_step=first_step, step=first_step, total_steps=order.total_steps)
-    progress.time = link.time
-    link.set_work_at_stake(True)
-    if group.is_leader:
-        link.event(
-            "start",
-            f"Attempt {claim.number} {f'resumes from step {first_step}' if origin else 'starts at step 0'} "
-            f"of {order.total_steps} on {group.size} {group.device.type.upper()} rank{'s' * (group.size > 1)}.",
-            origin and origin.checkpoint.status(origin.manifest),
-            attempt=claim.number,
-            step=first_step,
-            totalSteps=order.total_steps,
-            workers=[{"rank": rank, "pid": pid} for rank, pid in enumerate(pids)],
-            threads=torch.get_num_threads(),
-            rows=record.rows,
-            precision=str(build.compute_dtype(spec, group.device.type)).removeprefix("torch."),
-        )
-
-    loop = Loop(spec, trainer, tokens, held_out, saver, policy, metrics, progress, group, link)
-    if not loop.run():
+    progress = Progress(first_step=first_step, step=first_step, total_steps=batches.total_steps)
+    _announce(assignment, record, origin, progress, group, link)
+    if not Loop(spec, trainer, tokens, held_out, saver, policy, metrics, progress, group, link).run():
         return Outcome.STOPPED
+
     if group.is_leader:
         link.set_work_at_stake(not spec.checkpoint.enabled)
-        if spec.export.enabled:
+        final = saver.committed or (origin.checkpoint if origin else None)
+        if spec.export.enabled and final:
             link.charge("exporting")
             link.enter("exporting", "Exporting the model.")
-            final = saver.committed or (origin and origin.checkpoint)
-            assert final
             export.publish(assignment, record, final, base, model.adapter_config, link.tick)
         link.charge(None)
-        link.event("finish", f"Finished at step {order.total_steps}.", step=order.total_steps)
+        link.event("finish", f"Finished at step {progress.step}.", step=progress.step)
     return Outcome.FINISHED
+
+
+def _connect(assignment: Assignment, link: Link) -> Group:
+    spec = assignment.launch.spec
+    link.enter("connecting", "Connecting the ranks.")
+    trace = assignment.claim.path / f"rank-{assignment.rank}.collectives.json"
+    link.on_dump = partial(dump_flight_recorder, trace)
+    if spec.training.deterministic:
+        torch.use_deterministic_algorithms(True)
+    group = Group(assignment)
+    if spec.gpus_per_node and group.device.type == "cpu":
+        message = "spec.resources asks for GPUs, but torch sees none and trains on the CPU. Check spec.image."
+        link.set_trouble(Trouble.GPUS_UNUSED, message)
+    return group
+
+
+def _open(data: TokenizedData, assignment: Assignment, link: Link) -> Tokens:
+    return Tokens(resume.await_file(assignment.run_folder / data.path, link))
+
+
+def _find_origin(
+    assignment: Assignment, record: RunRecord, batches: Batches, group: Group, link: Link
+) -> resume.Origin | None:
+    link.enter("loading", "Verifying the newest checkpoint.")
+    origin = resume.find(assignment, record, group, link) if record.spec.checkpoint.enabled else None
+    if origin and origin.manifest.step > batches.total_steps:
+        raise BadInput(
+            f"spec.training: the run is already at step {origin.manifest.step}, past the "
+            f"{batches.total_steps} steps now asked for. Raise epochs or maxSteps, or choose a new folder."
+        )
+    recorded = origin.manifest.threads if origin and origin.manifest.ranks == group.size else None
+    torch.set_num_threads(choose_threads(assignment, recorded))
+    return origin
+
+
+def _announce(
+    assignment: Assignment,
+    record: RunRecord,
+    origin: resume.Origin | None,
+    progress: Progress,
+    group: Group,
+    link: Link,
+) -> None:
+    pids = group.gather(os.getpid())
+    link.begin_training(progress)
+    if not group.is_leader:
+        return
+    device = group.device.type
+    begins = f"resumes from step {progress.step}" if origin else "starts at step 0"
+    ranks = f"{group.size} {device.upper()} rank{'s' * (group.size > 1)}"
+    link.event(
+        "start",
+        f"Attempt {assignment.attempt} {begins} of {progress.total_steps}, on {ranks}.",
+        origin.checkpoint.status(origin.manifest) if origin else None,
+        attempt=assignment.attempt,
+        step=progress.step,
+        totalSteps=progress.total_steps,
+        workers=[{"rank": rank, "pid": pid} for rank, pid in enumerate(pids)],
+        threads=torch.get_num_threads(),
+        rows=record.rows,
+        precision=str(build.compute_dtype(record.spec, device)).removeprefix("torch."),
+    )

@@ -16,7 +16,9 @@ GPU_MEMORY_ADVICE = (
     "set spec.training.activationCheckpointing, or add GPUs."
 )
 # gloo raises plain RuntimeErrors.
-_LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|Gloo connectFullMesh|ncclRemoteError")
+_LOST_PEER = re.compile(
+    r"gloo/transport|Connection (closed|reset) by peer|Gloo connectFullMesh|ncclRemoteError"
+)
 _HARDWARE = re.compile(r"CUDA error|CUBLAS_STATUS|CUDNN_STATUS|ECC error|NCCL")
 
 

@@ -37,7 +37,9 @@ class Group:
         # A straggler from an earlier attempt reaches the same port, but never these keys.
         self.store = dist.PrefixStore(f"{assignment.job_uid}/{assignment.attempt}", server)
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=self.store, rank=self.rank, world_size=self.size, timeout=TIMEOUT)
+        dist.init_process_group(
+            backend, store=self.store, rank=self.rank, world_size=self.size, timeout=TIMEOUT
+        )
         self.mesh = init_device_mesh(self.device.type, (self.size,))
 
     def from_leader(self, work: Callable[[], T]) -> T:

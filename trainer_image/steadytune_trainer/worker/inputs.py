@@ -1,4 +1,4 @@
-"""The leader's preparation: it finds the model and the data, and holds them against what the run began with."""
+"""The leader finds the model and the data, and holds them against what the run began with."""
 
 import shutil
 from collections.abc import Iterable, Iterator
@@ -31,7 +31,10 @@ class Inputs:
     def __init__(self, assignment: Assignment, link: Link) -> None:
         self._spec, self._root = assignment.launch.spec, assignment.root
         self._claim, self._link = assignment.claim, link
-        self.stored = read_record(self._claim.folder)
+
+    @cached_property
+    def stored(self) -> RunRecord | None:
+        return read_record(self._claim.folder)
 
     def prepare(self) -> RunRecord:
         """The record for this attempt. It is not yet written: the model has still to pass its checks."""
@@ -39,20 +42,23 @@ class Inputs:
         train = locate(self._root, spec.data.train, "spec.data.train")
         held_out = locate(self._root, spec.data.eval, "spec.data.eval") if spec.data.eval else None
         model = self._identify_model()
-        tokens = self._tokenized("train", train, stored and stored.train)
+        tokens = self._tokenized("train", train, stored.train if stored else None)
         return RunRecord(
             spec=spec,
             fingerprints=stored.fingerprints if stored else Fingerprints.of(spec, model, tokens),
             model=model,
             train=tokens,
-            eval=held_out and self._tokenized("eval", held_out, stored and stored.eval),
+            eval=held_out and self._tokenized("eval", held_out, stored.eval if stored else None),
             rows=stored and stored.rows,
         )
 
     def _identify_model(self) -> BaseModelId:
         spec, stored = self._spec.model, self.stored
         known = stored.model if stored else BaseModelId(files={})
-        same_name = stored and (stored.spec.model.name, stored.spec.model.revision) == (spec.name, spec.revision)
+        same_name = stored and (stored.spec.model.name, stored.spec.model.revision) == (
+            spec.name,
+            spec.revision,
+        )
         self._link.enter("preparing", f"Fetching {spec.name}.")
         self._folder, commit = source.fetch(spec, self._root, known.commit if same_name else None)
         template = source.locate_template(spec, self._root)
@@ -69,7 +75,11 @@ class Inputs:
             was, now = ({(name, file.xxh3) for name, file in each.files.items()} for each in (known, model))
             changed = ", ".join(sorted({name for name, _ in was ^ now})[:5])
             raise other_recipe([f"the content of spec.model.name ({spec.name}) differs in {changed}"])
-        if known.chat_template and model.chat_template and known.chat_template.xxh3 != model.chat_template.xxh3:
+        if (
+            known.chat_template
+            and model.chat_template
+            and known.chat_template.xxh3 != model.chat_template.xxh3
+        ):
             raise other_recipe([f"the content of spec.model.chatTemplate ({template}) has changed"])
         return model
 
@@ -81,7 +91,7 @@ class Inputs:
         """Tokens are made once, so that a template that prints the date cannot shift a resumed run."""
         field, folder = f"spec.data.{name}", self._claim.folder
         self._link.enter("preparing", f"Reading {path.name}.")
-        origin = FileId.of(path, known and known.source, self._link.tick)
+        origin = FileId.of(path, known.source if known else None, self._link.tick)
         if known and origin.xxh3 != known.source.xxh3:
             raise other_recipe([f"the content of {field} ({path}) has changed"])
         if known:

@@ -71,7 +71,7 @@ class Loop:
         return True
 
     def _evaluates(self, step: int) -> bool:
-        interval = self.spec.evaluation.every_steps or self.trainer.order.steps_per_epoch
+        interval = self.spec.evaluation.every_steps or self.trainer.batches.steps_per_epoch
         return self.held_out is not None and (step % interval == 0 or step == self.progress.total_steps)
 
     def _evaluate(self) -> float | None:
@@ -84,7 +84,9 @@ class Loop:
             self.progress.eval_loss = loss
             if self.group.is_leader:
                 step = self.progress.step
-                self.link.event("evaluation", f"Evaluation loss at step {step}: {loss:.4f}.", step=step, loss=loss)
+                self.link.event(
+                    "evaluation", f"Evaluation loss at step {step}: {loss:.4f}.", step=step, loss=loss
+                )
         return loss
 
     def _finish_interrupted_evaluation(self) -> bool:

@@ -17,8 +17,16 @@ class Metrics:
         """Steps up to this one have been taken before."""
         self.resumed_line = self._history[-1] if self._history else {}
 
-    def write(self, step: int, loss: float, learning_rate: float, tokens: int, eval_loss: float | None) -> None:
-        line = {"step": step, "loss": loss, "learningRate": learning_rate, "tokens": tokens, "time": time.time()}
+    def write(
+        self, step: int, loss: float, learning_rate: float, tokens: int, eval_loss: float | None
+    ) -> None:
+        line = {
+            "step": step,
+            "loss": loss,
+            "learningRate": learning_rate,
+            "tokens": tokens,
+            "time": time.time(),
+        }
         if self._log:
             self._log.append(line if eval_loss is None else line | {"evalLoss": eval_loss})
 

@@ -11,7 +11,7 @@ from steadytune.records import digest
 from steadytune.spec import JobSpec
 from steadytune.store.record import Rows
 from steadytune_trainer.checkpoint.read import OPTIMIZER_PREFIX
-from steadytune_trainer.data.batches import Indices, Order, split
+from steadytune_trainer.data.batches import Batches, Indices, split
 from steadytune_trainer.data.examples import Example
 from steadytune_trainer.data.tokens import Tokens
 from steadytune_trainer.link import Link
@@ -20,20 +20,22 @@ from steadytune_trainer.model.rows import summed_loss
 from steadytune_trainer.worker.group import Group
 
 
-
 class Diverged(ArithmeticError):
     pass
 
 
 class Trainer:
     def __init__(
-        self, model: ShardedModel, spec: JobSpec, rows: Rows, order: Order, group: Group, link: Link
+        self, model: ShardedModel, spec: JobSpec, rows: Rows, batches: Batches, group: Group, link: Link
     ) -> None:
-        self.model, self.order = model, order
+        self.model, self.batches = model, batches
         self._spec, self._rows, self._group, self._link = spec, rows, group, link
         weights = list(model.trainable.values())
         groups = [
-            {"params": [each for each in weights if each.ndim > 1], "weight_decay": spec.training.weight_decay},
+            {
+                "params": [each for each in weights if each.ndim > 1],
+                "weight_decay": spec.training.weight_decay,
+            },
             {"params": [each for each in weights if each.ndim <= 1], "weight_decay": 0.0},
         ]
         first, second = spec.training.betas
@@ -51,7 +53,7 @@ class Trainer:
 
     def accumulate(self, tokens: Tokens, step: int) -> tuple[float, int, int]:
         """Returns this rank's summed loss, and the step's trained and total tokens over all ranks."""
-        indices = self.order.examples(step)
+        indices = self.batches.examples(step)
         trained = int(tokens.trained_counts[indices].sum())
         total = torch.zeros((), dtype=torch.float64, device=self._group.device)
         self.model.module.train()
@@ -71,8 +73,10 @@ class Trainer:
         limit = self._spec.training.max_grad_norm or math.inf
         norm = torch.nn.utils.clip_grad_norm_(self.model.trainable.values(), limit, foreach=True)
         if not math.isfinite((norm.full_tensor() if isinstance(norm, DTensor) else norm).item()):
-            raise Diverged("the gradient is not finite. Start a new run with a lower spec.training.learningRate.")
-        rate = learning_rate(self._spec, step, self.order.total_steps)
+            raise Diverged(
+                "the gradient is not finite. Start a new run with a lower spec.training.learningRate."
+            )
+        rate = learning_rate(self._spec, step, self.batches.total_steps)
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         self._optimizer.step()

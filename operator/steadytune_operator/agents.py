@@ -1,0 +1,50 @@
+"""The lines to one job's agents."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+import aiohttp
+
+from steadytune.client import AgentClient
+from steadytune.protocol import AGENT_PORT, Order
+from steadytune.recovery import Pod, PodState
+
+PACE_SECONDS = 2
+
+
+class Agents:
+    def __init__(self, session: aiohttp.ClientSession, token: str, on_change: Callable[[], None]) -> None:
+        self._session, self._token, self._on_change = session, token, on_change
+        self._lines: dict[str, tuple[Pod, AgentClient]] = {}
+
+    def attach(self, pods: list[Pod], members: Collection[str]) -> list[Pod]:
+        """The pods with their reports. A member that is gone is still listed, for its last words."""
+        seen = {pod.name: pod for pod in pods}
+        for name, (last, client) in list(self._lines.items()):
+            if name not in seen and name in members:
+                seen[name] = replace(last, state=PodState.GONE)
+            if name not in seen:
+                del self._lines[name]
+            if name not in seen or seen[name].dead:  # Its address may be another pod's by now.
+                client.close()
+        for pod in pods:
+            if pod.address and not pod.dead and pod.name not in self._lines:
+                address = pod.address, AGENT_PORT
+                self._lines[pod.name] = (
+                    pod,
+                    AgentClient(self._session, address, self._token, PACE_SECONDS, self._on_change),
+                )
+        return [self._with_report(pod) for pod in seen.values()]
+
+    def _with_report(self, pod: Pod) -> Pod:
+        if pod.name not in self._lines:
+            return pod
+        client = self._lines[pod.name][1]
+        return replace(pod, report=client.report, silent_since=None if pod.dead else client.silent_since)
+
+    def send(self, name: str, order: Order) -> None:
+        self._lines[name][1].send(order)
+
+    def close(self) -> None:
+        for _, client in self._lines.values():
+            client.close()

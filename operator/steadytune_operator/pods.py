@@ -1,0 +1,153 @@
+"""Builds a job's pods. No side effects."""
+
+from pathlib import PurePosixPath
+from typing import Any
+
+from kubernetes.utils import parse_quantity
+
+from steadytune.errors import BadInput
+from steadytune.protocol import AGENT_PORT, CONFIG_VARIABLE, STORE_PORT, AgentConfig
+from steadytune.recovery import Job
+from steadytune.spec import API_VERSION, GROUP, KIND, JobSpec, PodTemplate
+from steadytune.units import seconds
+from steadytune_operator.kube import Object
+
+CONTAINER = "trainer"
+VOLUME_ROOT = PurePosixPath("/mnt/volume")
+JOB_LABEL = f"{GROUP}/job"
+UID_LABEL = f"{GROUP}/job-uid"
+INDEX_LABEL = f"{GROUP}/index"
+HASH_ANNOTATION = f"{GROUP}/pod-hash"
+
+
+def build_pod(
+    job: Job, namespace: str, name: str, index: int, image: str, token_hash: str, avoid_nodes: list[str]
+) -> Object:
+    spec = job.spec
+    assert spec.storage
+    config = AgentConfig(
+        job_uid=job.uid,
+        token_hash=token_hash,
+        index=index,
+        workers=spec.workers_per_node,
+        root=str(VOLUME_ROOT),
+        run_folder=str(VOLUME_ROOT / (spec.storage.path or f"runs/{namespace}/{job.name}")),
+    )
+    defaults = {
+        "terminationGracePeriodSeconds": max(1, round(seconds(spec.recovery.stop_timeout))),
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [_container(spec, image, config)],
+        "volumes": [
+            {"name": "volume", "persistentVolumeClaim": {"claimName": spec.storage.claim_name}},
+            {"name": "tmp", "emptyDir": {}},
+            # NCCL needs more than a container's 64 MB.
+            {"name": "shm", "emptyDir": {"medium": "Memory"}},
+        ],
+    }
+    template = spec.pod_template or PodTemplate()
+    _check_template(template)
+    # We restart workers ourselves, at once; the kubelet would back off.
+    pod_spec = merge(defaults, template.spec or {}) | {"restartPolicy": "Never"}
+    ours = {
+        "name": name,
+        "namespace": namespace,
+        "labels": {JOB_LABEL: job.name[:63].rstrip("-."), UID_LABEL: job.uid, INDEX_LABEL: str(index)},
+        "annotations": {HASH_ANNOTATION: job.pod_hash, "kubectl.kubernetes.io/default-container": CONTAINER},
+        "ownerReferences": [
+            {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid, "controller": True}
+        ],
+    }
+    metadata = merge(template.metadata or {}, ours)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": _avoiding(pod_spec, avoid_nodes)}
+
+
+def _container(spec: JobSpec, image: str, config: AgentConfig) -> Object:
+    environment = {
+        # Kubernetes would expand $(NAME) in a user's path.
+        CONFIG_VARIABLE: config.model_dump_json(exclude_none=True).replace("$", "$$"),
+        "HF_HOME": str(VOLUME_ROOT / ".cache" / "huggingface"),
+        **_threads(spec),
+    }
+    return {
+        "name": CONTAINER,
+        "image": spec.image or image,
+        "command": ["steadytune-agent"],
+        "env": [{"name": name, "value": value} for name, value in environment.items()],
+        "ports": [
+            {"name": "agent", "containerPort": AGENT_PORT},
+            {"name": "store", "containerPort": STORE_PORT},
+        ],
+        "readinessProbe": {
+            "httpGet": {"path": "/healthz", "port": "agent"},
+            "periodSeconds": 2,
+            "timeoutSeconds": 5,
+        },
+        "resources": spec.resources.plain() if spec.resources else {},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        },
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [
+            {"name": "volume", "mountPath": str(VOLUME_ROOT)},
+            {"name": "tmp", "mountPath": "/tmp"},
+            {"name": "shm", "mountPath": "/dev/shm"},
+        ],
+    }
+
+
+def _threads(spec: JobSpec) -> dict[str, str]:
+    """torch would count the node's cores, not the pod's."""
+    resources = spec.resources
+    cpu = resources and ((resources.requests or {}).get("cpu") or (resources.limits or {}).get("cpu"))
+    try:
+        return (
+            {"OMP_NUM_THREADS": str(max(1, int(parse_quantity(cpu)) // spec.workers_per_node))} if cpu else {}
+        )
+    except (ValueError, TypeError):
+        raise BadInput(f"spec.resources: {cpu!r} is not a CPU amount. Write one like 4 or 500m.") from None
+
+
+def _check_template(template: PodTemplate) -> None:
+    for field in (template.metadata or {}).keys() - {"labels", "annotations"}:
+        raise BadInput(
+            f"spec.podTemplate.metadata.{field}: only labels and annotations can be set. Remove it."
+        )
+    if (template.spec or {}).get("restartPolicy", "Never") != "Never":
+        raise BadInput("spec.podTemplate.spec.restartPolicy: steadytune does the restarting. Remove it.")
+
+
+def merge(base: Any, overlay: Any) -> Any:
+    """Mappings merge by key, and lists of named items by name. Anything else is replaced."""
+    if isinstance(base, dict) and isinstance(overlay, dict):
+        if "valueFrom" in overlay:  # A variable cannot have both.
+            base = {key: value for key, value in base.items() if key != "value"}
+        return base | {key: merge(base.get(key), value) for key, value in overlay.items()}
+    if isinstance(base, list) and isinstance(overlay, list) and all(map(_identity, base + overlay)):
+        merged = {_identity(item): item for item in base}
+        for item in overlay:
+            merged[_identity(item)] = merge(merged.get(_identity(item)), item)
+        return list(merged.values())
+    return overlay
+
+
+def _identity(item: Any) -> str:
+    """One volume may be mounted twice, so mounts go by path."""
+    if not isinstance(item, dict):
+        return ""
+    return str(item.get("mountPath") or item.get("containerPort") or item.get("name") or "")
+
+
+def _avoiding(pod_spec: Object, nodes: list[str]) -> Object:
+    """Only a preference: a doubtful node is better than none."""
+    if not nodes:
+        return pod_spec
+    field = "preferredDuringSchedulingIgnoredDuringExecution"
+    users = pod_spec.get("affinity", {}).get("nodeAffinity", {}).get(field, [])
+    rules = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    terms = [*users, {"weight": 100, "preference": {"matchFields": rules}}]
+    result: Object = merge(pod_spec, {"affinity": {"nodeAffinity": {field: terms}}})
+    return result

@@ -1,0 +1,72 @@
+"""Writes a job's status, and the Events that follow from it."""
+
+import logging
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from steadytune.recovery import Decision, Notice
+from steadytune.spec import API_VERSION, KIND
+from steadytune.status import JobStatus
+from steadytune.units import show_bytes, show_seconds
+from steadytune_operator.kube import ApiError, Conflict, Kube, Object, core, job_path
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 3
+_CLOCK = {"time": True, "attempt": {"counted"}}
+# The next decision derives these again from the reports, so they can wait, and may be lost.
+_PROGRESS = _CLOCK | dict.fromkeys(
+    ("step", "loss", "eval_loss", "message", "latest_checkpoint", "failures_in_a_row"), True
+)
+
+
+def needs_writing(old: JobStatus, decision: Decision, seconds_since_write: float) -> bool:
+    ignored = _PROGRESS if seconds_since_write < PROGRESS_SECONDS else _CLOCK
+    before, after = (each.model_dump(exclude=ignored) for each in (old, decision.status))  # type: ignore[arg-type]
+    return before != after or bool(decision.notices)
+
+
+async def write_status(kube: Kube, job: Object, status: JobStatus) -> Object:
+    """Raises Conflict if the job has changed since it was read, so two operators cannot both act on it."""
+    path = job_path(job["metadata"]["namespace"], job["metadata"]["name"])
+    return await kube.replace(f"{path}/status", job | {"status": status.plain()})
+
+
+async def post_events(kube: Kube, job: Object, decision: Decision) -> None:
+    """Events are a courtesy: failing to post one changes nothing else."""
+    metadata = job["metadata"]
+    namespace, stem = metadata["namespace"], metadata["name"][:200].rstrip("-.")
+    try:
+        for checkpoint in decision.commits[-1:]:
+            took = f"{show_bytes(checkpoint.bytes)} in {show_seconds(checkpoint.timings.commit_seconds)}"
+            notice = Notice("Checkpoint", f"Saved step {checkpoint.step} ({took}) to {checkpoint.path}.")
+            # One Event for all saves, or they would bury the others.
+            name = f"{stem}.checkpoint-{metadata['uid'][:8]}"
+            event = _event(metadata, notice, {"name": name})
+            with suppress(Conflict):
+                await kube.create(core(namespace, "events"), event)
+                continue
+            await kube.patch(core(namespace, "events", name), event)
+        for notice in decision.notices:
+            log.info("%s/%s: %s", namespace, metadata["name"], notice.message)
+            await kube.create(
+                core(namespace, "events"), _event(metadata, notice, {"generateName": f"{stem}-"})
+            )
+    except ApiError as error:
+        log.warning("%s/%s: an Event was not posted: %s", namespace, metadata["name"], error)
+
+
+def _event(job: Object, notice: Notice, metadata: Object) -> Object:
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    identity = {field: job[field] for field in ("name", "namespace", "uid")}
+    return {
+        "metadata": metadata,
+        "involvedObject": {"apiVersion": API_VERSION, "kind": KIND, **identity},
+        "type": "Warning" if notice.warning else "Normal",
+        "reason": notice.reason,
+        "message": notice.message[:1024],
+        "source": {"component": "steadytune"},
+        "count": 1,
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+    }

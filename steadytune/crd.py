@@ -1,0 +1,146 @@
+"""The CustomResourceDefinition, made from the spec and status models.
+
+Kubernetes takes only a subset of JSON Schema: no references, no null, no closed objects.
+"""
+
+import re
+from typing import Any
+
+from pydantic import BaseModel
+
+from steadytune import recipe, spec
+from steadytune.status import JobStatus
+from steadytune.units import DURATION_PATTERN
+
+Schema = dict[str, Any]
+
+_KEPT = (
+    "type",
+    "enum",
+    "format",
+    "pattern",
+    "minimum",
+    "maximum",
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+)
+_FIXED = "cannot be edited, as it defines the run; create a new job with a new storage.path"
+_COLUMNS = [
+    ("Phase", "string", ".status.phase", 0),
+    ("Step", "integer", ".status.step", 0),
+    ("Total", "integer", ".status.totalSteps", 0),
+    ("Loss", "number", ".status.loss", 0),
+    ("Checkpoint", "integer", ".status.latestCheckpoint.step", 0),
+    ("Restarts", "integer", ".status.restarts", 0),
+    ("Age", "date", ".metadata.creationTimestamp", 0),
+    ("Message", "string", ".status.message", 1),
+]
+
+
+def definition() -> Schema:
+    schema = {
+        "type": "object",
+        "description": "Fine-tunes a language model, and resumes exactly after any failure.",
+        "required": ["spec"],
+        "properties": {"spec": spec_schema(), "status": status_schema()},
+    }
+    version = {
+        "name": spec.VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [
+            {"name": name, "type": type_, "jsonPath": path, "priority": priority}
+            for name, type_, path, priority in _COLUMNS
+        ],
+        "schema": {"openAPIV3Schema": schema},
+    }
+    names = {"kind": spec.KIND, "plural": spec.PLURAL, "singular": spec.KIND.lower(), "shortNames": ["ftj"]}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        # Deleting a CRD deletes every job, so Helm must not.
+        "metadata": {
+            "name": f"{spec.PLURAL}.{spec.GROUP}",
+            "annotations": {"helm.sh/resource-policy": "keep"},
+        },
+        "spec": {"group": spec.GROUP, "scope": "Namespaced", "names": names, "versions": [version]},
+    }
+
+
+def spec_schema() -> Schema:
+    schema = _schema_of(spec.JobSpec, defaults=True)
+    schema["required"].append("storage")
+    for name in ("lora", "storage"):
+        _add_rule(schema, _unchanged(name), f"{name} {_FIXED}")
+    for section in ("model", "data", "training"):
+        part = schema["properties"][section]
+        for name in part["properties"]:
+            if recipe.is_setting(section, name):
+                _add_rule(part, _unchanged(name), f"{name} {_FIXED}")
+            elif name in recipe.OPTIONAL_FILES.get(section, ()):
+                _add_rule(part, f"has(self.{name}) == has(oldSelf.{name})", f"whether {name} is set {_FIXED}")
+    return schema
+
+
+def status_schema() -> Schema:
+    schema = _schema_of(JobStatus, defaults=False)
+    schema["properties"]["conditions"] |= {
+        "x-kubernetes-list-type": "map",
+        "x-kubernetes-list-map-keys": ["type"],
+    }
+    return schema
+
+
+def _unchanged(name: str) -> str:
+    """A rule on the field itself would not run when the field is added or removed."""
+    return f"has(self.{name}) == has(oldSelf.{name}) && (!has(self.{name}) || self.{name} == oldSelf.{name})"
+
+
+def _add_rule(schema: Schema, rule: str, message: str) -> None:
+    schema.setdefault("x-kubernetes-validations", []).append({"rule": rule, "message": message})
+
+
+def _schema_of(model: type[BaseModel], defaults: bool) -> Schema:
+    root = model.model_json_schema()
+    return _convert(root, root.get("$defs", {}), defaults)
+
+
+def _convert(node: Schema, definitions: Schema, defaults: bool) -> Schema:
+    if "anyOf" in node:
+        (inner,) = (option for option in node["anyOf"] if option != {"type": "null"})
+        node = inner | node
+    if "$ref" in node:
+        node = definitions[node["$ref"].rpartition("/")[2]] | {k: v for k, v in node.items() if k != "title"}
+    result = {key: node[key] for key in _KEPT if key in node}
+    if "description" in node:
+        result["description"] = re.sub(r"\s+", " ", node["description"])
+    if defaults and node.get("default") is not None:
+        result["default"] = node["default"]
+    for bound in ("Minimum", "Maximum"):
+        if f"exclusive{bound}" in node:
+            result |= {bound.lower(): node[f"exclusive{bound}"], f"exclusive{bound}": True}
+    if node.get("pattern") == DURATION_PATTERN:
+        _add_rule(result, "duration(self) > duration('0s')", "must be longer than zero")
+    if "items" in node:
+        result["items"] = _convert(node["items"], definitions, defaults)
+    if "properties" in node:
+        result |= _convert_object(node, definitions, defaults)
+    elif node["type"] == "object":
+        result["x-kubernetes-preserve-unknown-fields"] = True
+    return result
+
+
+def _convert_object(node: Schema, definitions: Schema, defaults: bool) -> Schema:
+    required = node.get("required", [])
+    result: Schema = {"properties": {}} | ({"required": list(required)} if required else {})
+    for name, field in node["properties"].items():
+        result["properties"][name] = _convert(field, definitions, defaults)
+        if defaults and "$ref" in field and name not in required:  # Or its own defaults would not apply.
+            result["properties"][name]["default"] = {}
+    section = getattr(spec, node["title"], None) if defaults else None
+    for rule, message in section.cel.items() if section else ():
+        _add_rule(result, rule, message)
+    return result

@@ -1,0 +1,85 @@
+"""Writes the files that follow from the spec and status models. With --check, it only looks for drift."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from steadytune import crd, recipe
+from steadytune.units import DURATION_PATTERN
+
+ROOT = Path(__file__).resolve().parents[1]
+NOTICE = "Generated from steadytune/spec.py and status.py by `make generate`. Do not edit."
+
+
+def chart_crd() -> str:
+    text = yaml.safe_dump(json.loads(json.dumps(crd.definition())), sort_keys=False, width=110)
+    return f"{{{{- if .Values.crd.install }}}}\n# {NOTICE}\n{text}{{{{- end }}}}\n"
+
+
+def _fields(schema: crd.Schema, prefix: str = "") -> Iterator[tuple[str, crd.Schema, bool]]:
+    for name, field in schema.get("properties", {}).items():
+        yield prefix + name, field, name in schema.get("required", [])
+        yield from _fields(field, f"{prefix}{name}.")
+
+
+def _type(field: crd.Schema) -> str:
+    if "enum" in field:
+        return ", ".join(f"`{value}`" for value in field["enum"])
+    if field.get("pattern") == DURATION_PATTERN:
+        return "duration"
+    return f"list of {_type(field['items'])}s" if "items" in field else str(field["type"])
+
+
+def _editable(path: str) -> str:
+    section, _, name = path.partition(".")
+    name = name.partition(".")[0]
+    if section in ("lora", "storage") or (name and recipe.is_setting(section, name)):
+        return "no"
+    if name in recipe.BY_CONTENT.get(section, ()):
+        return "same content"
+    return "" if not name and section in recipe.SECTIONS else "yes"
+
+
+def reference() -> str:
+    lines = [
+        f"<!-- {NOTICE} -->\n\n# FineTuneJob reference\n",
+        "`apiVersion: steadytune.dev/v1alpha1`, `kind: FineTuneJob`, short name `ftj`. Relative paths\n"
+        "start at the volume's root in a cluster, and at the YAML file's folder in a local run.\n"
+        "Durations are written like `30s`, `10m` or `1h30m`.\n",
+        "## spec\n",
+        "The fields that cannot be edited are the *recipe*, which defines the result, and `storage`.\n"
+        "A path may change if the content stays the same. Other edits take effect by a warned stop,\n"
+        "which loses no step.\n",
+        "| Field | Type | Default | Editable | Meaning |\n|---|---|---|---|---|",
+    ]
+    for path, field, required in _fields(crd.spec_schema()):
+        default = f"`{json.dumps(field['default'])}`" if field.get("default", {}) != {} else ""
+        cells = f"`{path}`", _type(field), "required" if required else default, _editable(path)
+        lines.append(f"| {' | '.join(cells)} | {field['description']} |")
+    lines.append("\n## status\n\n| Field | Type | Meaning |\n|---|---|---|")
+    for path, field, _ in _fields(crd.status_schema()):
+        if not path.startswith("attempt.counted."):
+            lines.append(f"| `{path}` | {_type(field)} | {field['description']} |")
+    return "\n".join(lines) + "\n"
+
+
+def main() -> int:
+    files = {
+        ROOT / "charts/steadytune/templates/crd.yaml": chart_crd(),
+        ROOT / "docs/reference.md": reference(),
+    }
+    stale = [path for path, text in files.items() if not path.exists() or path.read_text() != text]
+    if "--check" in sys.argv:
+        for path in stale:
+            print(f"{path.relative_to(ROOT)} is out of date. Run `make generate`.", file=sys.stderr)
+        return 1 if stale else 0
+    for path in stale:
+        path.write_text(files[path])
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
