@@ -17,6 +17,857 @@ metadata:
     app.kubernetes.io/component: operator
     app.kubernetes.io/version: "0.1.0"
 ---
+# Source: steadytune/templates/crd.yaml
+# Generated from steadytune/spec.py and status.py by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: finetunejobs.steadytune.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: steadytune.dev
+  scope: Namespaced
+  names:
+    kind: FineTuneJob
+    plural: finetunejobs
+    singular: finetunejob
+    shortNames:
+    - ftj
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+      priority: 0
+    - name: Step
+      type: integer
+      jsonPath: .status.step
+      priority: 0
+    - name: Total
+      type: integer
+      jsonPath: .status.totalSteps
+      priority: 0
+    - name: Loss
+      type: number
+      jsonPath: .status.loss
+      priority: 0
+    - name: Checkpoint
+      type: integer
+      jsonPath: .status.latestCheckpoint.step
+      priority: 0
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Fine-tunes a language model, and resumes exactly after any failure.
+        required:
+        - spec
+        properties:
+          spec:
+            type: object
+            description: What to fine-tune, on what, and where.
+            properties:
+              model:
+                type: object
+                description: The base model.
+                properties:
+                  name:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: A Hugging Face hub id, or a folder with `config.json`, safetensors weights and
+                      a tokenizer.
+                  revision:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: Branch, tag or commit of a hub model. It is pinned to a commit at the first start.
+                    default: main
+                  chatTemplate:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: A Jinja file to use in place of the tokenizer's chat template.
+                required:
+                - name
+                x-kubernetes-validations:
+                - rule: has(self.chatTemplate) == has(oldSelf.chatTemplate)
+                  message: whether chatTemplate is set cannot be edited, as it defines the run; create a new job
+                    with a new storage.path
+              lora:
+                type: object
+                description: Train a LoRA adapter. Leave this out to train all weights.
+                properties:
+                  rank:
+                    type: integer
+                    minimum: 1
+                    description: Rank of each update.
+                    default: 16
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  alpha:
+                    type: number
+                    description: 'Updates are scaled by alpha / rank. Default: twice the rank.'
+                    minimum: 0
+                    exclusiveMinimum: true
+                  dropout:
+                    type: number
+                    minimum: 0
+                    description: Dropout on the adapter's input.
+                    default: 0.0
+                    maximum: 1
+                    exclusiveMaximum: true
+                  targets:
+                    type: array
+                    minItems: 1
+                    maxItems: 256
+                    description: Endings of the names of the layers to adapt. `all-linear` is every linear layer
+                      but the head.
+                    default:
+                    - all-linear
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                x-kubernetes-validations:
+                - rule: size(self.targets) == 1 || !('all-linear' in self.targets)
+                  message: all-linear cannot be combined with other targets; list it alone or remove it
+              data:
+                type: object
+                description: What to train on.
+                properties:
+                  train:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: A JSON or JSONL file.
+                  eval:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: A file of the same shape to measure the loss on. It is never trained on.
+                  columns:
+                    type: object
+                    description: 'Which fields of a row to read. Default: detected from the first row.'
+                    properties:
+                      messages:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: The field that holds a list of `{role, content}` turns.
+                      prompt:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: The field that holds the prompt.
+                      completion:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: The field that holds the response.
+                    x-kubernetes-validations:
+                    - rule: has(self.prompt) == has(self.completion) && has(self.messages) != has(self.prompt)
+                      message: set either messages, or both prompt and completion
+                  trainOn:
+                    type: string
+                    enum:
+                    - responses
+                    - all
+                    description: Which tokens count in the loss.
+                    default: responses
+                  maxLength:
+                    type: integer
+                    minimum: 2
+                    description: 'Tokens per example; longer ones are cut. Default: 2048, or the model''s limit
+                      if that is lower.'
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  shuffle:
+                    type: boolean
+                    description: Use a new order of examples in each epoch.
+                    default: true
+                required:
+                - train
+                x-kubernetes-validations:
+                - rule: has(self.eval) == has(oldSelf.eval)
+                  message: whether eval is set cannot be edited, as it defines the run; create a new job with a
+                    new storage.path
+                - rule: has(self.columns) == has(oldSelf.columns) && (!has(self.columns) || self.columns == oldSelf.columns)
+                  message: columns cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.trainOn) == has(oldSelf.trainOn) && (!has(self.trainOn) || self.trainOn == oldSelf.trainOn)
+                  message: trainOn cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.maxLength) == has(oldSelf.maxLength) && (!has(self.maxLength) || self.maxLength
+                    == oldSelf.maxLength)
+                  message: maxLength cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.shuffle) == has(oldSelf.shuffle) && (!has(self.shuffle) || self.shuffle == oldSelf.shuffle)
+                  message: shuffle cannot be edited, as it defines the run; create a new job with a new storage.path
+              training:
+                type: object
+                description: The optimizer (AdamW), its schedule and the run's length.
+                properties:
+                  epochs:
+                    type: integer
+                    minimum: 1
+                    description: 'Passes over the data. Default: 1. It can be raised later, also after success.'
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  maxSteps:
+                    type: integer
+                    minimum: 1
+                    description: Optimizer steps, in place of `epochs`. It can be raised later, also after success.
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  batchSize:
+                    type: integer
+                    minimum: 1
+                    description: Examples per optimizer step, over all ranks. An epoch's last step may be short.
+                    default: 32
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  microBatchTokens:
+                    type: integer
+                    minimum: 1
+                    description: Tokens per forward pass on one rank. Lower it to save memory; it never changes
+                      what a step means.
+                    default: 4096
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  learningRate:
+                    type: number
+                    description: 'Peak learning rate. Default: 2e-4 with `lora`, else 2e-5.'
+                    minimum: 0
+                    exclusiveMinimum: true
+                  schedule:
+                    type: string
+                    enum:
+                    - cosine
+                    - constant
+                    - linear
+                    description: How the learning rate falls after the warm-up.
+                    default: cosine
+                  warmupSteps:
+                    type: integer
+                    minimum: 0
+                    description: Steps over which the learning rate rises from zero.
+                    default: 0
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  weightDecay:
+                    type: number
+                    minimum: 0
+                    description: Decoupled weight decay. Biases and norm weights are exempt.
+                    default: 0.0
+                  betas:
+                    type: array
+                    minItems: 2
+                    maxItems: 2
+                    description: Decay rates of the two moments.
+                    default:
+                    - 0.9
+                    - 0.999
+                    items:
+                      type: number
+                      minimum: 0
+                      maximum: 1
+                      exclusiveMaximum: true
+                  maxGradNorm:
+                    type: number
+                    minimum: 0
+                    description: 'Gradients are clipped to this norm. 0: no clipping.'
+                    default: 1.0
+                  precision:
+                    type: string
+                    enum:
+                    - auto
+                    - bf16
+                    - fp32
+                    description: Type to compute in; `auto` is bf16 on GPUs that have it, else fp32. Trained weights
+                      stay fp32.
+                    default: auto
+                  activationCheckpointing:
+                    type: boolean
+                    description: Recompute activations in the backward pass, to save memory.
+                    default: false
+                  deterministic:
+                    type: boolean
+                    description: Use only deterministic GPU kernels, for bit-identical results. CPU runs always
+                      are.
+                    default: false
+                  seed:
+                    type: integer
+                    minimum: 0
+                    description: Seeds the order of examples, LoRA's first weights and dropout.
+                    default: 42
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                x-kubernetes-validations:
+                - rule: '!(has(self.epochs) && has(self.maxSteps))'
+                  message: set epochs or maxSteps, not both
+                - rule: has(self.batchSize) == has(oldSelf.batchSize) && (!has(self.batchSize) || self.batchSize
+                    == oldSelf.batchSize)
+                  message: batchSize cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.learningRate) == has(oldSelf.learningRate) && (!has(self.learningRate) || self.learningRate
+                    == oldSelf.learningRate)
+                  message: learningRate cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.schedule) == has(oldSelf.schedule) && (!has(self.schedule) || self.schedule ==
+                    oldSelf.schedule)
+                  message: schedule cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.warmupSteps) == has(oldSelf.warmupSteps) && (!has(self.warmupSteps) || self.warmupSteps
+                    == oldSelf.warmupSteps)
+                  message: warmupSteps cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.weightDecay) == has(oldSelf.weightDecay) && (!has(self.weightDecay) || self.weightDecay
+                    == oldSelf.weightDecay)
+                  message: weightDecay cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.betas) == has(oldSelf.betas) && (!has(self.betas) || self.betas == oldSelf.betas)
+                  message: betas cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.maxGradNorm) == has(oldSelf.maxGradNorm) && (!has(self.maxGradNorm) || self.maxGradNorm
+                    == oldSelf.maxGradNorm)
+                  message: maxGradNorm cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.precision) == has(oldSelf.precision) && (!has(self.precision) || self.precision
+                    == oldSelf.precision)
+                  message: precision cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
+                  message: seed cannot be edited, as it defines the run; create a new job with a new storage.path
+                default: {}
+              evaluation:
+                type: object
+                description: When to measure the loss on `data.eval`.
+                properties:
+                  everySteps:
+                    type: integer
+                    minimum: 1
+                    description: 'Evaluate every so many steps. Default: at each epoch''s end. The last step always
+                      is.'
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                default: {}
+              checkpoint:
+                type: object
+                description: When to save and what to keep. With no interval, one is chosen from the measured cost
+                  of a save.
+                properties:
+                  enabled:
+                    type: boolean
+                    description: With `false` nothing is saved, and any restart begins at step 0.
+                    default: true
+                  everySteps:
+                    type: integer
+                    minimum: 1
+                    description: 'Save every so many steps. Such a save is never skipped: training waits for the
+                      one before.'
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  every:
+                    type: string
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                    maxLength: 48
+                    description: Save at this interval, such as `10m`. A save is put off while the one before is
+                      being written.
+                    x-kubernetes-validations:
+                    - rule: duration(self) > duration('0s')
+                      message: must be longer than zero
+                  keepLast:
+                    type: integer
+                    minimum: 1
+                    description: How many of the newest checkpoints to keep.
+                    default: 3
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  keepEverySteps:
+                    type: integer
+                    minimum: 1
+                    description: Also save, and keep for good, each step that is a multiple of this.
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                x-kubernetes-validations:
+                - rule: '!(has(self.everySteps) && has(self.every))'
+                  message: set everySteps or every, not both
+                default: {}
+              export:
+                type: object
+                description: The Hugging Face model or adapter that is written to `model/` at the end.
+                properties:
+                  enabled:
+                    type: boolean
+                    description: Whether to write it.
+                    default: true
+                default: {}
+              storage:
+                type: object
+                description: The volume. Required in a cluster; a local run uses `--output` instead.
+                properties:
+                  claimName:
+                    type: string
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    maxLength: 253
+                    description: A PersistentVolumeClaim in the job's namespace. Several nodes need ReadWriteMany.
+                  path:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: 'The run folder, from the volume''s root. Default: `runs/<namespace>/<name>`.'
+                required:
+                - claimName
+                x-kubernetes-validations:
+                - rule: '!has(self.path) || !self.path.matches(''^/|(^|/)[.][.](/|$)'')'
+                  message: path must be relative to the volume's root, with no '..' in it
+              nodes:
+                type: integer
+                minimum: 1
+                maximum: 1024
+                description: Pods in a cluster; agent processes in a local run.
+                default: 1
+              processesPerNode:
+                type: integer
+                minimum: 1
+                maximum: 128
+                description: 'Workers on each node. Default: the GPUs in `resources`, else 1.'
+              resources:
+                type: object
+                description: The trainer container's resources, as in a Pod.
+                properties:
+                  requests:
+                    type: object
+                    description: What to reserve. A CPU amount also sets the workers' thread count.
+                    x-kubernetes-preserve-unknown-fields: true
+                  limits:
+                    type: object
+                    description: What not to exceed. GPUs go here.
+                    x-kubernetes-preserve-unknown-fields: true
+                  claims:
+                    type: array
+                    description: Dynamically allocated devices. With these, set `processesPerNode` too.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+              image:
+                type: string
+                maxLength: 1024
+                description: 'The trainer image. Default: the operator''s choice at the job''s first start.'
+                default: ''
+              podTemplate:
+                type: object
+                description: Merged into every pod, lists by name. Our container is `trainer`.
+                properties:
+                  metadata:
+                    type: object
+                    description: Labels and annotations.
+                    x-kubernetes-preserve-unknown-fields: true
+                  spec:
+                    type: object
+                    description: Any part of a Pod's spec.
+                    x-kubernetes-preserve-unknown-fields: true
+              recovery:
+                type: object
+                description: How long to wait, and when to give up.
+                properties:
+                  maxRestarts:
+                    type: integer
+                    minimum: 0
+                    description: Crashes and hangs to survive in a row. A new checkpoint resets the count.
+                    default: 5
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  hangTimeout:
+                    type: string
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                    maxLength: 48
+                    description: How long all ranks, or one write, may make no progress.
+                    default: 5m
+                    x-kubernetes-validations:
+                    - rule: duration(self) > duration('0s')
+                      message: must be longer than zero
+                  nodeLostTimeout:
+                    type: string
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                    maxLength: 48
+                    description: How long an agent may stay silent before its pod is replaced.
+                    default: 30s
+                    x-kubernetes-validations:
+                    - rule: duration(self) > duration('0s')
+                      message: must be longer than zero
+                  stopTimeout:
+                    type: string
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                    maxLength: 48
+                    description: How long a warned stop may take. It is also the pods' grace period.
+                    default: 5m
+                    x-kubernetes-validations:
+                    - rule: duration(self) > duration('0s')
+                      message: must be longer than zero
+                default: {}
+              suspend:
+                type: boolean
+                description: Save, stop and free the pods. Set it back to continue.
+                default: false
+            required:
+            - model
+            - data
+            - storage
+            x-kubernetes-validations:
+            - rule: '!has(self.evaluation.everySteps) || has(self.data.eval)'
+              message: evaluation.everySteps needs data.eval; name a file there or remove the field
+            - rule: has(self.lora) == has(oldSelf.lora) && (!has(self.lora) || self.lora == oldSelf.lora)
+              message: lora cannot be edited, as it defines the run; create a new job with a new storage.path
+            - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
+              message: storage cannot be edited, as it defines the run; create a new job with a new storage.path
+          status:
+            type: object
+            description: How the job is doing.
+            properties:
+              phase:
+                type: string
+                enum:
+                - Pending
+                - Starting
+                - Running
+                - Restarting
+                - Suspended
+                - Succeeded
+                - Failed
+                description: Where the job stands.
+              message:
+                type: string
+                description: What it is doing or waiting for, or why it failed.
+              conditions:
+                type: array
+                description: Running, Suspended, Succeeded and Failed, and warnings while they hold.
+                items:
+                  type: object
+                  description: A standard Kubernetes condition.
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                      enum:
+                      - 'True'
+                      - 'False'
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                    observedGeneration:
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - lastTransitionTime
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              step:
+                type: integer
+                description: The last step that was completed.
+              totalSteps:
+                type: integer
+                description: The run's length.
+              loss:
+                type: number
+                description: The last step's loss per trained token.
+              evalLoss:
+                type: number
+                description: The last evaluation's loss per trained token.
+              restarts:
+                type: integer
+                description: All attempts after the first, warned stops included.
+              failuresInARow:
+                type: integer
+                description: Counted failures since the last new checkpoint; `recovery.maxRestarts` bounds it.
+              latestCheckpoint:
+                type: object
+                description: A committed checkpoint, as its manifest describes it.
+                properties:
+                  step:
+                    type: integer
+                    description: The last step whose result it holds.
+                  attempt:
+                    type: integer
+                    description: The attempt that wrote it.
+                  path:
+                    type: string
+                    description: Its folder, from the run folder.
+                  time:
+                    type: string
+                    format: date-time
+                    description: When it was committed.
+                  bytes:
+                    type: integer
+                    description: The size of all its shards.
+                  timings:
+                    type: object
+                    description: The cost of one save, on the slowest rank.
+                    properties:
+                      blockedSeconds:
+                        type: number
+                        description: How long training stood still for it.
+                      writeSeconds:
+                        type: number
+                        description: Hashing, writing and syncing a shard.
+                      commitSeconds:
+                        type: number
+                        description: From the step's end until the manifest was ready.
+                required:
+                - step
+                - attempt
+                - path
+                - time
+                - bytes
+                - timings
+              lastFailure:
+                type: object
+                description: What went wrong first, and where.
+                properties:
+                  kind:
+                    type: string
+                    enum:
+                    - Crash
+                    - Hang
+                    - OutOfMemory
+                    - NodeLost
+                    - Storage
+                    - Network
+                    - StopTimeout
+                    - BadInput
+                    description: The kind of fault.
+                  message:
+                    type: string
+                    description: What happened, and what to do where that is known.
+                  time:
+                    type: string
+                    format: date-time
+                    description: When it happened.
+                  attempt:
+                    type: integer
+                    description: The attempt that it ended.
+                  rank:
+                    type: integer
+                    description: The rank that failed. For a lost pod, its first rank.
+                  pod:
+                    type: string
+                    description: That rank's pod.
+                  node:
+                    type: string
+                    description: That pod's node.
+                  phase:
+                    type: string
+                    description: 'What the rank was doing: preparing, loading, forward, backward, saving, evaluating,
+                      exporting...'
+                  step:
+                    type: integer
+                    description: The step that was under way.
+                  repeatable:
+                    type: boolean
+                    description: Whether the program is at fault rather than the machine, so that a restart may
+                      meet it again.
+                required:
+                - kind
+                - message
+                - time
+              time:
+                type: object
+                description: Where the wall time since `startTime` went. The parts add up to it.
+                properties:
+                  trainingSeconds:
+                    type: number
+                    description: Steps taken for the first time.
+                  blockedSeconds:
+                    type: number
+                    description: Training waited for a save.
+                  evaluatingSeconds:
+                    type: number
+                    description: Measuring the evaluation loss.
+                  exportingSeconds:
+                    type: number
+                    description: Writing `model/`.
+                  redoneSeconds:
+                    type: number
+                    description: Steps taken again after a restart.
+                  startingSeconds:
+                    type: number
+                    description: Waiting for pods, preparing data and loading the model, at the start and after
+                      a pause.
+                  recoveringSeconds:
+                    type: number
+                    description: From the last progress before a restart until training went on.
+                  pausedSeconds:
+                    type: number
+                    description: Suspended, or ended and later revived.
+              startTime:
+                type: string
+                format: date-time
+                description: When the job was first seen.
+              completionTime:
+                type: string
+                format: date-time
+                description: When it succeeded or failed.
+              observedGeneration:
+                type: integer
+                description: The `metadata.generation` that this status answers.
+              image:
+                type: string
+                description: The default trainer image, pinned at the first start so that an operator upgrade leaves
+                  it alone.
+              attempt:
+                type: object
+                description: One start of all workers. It is stored here before any agent is told of it.
+                properties:
+                  number:
+                    type: integer
+                    description: Rises with each attempt in the run folder.
+                  state:
+                    type: string
+                    enum:
+                    - Active
+                    - Stopping
+                    - Halting
+                    - Ended
+                    description: 'Stopping: the ranks save and then stop. Halting: they are being killed.'
+                  since:
+                    type: string
+                    format: date-time
+                    description: When it entered that state.
+                  specHash:
+                    type: string
+                    description: Of the settings that it runs with; an edit to them stops it.
+                  trained:
+                    type: boolean
+                    description: Whether it got as far as training.
+                  cause:
+                    type: object
+                    description: The earliest failure known so far.
+                    properties:
+                      kind:
+                        type: string
+                        enum:
+                        - Crash
+                        - Hang
+                        - OutOfMemory
+                        - NodeLost
+                        - Storage
+                        - Network
+                        - StopTimeout
+                        - BadInput
+                        description: The kind of fault.
+                      message:
+                        type: string
+                        description: What happened, and what to do where that is known.
+                      time:
+                        type: string
+                        format: date-time
+                        description: When it happened.
+                      attempt:
+                        type: integer
+                        description: The attempt that it ended.
+                      rank:
+                        type: integer
+                        description: The rank that failed. For a lost pod, its first rank.
+                      pod:
+                        type: string
+                        description: That rank's pod.
+                      node:
+                        type: string
+                        description: That pod's node.
+                      phase:
+                        type: string
+                        description: 'What the rank was doing: preparing, loading, forward, backward, saving, evaluating,
+                          exporting...'
+                      step:
+                        type: integer
+                        description: The step that was under way.
+                      repeatable:
+                        type: boolean
+                        description: Whether the program is at fault rather than the machine, so that a restart
+                          may meet it again.
+                    required:
+                    - kind
+                    - message
+                    - time
+                  counted:
+                    type: object
+                    description: How much of its time is already in the job's time split.
+                    properties:
+                      trainingSeconds:
+                        type: number
+                        description: Steps taken for the first time.
+                      blockedSeconds:
+                        type: number
+                        description: Training waited for a save.
+                      evaluatingSeconds:
+                        type: number
+                        description: Measuring the evaluation loss.
+                      exportingSeconds:
+                        type: number
+                        description: Writing `model/`.
+                      redoneSeconds:
+                        type: number
+                        description: Steps taken again after a restart.
+                      startingSeconds:
+                        type: number
+                        description: Waiting for pods, preparing data and loading the model, at the start and after
+                          a pause.
+                      recoveringSeconds:
+                        type: number
+                        description: From the last progress before a restart until training went on.
+                      pausedSeconds:
+                        type: number
+                        description: Suspended, or ended and later revived.
+                required:
+                - number
+                - state
+                - since
+                - specHash
+              pods:
+                type: array
+                description: The names of the pods that the job should have, by node index.
+                items:
+                  type: string
+              podsNamed:
+                type: integer
+                description: How many pod names have been given out. No name is used twice.
+              strikes:
+                type: array
+                description: Recent failures by node. New pods keep away from a node that has several.
+                items:
+                  type: object
+                  description: A failure that a node may be to blame for.
+                  properties:
+                    node:
+                      type: string
+                      description: The node's name.
+                    time:
+                      type: string
+                      format: date-time
+                      description: When it happened.
+                  required:
+                  - node
+                  - time
+              endedWith:
+                type: string
+                description: Hash of the settings that the job ended with. An edit to them revives it.
+
+---
 # Source: steadytune/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -41,7 +892,7 @@ rules:
     verbs: [get]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, patch]
 ---
 # Source: steadytune/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
