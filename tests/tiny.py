@@ -82,3 +82,9 @@ def job(spec, name="tiny"):
 def write_job(path, spec):
     path.write_text(yaml.safe_dump(job(spec)))
     return path
+
+
+def flip_bit(path, place=-5):
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)

@@ -146,8 +146,8 @@ def load(origin: Origin, state: dict[str, torch.Tensor], link: Link) -> None:
     if stored != wanted:
         name = min(name for name in stored.keys() | wanted.keys() if stored.get(name) != wanted.get(name))
         raise BadInput(
-            f"The checkpoint at step {origin.manifest.step} does not fit the model as it is built now, first in "
-            f"{name}. Resume with the transformers and PEFT versions that wrote it (spec.image)."
+            f"The checkpoint at step {origin.manifest.step} does not fit the model as it is built now, "
+            f"first in {name}. Resume with the transformers and PEFT versions that wrote it (spec.image)."
         )
     read_into(state, origin.checkpoint)
     link.tick()

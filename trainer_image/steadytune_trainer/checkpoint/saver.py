@@ -68,7 +68,7 @@ class Saver:
         self._layout = Layout(state, is_leader=assignment.rank == 0)
         self._snapshot: Snapshot | None = None
         # A connection of its own, as the main thread's may be in use.
-        self._store = store.clone()
+        self._store = store.clone()  # type: ignore[attr-defined]
         self._committer = Committer(
             assignment, record, describe(state), self._store, policy, before_commit, link
         )

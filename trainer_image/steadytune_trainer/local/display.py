@@ -15,7 +15,7 @@ from steadytune.units import show_bytes, show_seconds
 
 LINE_SECONDS = 10
 # The command's closing lines, or the workers' own notes, say these better.
-_TOLD_ELSEWHERE = (*Phase, "Training", "LengthChanged", "CheckpointDamaged")
+_TOLD_ELSEWHERE = (*Phase, "Training", "Stopping", "LengthChanged", "CheckpointDamaged", "SaveFailing")
 _PARTS = {"blocked": "blocked by saves", "redone": "redone steps"}
 
 
@@ -57,19 +57,22 @@ class Display:
         for note in leader.notes if leader else []:
             if note.time > self._noted_until:
                 self._noted_until = note.time
-                self.say(note.message, "yellow" if note.type == "damaged" else None)
+                self.say(note.message, "yellow" if note.type in ("damaged", "saveFailed") else None)
         for commit in [] if self._console.is_terminal else decision.commits:
             cost = commit.timings
             self.say(
                 f"Saved step {commit.step}: {show_bytes(commit.bytes)} in "
-                f"{show_seconds(cost.commit_seconds)}, training blocked for {show_seconds(cost.blocked_seconds)}."
+                f"{show_seconds(cost.commit_seconds)}, "
+                f"training blocked for {show_seconds(cost.blocked_seconds)}."
             )
         for notice in decision.notices:
-            if notice.reason not in _TOLD_ELSEWHERE and "suspended" not in notice.message:
+            if notice.reason not in _TOLD_ELSEWHERE:
                 self.say(notice.message, "yellow" if notice.warning else None)
         if decision.recovery_seconds is not None:
             self.say(f"Recovered in {show_seconds(decision.recovery_seconds)}.", "green")
 
+        if status.phase in (Phase.SUCCEEDED, Phase.FAILED, Phase.SUSPENDED):
+            return
         text = _describe(status, leader.progress if leader else None)
         self._bar.update(self._task, description=text, completed=status.step, total=status.total_steps)
         if not self._console.is_terminal and text != self._line[0] and time.time() > self._line[1]:

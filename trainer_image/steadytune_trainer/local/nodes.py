@@ -77,7 +77,7 @@ class LocalNode:
             message=f"The agent was killed by signal {abs(code or 0) % 128}."
             if killed
             else f"The agent exited with status {code}.",
-            exit_kind=FailureKind.NODE_LOST if killed else FailureKind.CRASH,
+            exit_kind=FailureKind.NODE_LOST if killed or code is None else FailureKind.CRASH,
             report=self.client.report,
             silent_since=self.client.silent_since,
         )

@@ -1,6 +1,7 @@
 """A worker's life: import everything, stand by, run one attempt, and tell the agent how it ended."""
 
 import faulthandler
+import gc
 import signal
 import socket
 import sys
@@ -20,8 +21,12 @@ def main() -> None:
     signal.signal(signal.SIGINT, lambda *_: link.request_stop())
 
     # Slow, so only now that the link will notice a dead agent or a stop.
+    gc.disable()  # Imports make no garbage, and looking for it takes a sixth of their time.
     from steadytune_trainer.worker.attempt import run_attempt
     from steadytune_trainer.worker.failures import classify
+
+    gc.freeze()
+    gc.enable()
 
     assignment = link.wait_for_assignment()
     try:

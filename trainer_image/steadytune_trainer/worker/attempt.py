@@ -59,6 +59,8 @@ def run_attempt(assignment: Assignment, link: Link) -> Outcome:
     saver = Saver(assignment, record, trainer.state, group.store, policy, metrics.sync, link)
     progress = Progress(first_step=first_step, step=first_step, total_steps=batches.total_steps)
     _announce(assignment, record, origin, progress, group, link)
+    if group.is_leader and inputs.stored:
+        _mention_new_length(Batches(len(tokens), inputs.stored.spec).total_steps, batches.total_steps, link)
     if not Loop(spec, trainer, tokens, held_out, saver, policy, metrics, progress, group, link).run():
         return Outcome.STOPPED
 
@@ -134,3 +136,9 @@ def _announce(
         rows=record.rows,
         precision=str(build.compute_dtype(record.spec, device)).removeprefix("torch."),
     )
+
+
+def _mention_new_length(before: int, now: int, link: Link) -> None:
+    if before != now:
+        message = f"The length changed from {before} to {now} steps; the schedule follows the new length."
+        link.event("length", message, before=before, totalSteps=now)

@@ -1,0 +1,161 @@
+"""A FUSE mount that passes through to a folder, and misbehaves on request as real volumes do."""
+
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+
+
+def available():
+    return bool(shutil.which("fusermount3")) and os.access("/dev/fuse", os.R_OK | os.W_OK)
+
+
+class Mount:
+    def __init__(self, path, rules):
+        self.path, self._rules = path, rules
+
+    def set(self, **rules):
+        """Replaces the rules.
+
+        `write`, `read`, `rename`, `unlink`, `chmod`: [glob, error name], or [glob, "stuck"] to block meanwhile.
+        `no_direct`: refuse O_DIRECT. `unlisted`, `invisible`: a glob to leave out of listings, or lookups too.
+        """
+        draft = self._rules.with_suffix(".draft")
+        draft.write_text(json.dumps(rules))
+        draft.replace(self._rules)
+
+    def struck(self):
+        """The rules that have had an effect since this was last asked."""
+        markers = list(self._rules.parent.glob("*.struck"))
+        for marker in markers:
+            marker.unlink()
+        return {marker.stem for marker in markers}
+
+
+@contextmanager
+def mounted(home):
+    path, backing, rules = home / "mount", home / "backing", home / "rules.json"
+    path.mkdir(parents=True)
+    backing.mkdir()
+    mount = Mount(path, rules)
+    mount.set()
+    server = subprocess.Popen([sys.executable, __file__, backing, path, rules])
+    try:
+        while not path.is_mount():
+            assert server.poll() is None, "the FUSE server did not start"
+            time.sleep(0.02)
+        yield mount
+    finally:
+        mount.set()
+        subprocess.run(["fusermount3", "-uz", path], check=False)
+        server.kill()
+        server.wait()
+
+
+def serve(backing, path, rules_file):
+    import mfusepy
+
+    def rule(name):
+        return json.loads(Path(rules_file).read_text()).get(name)
+
+    def note(name):
+        Path(rules_file).with_name(f"{name}.struck").touch()
+
+    def hidden(name, path):
+        if (glob := rule(name)) and fnmatch(path, glob):
+            note(name)
+            return True
+        return False
+
+    def check(name, path):
+        while (found := rule(name)) and fnmatch(path, found[0]):
+            note(name)
+            if found[1] != "stuck":
+                raise mfusepy.FuseOSError(getattr(errno, found[1]))
+            time.sleep(0.05)
+
+    class Passthrough(mfusepy.Operations):
+        use_ns = True
+
+        def init_with_config(self, conn_info, config):
+            config.use_ino = 1
+            config.entry_timeout = config.attr_timeout = config.negative_timeout = 0
+
+        def getattr(self, path, fh=None):
+            if hidden("invisible", path):
+                raise mfusepy.FuseOSError(errno.ENOENT)
+            stat = os.lstat(backing + path)
+            plain = {
+                f"st_{key}": getattr(stat, f"st_{key}")
+                for key in ("ino", "mode", "nlink", "uid", "gid", "size")
+            }
+            return plain | {f"st_{key}time": getattr(stat, f"st_{key}time_ns") for key in "amc"}
+
+        def readdir(self, path, fh):
+            names = [each.name for each in Path(backing + path).iterdir()]
+            shown = [n for n in names if not any(hidden(r, f"{path}/{n}") for r in ("unlisted", "invisible"))]
+            return [".", "..", *shown]
+
+        def open(self, path, fi):
+            fi.fh = os.open(backing + path, fi.flags & ~os.O_DIRECT)
+            return 0
+
+        def create(self, path, mode, fi):
+            fi.fh = os.open(backing + path, fi.flags & ~os.O_DIRECT, mode)
+            return 0
+
+        def read(self, path, size, offset, fi):
+            check("read", path)
+            return os.pread(fi.fh, size, offset)
+
+        def write(self, path, data, offset, fi):
+            check("write", path)
+            if fi.flags & os.O_DIRECT and rule("no_direct"):
+                note("no_direct")
+                raise mfusepy.FuseOSError(errno.EINVAL)
+            return os.pwrite(fi.fh, data, offset)
+
+        def release(self, path, fi):
+            os.close(fi.fh)
+            return 0
+
+        def truncate(self, path, length, fh=None):
+            os.truncate(backing + path, length)
+            return 0
+
+        def mkdir(self, path, mode):
+            Path(backing + path).mkdir(mode)
+            return 0
+
+        def rmdir(self, path):
+            Path(backing + path).rmdir()
+            return 0
+
+        def unlink(self, path):
+            check("unlink", path)
+            Path(backing + path).unlink()
+            return 0
+
+        def rename(self, old, new):
+            # libfuse renames a file that is removed while open, as NFS does.
+            if ".fuse_hidden" not in new:
+                check("rename", old)
+            Path(backing + old).rename(backing + new)
+            return 0
+
+        def chmod(self, path, mode):
+            check("chmod", path)
+            Path(backing + path).chmod(mode)
+            return 0
+
+    mfusepy.FUSE(Passthrough(), path, foreground=True, raw_fi=True)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

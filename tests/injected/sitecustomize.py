@@ -1,0 +1,94 @@
+"""Injects faults into workers, at a chosen rank, phase and step. Python imports it when it is on PYTHONPATH.
+
+A fault is a JSON file in the folder that STEADYTUNE_TEST_FAULTS names. It is renamed to `*.fired` when it
+strikes. The product has no hook for this: the faults ride on its reports of which phase it enters.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def hang_here():
+    while True:
+        time.sleep(1)
+
+
+def strike(fault, link, marker):
+    import torch
+
+    match fault["action"]:
+        case "raise":
+            raise ValueError("injected <b>error</b>")
+        case "hardware":
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        case "gpu-memory":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        case "host-memory":
+            held = []
+            while True:
+                held.append(bytearray(b"x") * (64 << 20))
+        case "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "segfault":
+            ctypes.string_at(0)
+        case "hang":
+            hang_here()
+        case "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        case "gate":  # Stands still, but not as if hung, until the test removes the marker or a stop comes.
+            while marker.exists() and not (link.stop_requested and fault.get("untilStop", True)):
+                time.sleep(0.02)
+                link.tick()
+        case "slow":  # Each linear layer from now on.
+            forward = torch.nn.Linear.forward
+            torch.nn.Linear.forward = lambda self, x: (time.sleep(fault["seconds"]), forward(self, x))[1]
+        case "poison":  # The next optimizer step leaves a moment that is not finite.
+
+            def poison(optimizer, *_):
+                next(iter(optimizer.state.values()))["exp_avg_sq"].fill_(float("inf"))
+
+            from torch.optim.optimizer import register_optimizer_step_post_hook
+
+            register_optimizer_step_post_hook(poison)
+        case "no-memory":
+            from steadytune_trainer import memory
+
+            memory.available_bytes = lambda: 1000
+
+
+def install(folder):
+    from steadytune_trainer.link import Link
+
+    enter, wait_for_assignment = Link.enter, Link.wait_for_assignment
+
+    def remember_rank(link):
+        assignment = wait_for_assignment(link)
+        link.rank = assignment.rank
+        return assignment
+
+    def enter_and_strike(link, phase, *args, **kwargs):
+        enter(link, phase, *args, **kwargs)
+        for path in sorted(folder.glob("*.json")):
+            try:
+                fault = json.loads(path.read_text())
+                here = (fault["rank"], fault["phase"]) == (link.rank, phase)
+                if not here or link.heartbeat.step < fault["step"]:
+                    continue
+                marker = path.with_suffix(".fired")
+                marker.write_text(str(link.heartbeat.step))
+                if not fault.get("always"):
+                    path.unlink()
+            except FileNotFoundError:  # Another rank's, and it has just struck.
+                continue
+            strike(fault, link, marker)
+
+    Link.enter, Link.wait_for_assignment = enter_and_strike, remember_rank
+
+
+if "steadytune_trainer.worker" in sys.orig_argv and "STEADYTUNE_TEST_FAULTS" in os.environ:
+    install(Path(os.environ["STEADYTUNE_TEST_FAULTS"]))

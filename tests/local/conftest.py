@@ -1,0 +1,67 @@
+"""Fixtures of the tests that run whole jobs on this machine."""
+
+import fcntl
+import itertools
+import os
+
+import pytest
+
+from tests import tiny
+from tests.runs import Folder, Run, merged, tiny_spec
+
+RECIPES = {
+    "full": {},
+    "lora": {"lora": {"rank": 3, "dropout": 0.1}},
+}
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """Builds a thing in a folder once, for all of pytest's worker processes."""
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "once"
+    shared.mkdir(exist_ok=True)
+
+    def build(name, work):
+        with (shared / f"{name}.lock").open("a+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (shared / f"{name}.done").exists():
+                (shared / name).mkdir()
+                work(shared / name)
+                (shared / f"{name}.done").touch()
+        return shared / name
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def base_spec(once):
+    """With dropout in the model itself, so that every run depends on its seeds."""
+    model = once("model", lambda folder: tiny.build_model(folder, attention_dropout=0.1))
+    data = once("data", lambda folder: [tiny.write_data(folder / f"{n}.jsonl", n, seed=n) for n in (22, 7)])
+    return tiny_spec(model, data / "22.jsonl") | {
+        "data": {"train": f"{data}/22.jsonl", "eval": f"{data}/7.jsonl"}
+    }
+
+
+@pytest.fixture(scope="session")
+def undisturbed(once, base_spec):
+    def folder(recipe="lora"):
+        spec = merged(base_spec, RECIPES[recipe])
+        return Folder(once(f"undisturbed-{recipe}", lambda home: Run(home, spec).start().finish()) / "run")
+
+    return folder
+
+
+@pytest.fixture
+def new_run(tmp_path, base_spec):
+    runs, numbers = [], itertools.count()
+
+    def make(recipe="lora", output=None, environment=None, **changes):
+        spec = merged(merged(base_spec, RECIPES[recipe]), changes)
+        runs.append(Run(tmp_path / str(next(numbers)), spec, output, environment))
+        return runs[-1]
+
+    yield make
+    for run in runs:
+        run.kill()

@@ -1,0 +1,149 @@
+"""Each fault is survived, and is reported by its first cause rather than by what it set off."""
+
+import json
+import signal
+
+WHERE = ("kind", "rank", "phase", "step")
+
+
+def test_crashes_name_their_rank_phase_and_step(new_run, undisturbed):
+    run = new_run()
+    run.faults.add("raise", rank=1, step=6, phase="backward")
+    run.faults.add("segfault", rank=0, step=12, phase="evaluating")
+    run.faults.add("kill", rank=0, step=18, phase="exporting")
+    run.start().finish()
+
+    assert run.details("failure", *WHERE) == [
+        ("Crash", 1, "backward", 6),
+        ("Crash", 0, "evaluating", 12),
+        ("Crash", 0, "exporting", 18),
+    ]
+    raised, segfault, killed = run.details("failure", "message")
+    assert raised == "ValueError: injected <b>error</b>"
+    assert raised in run.stderr
+    assert "Segmentation fault" in segfault
+    assert "signal 9" in killed
+    assert "in strike" in (run.path / "attempts/0001/rank-1.traceback.txt").read_text()
+    assert "in strike" in (run.path / "attempts/0002/rank-0.traceback.txt").read_text()
+    assert run.details("start", "step")[-1] == 18, "a kill during the export redoes only the export"
+    run.assert_same_result(undisturbed())
+
+
+def test_hangs_name_the_rank_that_lags_and_its_line(new_run, undisturbed):
+    run = new_run(recovery={"hangTimeout": "6s"})
+    run.faults.add("hang", rank=1, step=6, phase="backward")
+    run.faults.add("freeze", rank=0, step=11)
+    run.start().finish()
+
+    assert run.details("failure", *WHERE) == [("Hang", 1, "backward", 6), ("Hang", 0, "forward", 11)]
+    hung, frozen = run.details("failure", "message")
+    assert "Rank 1 lags at" in hung
+    assert "in hang_here" in hung
+    assert "Rank 0 is frozen at" in frozen
+    assert "in strike" in frozen
+    for attempt in ("0001", "0002"):
+        assert len(list(run.path.glob(f"attempts/{attempt}/rank-?.stacks.txt"))) == 2
+    assert json.loads((run.path / "attempts/0001/rank-0.collectives.json").read_text())["entries"]
+    run.assert_same_result(undisturbed())
+
+
+def test_a_step_longer_than_the_hang_timeout_is_no_hang(new_run):
+    # 14 linear layers in the blocks, so the forward pass takes 8.4 s and a block 4.2 s.
+    training = {"epochs": None, "maxSteps": 1, "batchSize": 2}
+    run = new_run("full", data={"eval": None}, training=training, recovery={"hangTimeout": "7s"})
+    run.faults.add("slow", rank=1, seconds=0.6)
+    run.start().finish()
+
+    assert run.events("failure") == []
+    assert run.metrics()[0]["time"] - run.events("start")[0]["time"] > 7
+
+
+def test_a_slow_rank_is_reported(new_run):
+    run = new_run("full", data={"eval": None}, training={"epochs": 4, "microBatchTokens": 4096})
+    run.faults.add("slow", rank=1, seconds=0.03)
+    run.start().finish()
+
+    assert "Rank 1 computed" in run.stderr
+
+
+def test_the_same_error_twice_fails_the_job_and_says_what_to_turn(new_run):
+    run = new_run(nodes=1)
+    run.faults.add("gpu-memory", rank=0, step=3, always=True)
+    run.start().finish(1)
+
+    assert run.details("failure", *WHERE) == [("OutOfMemory", 0, "forward", 3)] * 2
+    assert "spec.training.microBatchTokens" in run.stderr.splitlines()[-2]
+    assert run.stdout == ""
+
+
+def test_a_lost_agent_is_replaced_and_does_not_count(new_run, undisturbed):
+    run = new_run(recovery={"maxRestarts": 0, "nodeLostTimeout": "3s"})
+    gates = [run.faults.add("gate", 0, step=step) for step in (6, 14)]
+    run.start().reach(gates[0])
+    survivor = run.worker(1).parent()
+    run.worker(0).parent().kill()
+
+    run.reach(gates[1])
+    assert run.worker(1).parent() == survivor
+    survivor.suspend()
+    gates[1].unlink()
+    run.worker(1).suspend()
+    run.finish()
+
+    assert run.details("failure", "kind", "rank") == [("NodeLost", 0), ("NodeLost", 1)]
+    assert not survivor.is_running()
+    run.assert_same_result(undisturbed())
+
+
+def test_warned_stops_lose_no_step(new_run, undisturbed):
+    run = new_run(checkpoint={"everySteps": 100}, recovery={"maxRestarts": 0})
+    gates = [run.faults.add("gate", 1, step=3), run.faults.add("gate", 1, step=12, phase="evaluating")]
+    run.start().reach(gates[0])
+    run.worker(1).parent().terminate()  # One node only, as in a drain.
+
+    run.reach(gates[1])
+    run.process.send_signal(signal.SIGINT)
+    run.finish(130)
+    assert "evalLoss" not in run.metrics()[-1]
+    assert "Run the same command again to go on from step 12." in run.stderr
+    run.start().finish()
+
+    assert run.details("stop", "step") == [3, 12]
+    assert run.details("start", "step") == [0, 3, 12]
+    assert run.events("failure") == []
+    run.assert_same_result(undisturbed())
+
+
+def test_a_stop_before_training_does_not_wait_for_it(new_run):
+    run = new_run()
+    hang = run.faults.add("hang", 1, phase="loading")
+    run.start().reach(hang)
+    run.process.terminate()
+    run.finish(143)
+
+    assert run.events("start") == run.events("failure") == []
+
+
+def test_state_that_is_not_finite_is_never_committed(new_run):
+    run = new_run(nodes=1)
+    gate = run.faults.add("gate", 0, step=10)
+    run.faults.add("poison", rank=0, step=6)
+    run.start().reach(gate)
+    run.process.terminate()
+    run.finish(143)
+
+    assert run.details("commit", "step") == [4]
+    assert run.details("stop", "step", "saved") == [(10, False)]
+    assert "exp_avg_sq is not finite" in run.stderr
+    assert "go on from step 4." in run.stderr
+
+
+def test_without_memory_for_a_snapshot_saves_block_and_say_so(new_run, undisturbed):
+    run = new_run()
+    run.faults.add("no-memory", rank=1)
+    run.start().finish()
+
+    assert "training waits for each save" in run.stderr
+    for ours, theirs in zip(run.checkpoints(), undisturbed().checkpoints(), strict=True):
+        name = "shard-00001-of-00002.safetensors"
+        assert (ours / name).read_bytes() == (theirs / name).read_bytes()
