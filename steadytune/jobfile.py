@@ -55,17 +55,29 @@ def read_job(path: Path) -> JobSpec:
 
 
 def parse_spec(value: object) -> JobSpec:
+    if isinstance(value, dict) and value.get("lora", {}) is None:
+        raise BadInput(
+            "spec.lora is empty. Write `lora: {}` for the defaults, or remove it to train all weights."
+        )
     try:
-        return JobSpec.model_validate(_without_nulls(value))
+        return JobSpec.model_validate(_without_nulls(value, JobSpec))
     except ValidationError as error:
         raise BadInput("\n".join(map(_describe, error.errors()))) from None
 
 
-def _without_nulls(value: object) -> object:
-    """The API server drops a field that has no value, so that its default applies."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return value
+def _without_nulls(value: object, section: Any) -> object:
+    """The API server drops a known field that has no value, so that its default applies."""
+    if not (isinstance(value, dict) and hasattr(section, "model_fields")):
+        return value
+    known = _subsections(section)
+    kept = {key: item for key, item in value.items() if item is not None or key not in known}
+    return {key: _without_nulls(item, known.get(key)) for key, item in kept.items()}
+
+
+def _subsections(section: Any) -> dict[str, Any]:
+    """Each field's type, by its name in YAML."""
+    fields = section.model_fields.values()
+    return {field.alias: next(iter(get_args(field.annotation)), field.annotation) for field in fields}
 
 
 def _describe(error: ErrorDetails) -> str:
@@ -87,8 +99,7 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def _field_names(path: list[str]) -> list[str]:
-    section: Any = JobSpec
+    section = JobSpec
     for name in path:
-        annotation = next(f.annotation for f in section.model_fields.values() if f.alias == name)
-        section = next(iter(get_args(annotation)), annotation)
-    return [field.alias or name for name, field in section.model_fields.items()]
+        section = _subsections(section)[name]
+    return list(_subsections(section))

@@ -23,8 +23,8 @@ class Mount:
     def set(self, **rules):
         """Replaces the rules.
 
-        `write`, `read`, `rename`, `unlink`, `chmod`: [glob, error name], or [glob, "stuck"] to block meanwhile.
-        `no_direct`: refuse O_DIRECT. `unlisted`, `invisible`: a glob to leave out of listings, or lookups too.
+        `write`, `read`, `rename`, `unlink`, `chmod`: [glob, error name], or [glob, "stuck"] to block.
+        `no_direct`: refuse O_DIRECT. `unlisted`: a glob to leave out of listings.
         """
         draft = self._rules.with_suffix(".draft")
         draft.write_text(json.dumps(rules))
@@ -84,22 +84,18 @@ def serve(backing, path, rules_file):
         use_ns = True
 
         def init_with_config(self, conn_info, config):
-            config.use_ino = 1
             config.entry_timeout = config.attr_timeout = config.negative_timeout = 0
 
         def getattr(self, path, fh=None):
-            if hidden("invisible", path):
-                raise mfusepy.FuseOSError(errno.ENOENT)
             stat = os.lstat(backing + path)
             plain = {
-                f"st_{key}": getattr(stat, f"st_{key}")
-                for key in ("ino", "mode", "nlink", "uid", "gid", "size")
+                f"st_{key}": getattr(stat, f"st_{key}") for key in ("mode", "nlink", "uid", "gid", "size")
             }
             return plain | {f"st_{key}time": getattr(stat, f"st_{key}time_ns") for key in "amc"}
 
         def readdir(self, path, fh):
             names = [each.name for each in Path(backing + path).iterdir()]
-            shown = [n for n in names if not any(hidden(r, f"{path}/{n}") for r in ("unlisted", "invisible"))]
+            shown = [name for name in names if not hidden("unlisted", f"{path}/{name}")]
             return [".", "..", *shown]
 
         def open(self, path, fi):

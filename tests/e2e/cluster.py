@@ -151,7 +151,7 @@ class Workspace(Volume):
     def __init__(self, cluster: "Cluster", namespace: str) -> None:
         self.namespace = namespace
         self._cluster = cluster
-        self._data = self.claim("data")
+        self.data = self.claim("data")
 
     def claim(
         self, name: str, access_modes: Sequence[str] = ("ReadWriteMany",), writable: bool = True
@@ -160,7 +160,7 @@ class Workspace(Volume):
         return self._cluster.make_volume(self.namespace, name, access_modes, 0o777 if writable else 0o755)
 
     def _command(self, script: str) -> list[str]:
-        return self._data._command(script)
+        return self.data._command(script)
 
 
 class Cluster(ABC):

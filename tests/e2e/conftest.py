@@ -1,12 +1,15 @@
 """Fixtures of the cluster tests. Nothing starts until a test asks for `cluster`."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.e2e.cluster import SYSTEM_NAMESPACE, Cluster, ClusterError, Workspace, open_cluster
+from tests.e2e.jobs import Job, build_inputs
+from tests.runs import Folder
 
 
 # First, so that `-m` sees the marker.
@@ -49,3 +52,23 @@ def cluster(pytestconfig: pytest.Config) -> Iterator[Cluster]:
 def workspace(cluster: Cluster) -> Iterator[Workspace]:
     with cluster.workspace() as workspace:
         yield workspace
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return build_inputs(tmp_path_factory.mktemp("inputs"))
+
+
+@pytest.fixture
+def new_job(cluster: Cluster, workspace: Workspace, inputs: Path) -> Callable[..., Job]:
+    workspace.put(inputs, ".")
+    return partial(Job, cluster, workspace)
+
+
+@pytest.fixture(scope="session")
+def undisturbed(cluster: Cluster, inputs: Path, tmp_path_factory: pytest.TempPathFactory) -> Folder:
+    with cluster.workspace() as workspace:
+        workspace.put(inputs, ".")
+        job = Job(cluster, workspace).apply()
+        job.phase("Succeeded")
+        return job.fetch(tmp_path_factory.mktemp("undisturbed"))

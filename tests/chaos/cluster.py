@@ -1,0 +1,126 @@
+"""Faults for a FineTuneJob on the lab cluster."""
+
+import itertools
+import shutil
+import time
+from contextlib import contextmanager
+
+from tests.chaos.campaign import ENDLESS, Expected, Target, build_inputs
+from tests.e2e.cluster import SYSTEM_NAMESPACE
+from tests.e2e.jobs import OFF_THE_OPERATORS_NODE, Job
+from tests.runs import INJECTED, Faults, Folder, merged, wait_for
+
+# For the standby workers' imports, and for an operator's outage to outlast nodeLostTimeout.
+REST_SECONDS = 8
+OUTAGE_SECONDS = 12
+
+
+class ClusterTarget(Target):
+    def __init__(self, job, keep_in):
+        self.job, self.cluster, self._keep_in = job, job.cluster, keep_in
+        volume = job.workspace.data.folder
+        self.folder, self.faults = Folder(volume / job.folder), Faults(volume / "faults")
+        self.faults.path.chmod(0o777)
+        self._repairs = []
+
+    @staticmethod
+    def factory(cluster, home):
+        assert cluster.is_lab, "only the lab's nodes can be killed and cut off"
+        inputs, numbers = build_inputs(home / "inputs"), itertools.count()
+        shutil.copytree(INJECTED, inputs / "injected")
+
+        @contextmanager
+        def open_target(recipe):
+            with cluster.workspace() as workspace:
+                workspace.put(inputs, ".")
+                job = Job(cluster, workspace, podTemplate={"spec": {"affinity": OFF_THE_OPERATORS_NODE}})
+                job.spec = merged(merged(job.spec, ENDLESS), recipe)
+                try:
+                    yield ClusterTarget(job, home / str(next(numbers)))
+                except AssertionError:
+                    print(cluster.diagnostics(workspace.namespace))
+                    raise
+
+        return open_target
+
+    def until(self, condition, what):
+        return wait_for(condition, what, pause=0.1)
+
+    def start(self):
+        self.job.apply()
+
+    def run_whole(self, steps):
+        self.job.apply(suspend=False, training={"maxSteps": steps}).phase("Succeeded")
+
+    def finish_at(self, choose_step):
+        self.job.apply(suspend=True).phase("Suspended")
+        self.run_whole(choose_step(self.step))
+
+    def keep(self):
+        return Folder(shutil.copytree(self.folder.path, self._keep_in))
+
+    def rest(self):
+        time.sleep(REST_SECONDS)
+
+    def mend(self):
+        while self._repairs:
+            self._repairs.pop()()
+        self.job.phase("Running")
+
+    def signal_worker(self, rank, name):
+        self.job.signal_worker(rank, name)
+        self.mark()
+
+    def _any_pod(self, rng):
+        pod = rng.choice(self.job.members())
+        self.mark()
+        return pod["metadata"]["name"], pod["spec"]["nodeName"]
+
+    def _lose_node(self, rng, harm, repair):
+        _, node = self._any_pod(rng)
+        self.cluster.node(harm, node)
+        self._repairs.append(lambda: self.cluster.node(repair, node))
+        return Expected({"kind": "NodeLost", "node": node})
+
+    def fault_killed_node(self, rng):
+        return self._lose_node(rng, "kill", "start")
+
+    def fault_partitioned_node(self, rng):
+        return self._lose_node(rng, "cut", "heal")
+
+    def fault_deleted_pod(self, rng):
+        self.job.kubectl("delete", "pod", self._any_pod(rng)[0], "--wait=false")
+        return Expected(warned=True)
+
+    def fault_drained_node(self, rng):
+        _, node = self._any_pod(rng)
+        self.cluster.kubectl("drain", node, "--pod-selector=steadytune.dev/job")
+        self._repairs.append(lambda: self.cluster.kubectl("uncordon", node))
+        return Expected(warned=True)
+
+    def fault_suspend(self, rng):
+        self.job.apply(suspend=True).phase("Suspended")
+        self.job.apply(suspend=False)
+        return Expected(warned=True)
+
+    def fault_resize(self, rng):
+        self.ranks = rng.choice([each for each in (1, 2, 3) if each != self.ranks])
+        self.job.apply(nodes=self.ranks)
+        return Expected(warned=True)
+
+    def fault_operator_killed_during_a_restart(self, rng):
+        expected = self.fault_killed_worker(rng)
+        time.sleep(rng.uniform(0, 0.2))
+        options = ("--all", "--force", "--grace-period=0", f"--namespace={SYSTEM_NAMESPACE}")
+        self.cluster.kubectl("delete", "pods", *options)
+        return expected
+
+    def fault_operator_cut_off(self, rng):
+        gate = self.hold()
+        self.cluster.node("cut", self.cluster.operator_node)
+        time.sleep(OUTAGE_SECONDS)
+        self.cluster.node("heal", self.cluster.operator_node)
+        gate.unlink()
+        step = self.step
+        self.job.until(lambda status: status["step"] > step, "the operator was back")
+        return Expected(restarts=False)

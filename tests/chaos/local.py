@@ -1,0 +1,138 @@
+"""Faults for `steadytune run`. Its run folder is on a FUSE mount where one can be had."""
+
+import itertools
+import signal
+import time
+from contextlib import ExitStack, contextmanager
+
+import psutil
+
+from tests import faultfs
+from tests.chaos.campaign import ENDLESS, Expected, Target, build_inputs
+from tests.runs import Folder, Run, merged, tiny_spec
+
+
+class LocalTarget(Target):
+    def __init__(self, run):
+        self.folder = self.run = run
+        self.faults, self.until = run.faults, run.until
+
+    @staticmethod
+    def factory(home):
+        inputs, numbers = build_inputs(home / "inputs"), itertools.count()
+
+        @contextmanager
+        def open_target(recipe):
+            place = home / str(next(numbers))
+            spec = merged(merged(tiny_spec("model", inputs / "rows.jsonl"), ENDLESS), recipe)
+            spec["model"] = {"name": str(inputs / spec["model"]["name"])}
+            with ExitStack() as stack:
+                if faultfs.available():
+                    mount = stack.enter_context(faultfs.mounted(place))
+                    target = FuseTarget(Run(place, spec, mount.path / "run"), mount)
+                else:
+                    print("No FUSE here, so the volume will not fill up, fail or hang.")
+                    target = LocalTarget(Run(place, spec))
+                stack.callback(target.run.kill)
+                yield target
+
+        return open_target
+
+    def start(self):
+        self.run.start()
+
+    def run_whole(self, steps):
+        self.run.start(training={"maxSteps": steps}).finish()
+
+    def finish_at(self, choose_step):
+        self.run.process.terminate()
+        self.run.finish(143)
+        self.run_whole(choose_step(self.step))
+
+    def keep(self):
+        return Folder(self.run.path)
+
+    def rest(self):
+        """Until the standby workers have done their imports."""
+
+        def idle():
+            workers = [
+                w for agent in psutil.Process(self.run.process.pid).children() for w in agent.children()
+            ]
+            before = sum(worker.cpu_times().user for worker in workers)
+            time.sleep(0.3)
+            return len(workers) == 2 * self.ranks and sum(w.cpu_times().user for w in workers) - before < 0.05
+
+        self.until(idle, "the standby workers were ready")
+
+    def mend(self):
+        pass
+
+    def signal_worker(self, rank, name):
+        worker = self.run.worker(rank)
+        self.mark()
+        worker.send_signal(signal.Signals[f"SIG{name}"])
+
+    def fault_killed_node(self, rng):
+        rank = rng.randrange(self.ranks)
+        self.run.worker(rank).parent().kill()
+        return Expected({"kind": "NodeLost", "rank": rank})
+
+    def fault_silent_node(self, rng):
+        rank = rng.randrange(self.ranks)
+        worker = self.run.worker(rank)
+        for process in (worker.parent(), worker):
+            process.suspend()
+        return Expected({"kind": "NodeLost", "rank": rank})
+
+    def fault_drained_node(self, rng):
+        self.run.worker(rng.randrange(self.ranks)).parent().terminate()
+        return Expected(warned=True)
+
+    def fault_terminated_worker(self, rng):
+        self.signal_worker(rng.randrange(self.ranks), "TERM")
+        return Expected(warned=True)
+
+    def fault_ctrl_c(self, rng, **changes):
+        self.run.process.send_signal(signal.SIGINT)
+        self.run.finish(130).start(**changes)
+        return Expected(warned=True)
+
+    def fault_resize(self, rng):
+        self.ranks = rng.choice([each for each in (1, 2, 3) if each != self.ranks])
+        return self.fault_ctrl_c(rng, nodes=self.ranks)
+
+    def fault_killed_command(self, rng):
+        self.run.kill()
+        self.run.start()
+        return Expected()
+
+
+class FuseTarget(LocalTarget):
+    def __init__(self, run, mount):
+        super().__init__(run)
+        self.mount = mount
+
+    def keep(self):
+        return Folder(self.run.home / "backing/run")
+
+    def _break_writes(self, glob, error, words):
+        def told():
+            return self.run.stderr.count(words)
+
+        before = told()
+        self.mount.set(write=[glob, error])
+        self.until(lambda: told() > before, f"'{words}' was reported")
+        self.mount.set()
+        step = self.step
+        self.until(lambda: max([0, *self.folder.details("commit", "step")[-1:]]) > step, "saves worked again")
+        return Expected(restarts=False)
+
+    def fault_full_disk(self, rng):
+        return self._break_writes("*", "ENOSPC", "No space left on device")
+
+    def fault_io_error(self, rng):
+        return self._break_writes(rng.choice(["*/shard-*", "*manifest*"]), "EIO", "Input/output error")
+
+    def fault_stuck_write(self, rng):
+        return self._break_writes(f"*/shard-{rng.randrange(self.ranks):05}-*", "stuck", "has not answered")

@@ -1,0 +1,11 @@
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_a_short_chaos_run():
+    command = [sys.executable, "-m", "tests.chaos", "--faults=5", "--seed=1"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "bit-identical" in result.stdout

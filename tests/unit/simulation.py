@@ -1,0 +1,232 @@
+"""A small world for `decide` to steer: pods, agents, a volume and a clock, one second to a tick."""
+
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+
+from steadytune.jobfile import parse_spec
+from steadytune.protocol import Action, FolderReport, Outcome, Progress, Report, WorkerReport, position
+from steadytune.recovery import Job, Pod, PodState, decide
+from steadytune.status import CheckpointStatus, Failure, FailureKind, JobStatus, Phase, SaveTimings, TimeSplit
+from tests.runs import merged
+
+SPEC = {
+    "model": {"name": "m"},
+    "data": {"train": "d"},
+    "training": {"maxSteps": 12},
+    "checkpoint": {"everySteps": 3},
+    "recovery": {"maxRestarts": 3, "hangTimeout": "4s", "nodeLostTimeout": "2s", "stopTimeout": "20s"},
+    "nodes": 2,
+}
+
+
+@dataclass
+class SimulatedPod:
+    name: str
+    index: int
+    pod_hash: str
+    node: str
+    state: PodState = PodState.PENDING
+    exit_kind: FailureKind = FailureKind.NODE_LOST
+    cut_off: bool = False
+    """From the driver and from its peers. It keeps running."""
+    unheard: bool = False
+    """The driver alone cannot reach it."""
+    hung: bool = False
+    unkillable: bool = False
+    wants_stop: bool = False
+    idle: int = 0
+    report: Report = field(default_factory=lambda: Report(store_port=1))
+    heard: Report | None = None
+    silent_since: datetime | None = None
+
+    @property
+    def alive(self):
+        return self.state in (PodState.RUNNING, PodState.LEAVING)
+
+    @property
+    def reachable(self):
+        return self.alive and not (self.cut_off or self.unheard)
+
+
+class World:
+    def __init__(self, **changes):
+        self.spec = merged(SPEC, changes)
+        self.job = Job("uid", "job", parse_spec(self.spec))
+        self.status = JobStatus()
+        self.now = datetime(2026, 1, 1, tzinfo=UTC)
+        self.pods = {}
+        self.checkpoints = []
+        self.claimed = 0
+        self.attempts = {}
+        """Each attempt's members and length, as first ordered."""
+        self.progress = {}
+        self.steps_taken = []
+        self.commits_seen = []
+
+    def edit(self, **changes):
+        self.spec = merged(self.spec, changes)
+        self.job = replace(self.job, spec=parse_spec(self.spec))
+
+    def member(self, index):
+        return self.pods.get(self.status.pods[index])
+
+    @property
+    def ended(self):
+        return self.status.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    def run_until(self, condition, ticks=200):
+        for _ in range(ticks):
+            if condition():
+                return
+            self.tick()
+            self.drive()
+        raise AssertionError(f"no end in sight: {self.status}")
+
+    def run_to_step(self, step):
+        self.run_until(lambda: self.status.phase is Phase.RUNNING and self.status.step >= step)
+
+    def fail(self, pod, kind=FailureKind.CRASH, **more):
+        if pod.report.running and not (pod.report.failure or pod.report.outcome):
+            step = self.progress[pod.report.attempt].step if pod.report.attempt in self.progress else 0
+            pod.report.failure = Failure(
+                kind=kind, message="boom", time=self.now, rank=pod.index, step=step, **more
+            )
+
+    def evict(self, pod):
+        pod.state = PodState.LEAVING if pod.alive else PodState.GONE
+        pod.wants_stop = pod.report.leaving = True
+
+    def restart_driver(self):
+        for pod in self.pods.values():
+            pod.heard, pod.silent_since = None, self.now
+
+    def drive(self, stores=True, acts=True, loses=lambda: False):
+        """One pass. A driver may die before it stores the status, or between that and acting."""
+        decision = decide(
+            self.job, self.status, [view for pod in self.pods.values() if (view := self._view(pod))], self.now
+        )
+        if not stores:
+            return
+        self.status = JobStatus.model_validate(decision.status.plain())
+        self.commits_seen += decision.commits
+        if not acts:
+            return
+        for name, order in decision.orders.items():
+            if not loses():
+                self._deliver(self.pods[name], order)
+        for name in decision.delete:
+            self.evict(self.pods[name])
+        for name in decision.create:
+            index = self.status.pods.index(name)
+            node = next(
+                n for n in (f"node-{index}", "spare") if n not in decision.avoid_nodes or n == "spare"
+            )
+            self.pods[name] = SimulatedPod(name, index, self.job.pod_hash, node)
+
+    def _view(self, pod):
+        if pod.reachable:
+            pod.report.folder = FolderReport(
+                last_attempt=self.claimed, checkpoint=(self.checkpoints or [None])[-1]
+            )
+            pod.heard, pod.silent_since = pod.report.model_copy(), None
+        elif pod.alive:
+            pod.silent_since = pod.silent_since or self.now
+        if pod.state is PodState.GONE and not (pod.heard and pod.name in self.status.pods):
+            return None
+        facts = {"exit_kind": pod.exit_kind, "report": pod.heard, "silent_since": pod.silent_since}
+        return Pod(pod.name, pod.state, pod.pod_hash, pod.name, pod.node, not pod.cut_off, **facts)
+
+    def _deliver(self, pod, order):
+        report = pod.report
+        if not pod.reachable or position(order.attempt, order.action) <= position(
+            report.attempt, report.action
+        ):
+            return
+        if order.action is Action.RUN:
+            self._check_start(order)
+        if order.attempt != report.attempt:
+            report = pod.report = Report(store_port=1, attempt=order.attempt, leaving=report.leaving)
+            pod.idle, pod.hung, pod.wants_stop = 0, False, report.leaving
+        report.action = order.action
+        if order.action is Action.RUN and not report.leaving:
+            report.running = True
+        elif order.action in (Action.RUN, Action.STOP):
+            pod.wants_stop = True
+        elif not pod.unkillable:
+            report.running = False
+        if order.action is Action.EXIT:
+            pod.state = PodState.EXITED
+
+    def _check_start(self, order):
+        stored = self.status.attempt
+        assert (stored.number, stored.state) == (order.attempt, "Active"), "a start that is not stored"
+        assert order.launch.checkpoint in [None, *self.checkpoints], "a start from an uncommitted checkpoint"
+        plan = list(self.status.pods), order.launch.spec.training.max_steps
+        assert self.attempts.setdefault(order.attempt, plan) == plan, "one number for two attempts"
+        assert order.attempt == max(self.attempts)
+        for pod in self.pods.values():
+            if pod.alive and pod.report.running and pod.report.attempt != order.attempt:
+                abandoned = pod.name not in self.status.pods and (
+                    not pod.reachable or pod.unkillable or pod.report.leaving
+                )
+                assert abandoned, "two live attempts"
+
+    def tick(self):
+        self.now += timedelta(seconds=1)
+        for number, (names, total) in self.attempts.items():
+            crew = [self.pods[name] for name in names]
+            if any(pod.report.running and pod.report.attempt == number for pod in crew):
+                self._train(number, crew, total)
+        for pod in self.pods.values():
+            report = pod.report
+            if pod.state is PodState.PENDING:
+                pod.state = PodState.RUNNING
+            if pod.wants_stop and report.action in (Action.RUN, Action.STOP) and report.progress is None:
+                report.outcome = Outcome.STOPPED
+            told = pod.heard and (pod.heard.outcome or pod.heard.failure or not pod.heard.running)
+            if (
+                pod.state is PodState.LEAVING
+                and not pod.cut_off
+                and (told or pod.idle > 20 or not report.running)
+            ):
+                pod.state = PodState.GONE
+
+    def _train(self, number, crew, total):
+        here = [pod for pod in crew if pod.alive and pod.report.running and pod.report.attempt == number]
+        working = [
+            pod for pod in here if not (pod.cut_off or pod.hung or pod.report.failure or pod.report.outcome)
+        ]
+        advances = len(working) == len(crew) and number >= self.claimed
+        if advances:
+            self._step(number, crew, total)
+        elif number in self.progress and any(not pod.alive or pod.report.failure for pod in crew):
+            for pod in working:
+                self.fail(pod, FailureKind.NETWORK)
+        for pod in here:
+            pod.idle = 0 if advances else pod.idle + 1
+            pod.report.stalled = pod.idle >= 4
+            pod.report.workers = [
+                WorkerReport(rank=pod.index, pid=1, idle_seconds=pod.idle, waiting=not pod.hung)
+            ]
+
+    def _step(self, number, crew, total):
+        self.claimed = number
+        if number not in self.progress:
+            first = self.checkpoints[-1].step if self.checkpoints else 0
+            now = Progress(first_step=first, step=first, total_steps=total)
+        else:
+            before = self.progress[number]
+            spent = TimeSplit(training_seconds=before.time.training_seconds + 1)
+            now = before.model_copy(update={"step": before.step + 1, "time": spent})
+            self.steps_taken.append(now.step)
+        self.progress[number] = now
+        stopping = any(pod.wants_stop for pod in crew)
+        if now.step > now.first_step and (stopping or now.step % 3 == 0 or now.step == total):
+            facts = {"path": "", "time": self.now, "bytes": 1, "timings": SaveTimings()}
+            self.checkpoints.append(CheckpointStatus(step=now.step, attempt=number, **facts))
+            crew[0].report.commits = [*crew[0].report.commits, self.checkpoints[-1]]
+        for pod in crew:
+            pod.report.progress = now
+            pod.report.outcome = (
+                Outcome.STOPPED if stopping else Outcome.FINISHED if now.step >= total else None
+            )

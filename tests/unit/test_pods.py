@@ -1,0 +1,110 @@
+"""What the operator makes of a job, and of its pods' status."""
+
+import json
+
+import pytest
+
+from steadytune.errors import BadInput
+from steadytune.jobfile import parse_spec
+from steadytune.recovery import Job, PodState
+from steadytune_operator.observe import read_pod
+from steadytune_operator.pods import build_pod
+from tests.runs import merged
+from tests.spec_cases import MINIMAL
+
+
+def pod_for(avoid=(), **changes):
+    job = Job("uid", "bot", parse_spec(merged(MINIMAL, changes)))
+    return build_pod(job, "team", "bot-1-abc", 1, "default:1", "hash", list(avoid))
+
+
+def variables(pod):
+    return {each["name"]: each for each in pod["spec"]["containers"][0]["env"]}
+
+
+def test_the_agent_is_told_its_place():
+    pod = pod_for(resources={"limits": {"nvidia.com/gpu": 4, "cpu": "9500m"}})
+
+    assert json.loads(variables(pod)["STEADYTUNE_AGENT"]["value"]) == {
+        "jobUid": "uid", "tokenHash": "hash", "index": 1, "workers": 4,
+        "root": "/mnt/volume", "runFolder": "/mnt/volume/runs/team/bot",
+    }
+    assert variables(pod)["OMP_NUM_THREADS"]["value"] == "2"
+    assert pod["spec"]["terminationGracePeriodSeconds"] == 300
+    assert pod["spec"]["automountServiceAccountToken"] is False
+
+
+def test_a_template_merges_by_name_and_cannot_take_our_labels():
+    from_secret = {"name": "HF_HOME", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}
+    mount = {"name": "volume", "mountPath": "/again"}
+    containers = [
+        {"name": "helper", "image": "h"},
+        {"name": "trainer", "env": [from_secret], "volumeMounts": [mount]},
+    ]
+    labels = {"team": "nlp", "steadytune.dev/job-uid": "other"}
+    pod = pod_for(podTemplate={"metadata": {"labels": labels}, "spec": {"containers": containers}})
+
+    trainer, helper = pod["spec"]["containers"]
+    assert (trainer["image"], helper["image"]) == ("default:1", "h")
+    assert variables(pod)["HF_HOME"] == from_secret
+    assert "STEADYTUNE_AGENT" in variables(pod)
+    assert [each["mountPath"] for each in trainer["volumeMounts"]] == [
+        "/mnt/volume",
+        "/tmp",
+        "/dev/shm",
+        "/again",
+    ]
+    assert pod["metadata"]["labels"].items() >= {"team": "nlp", "steadytune.dev/job-uid": "uid"}.items()
+
+
+@pytest.mark.parametrize("template", [{"spec": {"restartPolicy": "Always"}}, {"metadata": {"name": "mine"}}])
+def test_what_a_template_cannot_set_is_refused(template):
+    with pytest.raises(BadInput, match=r"spec\.podTemplate"):
+        pod_for(podTemplate=template)
+
+
+def test_bad_nodes_are_avoided_beside_the_users_own_preferences():
+    field, own = "preferredDuringSchedulingIgnoredDuringExecution", {"weight": 1, "preference": {}}
+    pod = pod_for(["n1"], podTemplate={"spec": {"affinity": {"nodeAffinity": {field: [own]}}}})
+
+    first, second = pod["spec"]["affinity"]["nodeAffinity"][field]
+    assert first == own
+    assert second["preference"]["matchFields"] == [
+        {"key": "metadata.name", "operator": "NotIn", "values": ["n1"]}
+    ]
+
+
+def test_pod_names_are_host_names():
+    name = Job("uid", "1." + "a" * 45 + "." + "b" * 200, parse_spec(MINIMAL)).pod_name(1023, 7)
+
+    assert len(name) <= 63
+    assert name.startswith(f"1-{'a' * 45}-1023-")
+
+
+def exited(**facts):
+    return {"containerStatuses": [{"name": "trainer", "state": {"terminated": facts}}]}
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "words"),
+    [
+        (exited(exitCode=137, reason="OOMKilled"), "OutOfMemory", "limits.memory"),
+        (exited(exitCode=137, reason="Error"), "NodeLost", "signal 9"),
+        (
+            exited(exitCode=128, message="no steadytune-agent in $PATH"),
+            "Crash",
+            "Check spec.image. no steadytune",
+        ),
+        ({"phase": "Failed", "reason": "Evicted", "message": "over its limit"}, "Crash", "over its limit"),
+        (
+            {"phase": "Failed", "conditions": [{"type": "DisruptionTarget", "status": "True"}]},
+            "NodeLost",
+            "ended",
+        ),
+    ],
+)
+def test_how_a_pod_exited(status, kind, words):
+    pod = read_pod(pod_for() | {"status": status})
+
+    assert (pod.state, pod.exit_kind) == (PodState.EXITED, kind)
+    assert words in pod.message
