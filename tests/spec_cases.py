@@ -46,7 +46,7 @@ VALID = [
     },
 ]
 
-# An edit of MINIMAL, and whether it is allowed: it is exactly when it leaves the recipe and the storage alone.
+# An edit of MINIMAL, and whether it is allowed: it is if it leaves the recipe and the storage alone.
 EDITS = [
     ({"training": {"epochs": 5, "microBatchTokens": 9, "activationCheckpointing": True}}, True),
     ({"training": {"seed": 42}, "nodes": 3, "suspend": True, "checkpoint": {"keepLast": 9}}, True),

@@ -57,8 +57,8 @@ def _training(plan: Plan, attempt: Attempt, now: Progress) -> None:
         attempt.trained = True
         _announce(plan, attempt, now)
     status.step, status.total_steps = now.step, now.total_steps
-    status.loss = status.loss if now.loss is None else now.loss
-    status.eval_loss = status.eval_loss if now.eval_loss is None else now.eval_loss
+    status.loss = status.loss if now.loss is None else round(now.loss, 4)
+    status.eval_loss = status.eval_loss if now.eval_loss is None else round(now.eval_loss, 4)
     if attempt.state is AttemptState.ACTIVE:
         status.phase = Phase.RUNNING
     for part, seconds in now.time:

@@ -74,11 +74,6 @@ def replace_folder(draft: Path, target: Path, aside: Path, entry_files: Collecti
     sync(target.parent)
 
 
-def share_like(path: Path, model: Path) -> None:
-    with suppress(OSError):  # Not every mount has modes.
-        shutil.copymode(model, path)
-
-
 def hash_file(path: Path, on_block: Callable[[], None] = lambda: None) -> str:
     hasher = xxhash.xxh3_64()
     with path.open("rb", buffering=0) as file:

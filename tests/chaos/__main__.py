@@ -47,9 +47,7 @@ def main():
             with open_target(RECIPES[recipe]) as target:
                 compare(folders, target, exact=recipe != "resized")
 
-    print(
-        f"\n{len(results)} faults in {sum(map(len, runs.values()))} runs: all survived, every cause named rightly."
-    )
+    print(f"\n{len(results)} faults in {sum(map(len, runs.values()))} runs, each named rightly.")
     print("Seconds from the fault until the next step was done, as median (least-most):")
     groups = defaultdict(list)
     for result in results:

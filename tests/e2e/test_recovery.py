@@ -1,5 +1,6 @@
 """Jobs on a real cluster survive what happens to their workers, pods, nodes and operator."""
 
+import json
 from contextlib import contextmanager
 from datetime import datetime
 
@@ -126,8 +127,9 @@ def test_the_operator_may_be_away(cluster, new_job, undisturbed, tmp_path):
     assert job.saved(8)["restarts"] == 0
 
     with operator_down(cluster):
-        eviction = f'{{"apiVersion":"policy/v1","kind":"Eviction","metadata":{{"name":"{job.status()["pods"][1]}"}}}}'
-        path = f"/api/v1/namespaces/{job.workspace.namespace}/pods/{job.status()['pods'][1]}/eviction"
+        pod = job.status()["pods"][1]
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}})
+        path = f"/api/v1/namespaces/{job.workspace.namespace}/pods/{pod}/eviction"
         cluster.kubectl("create", "--raw", path, "--filename=-", stdin=eviction)
         wait_for(lambda: job.details("stop", "step") == [10] and len(job.pods()) == 1, "the warned stop")
     job.reach(gates[2])

@@ -92,6 +92,9 @@ def test_failing_saves_keep_training_and_heal(mount, new_run, undisturbed):
     run.committed(16)
     at(17, None, write=[SHARDS, "EDQUOT"])
     run.until(lambda: run.details("saveFailed", "step").count(18) >= 2, "the last save was tried again")
+    mount.set(write=["*/adapter_model.safetensors", "ENOSPC"])
+    run.until(lambda: "The export failed" in run.stderr, "the export was refused")
+    assert not (run.path / "model").exists()
     mount.set()
     run.finish()
 
@@ -99,6 +102,21 @@ def test_failing_saves_keep_training_and_heal(mount, new_run, undisturbed):
     assert run.events("failure") == []
     assert len(list(run.path.glob("checkpoints/*"))) == 1
     run.assert_same_result(undisturbed())
+
+
+def test_a_restart_on_a_full_disk_waits_for_room(mount, new_run):
+    run = new_run(output=mount.path / "run", nodes=1, training={"epochs": 1}, recovery={"maxRestarts": 2})
+    gate = run.faults.add("gate", 0, step=5)
+    run.start().reach(gate)
+    run.committed(4)
+    mount.set(write=["*", "ENOSPC"])
+    run.worker(0).kill()
+    run.until(lambda: "Waiting for the volume: No space left" in run.stderr, "the job waited")
+    mount.set()
+    run.finish()
+
+    assert run.details("start", "step") == [0, 4]
+    assert run.details("failure", "kind") == ["Crash", "Storage"]
 
 
 def test_a_stop_behind_a_running_save_loses_no_step(mount, new_run):
@@ -122,7 +140,7 @@ def test_a_mount_without_rename_chmod_or_direct_io(mount, new_run, undisturbed):
     run.faults.add("kill", rank=1, step=11)
     run.start().finish()
 
-    assert mount.struck() == {"rename", "chmod", "no_direct"}
+    assert mount.struck() == {"rename", "no_direct"}
     run.assert_same_result(undisturbed())
 
 

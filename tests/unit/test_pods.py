@@ -26,8 +26,12 @@ def test_the_agent_is_told_its_place():
     pod = pod_for(resources={"limits": {"nvidia.com/gpu": 4, "cpu": "9500m"}})
 
     assert json.loads(variables(pod)["STEADYTUNE_AGENT"]["value"]) == {
-        "jobUid": "uid", "tokenHash": "hash", "index": 1, "workers": 4,
-        "root": "/mnt/volume", "runFolder": "/mnt/volume/runs/team/bot",
+        "jobUid": "uid",
+        "tokenHash": "hash",
+        "index": 1,
+        "workers": 4,
+        "root": "/mnt/volume",
+        "runFolder": "/mnt/volume/runs/team/bot",
     }
     assert variables(pod)["OMP_NUM_THREADS"]["value"] == "2"
     assert pod["spec"]["terminationGracePeriodSeconds"] == 300

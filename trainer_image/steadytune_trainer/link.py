@@ -48,6 +48,13 @@ class Link:
         self.heartbeat.ticks += 1
         self.charge(self._charging)
 
+    def pause(self, seconds: float) -> None:
+        """A wait on purpose, which is no hang."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            time.sleep(min(seconds, HEARTBEAT_SECONDS))
+            self.tick()
+
     def charge(self, part: str | None) -> None:
         """From now on, time goes to this part of the split. Only time that ends in progress is charged."""
         now = time.monotonic()

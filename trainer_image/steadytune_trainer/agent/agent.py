@@ -48,7 +48,7 @@ class Agent:
         self.volume = Volume(config)
         self._store_socket = store_socket
         self._folder: FolderReport | None = None
-        self._rescan = asyncio.Event()
+        self._doubted_in = 0
         self._standby: list[WorkerProcess] = []
         self._spawning = asyncio.Lock()
         self._leaving = False
@@ -220,24 +220,23 @@ class Agent:
     async def _watch_folder(self) -> None:
         """The leader keeps watching the manifests. Others only make sure that they can use the volume."""
         while True:
-            known, doubted = self._folder, self._rescan.is_set()
-            self._rescan.clear()
-            doubted = doubted or known is None or known.obstacle is not None
+            known = self._folder
+            doubted = known is None or known.obstacle is not None
             if doubted or self.config.index == 0:
                 found = await asyncio.to_thread(self.volume.inspect, try_writing=doubted)
                 if self._folder is known and found != known:  # Else a commit has overtaken this scan.
                     self._folder = found
                     self._announce()
-            await asyncio.wait([waiter := asyncio.create_task(self._rescan.wait())], timeout=SCAN_SECONDS)
-            waiter.cancel()
+            await asyncio.sleep(SCAN_SECONDS)
 
     def _announce(self) -> None:
+        report = self.report()
+        if report.failure and report.failure.kind is FailureKind.STORAGE and self._doubted_in != self._attempt:
+            # No restart is spent until the volume takes a write again.
+            self._folder, self._doubted_in = None, self._attempt
         self.version += 1
         self.changed.set()
         self.changed = asyncio.Event()
-        report = self.report()
-        if report.failure and report.failure.kind is FailureKind.STORAGE:
-            self._rescan.set()
         if self._leaving and (not report.running or report.outcome or report.failure):
             self._exit(128 + signal.SIGTERM)
 

@@ -24,6 +24,8 @@ class Receipt(Record):
     """A rank's word that its shard is durable, or why it is not."""
 
     error: str | None = None
+    stuck: bool = False
+    """Its write has not returned, so whoever touches the shard may get stuck too."""
     shard: Shard | None = None
     items: int = 0
     timings: SaveTimings = SaveTimings()
@@ -76,8 +78,10 @@ class Committer:
                     self._report_success(checkpoint, manifest, began)
                     retention.prune(self._claim, checkpoint, self._spec.checkpoint, lambda: advance(True))
                 return
-        self.report_failure(checkpoint, error)
-        retention.remove(checkpoint)
+        if not receipts[0].stuck:  # The leader reports its own stuck write without waiting for it.
+            self.report_failure(checkpoint, error)
+        if not any(receipt.stuck for receipt in receipts):
+            retention.remove(checkpoint)
 
     def _collect(self, serial: int) -> list[Receipt]:
         keys = [receipt_key(serial, rank) for rank in range(self._ranks)]

@@ -42,8 +42,7 @@ def _retry(check: Callable[[], T], patience_seconds: float, link: Link) -> T:
     while time.monotonic() < deadline:
         with suppress(Damaged, FileNotFoundError):
             return check()
-        time.sleep(0.1)
-        link.tick()
+        link.pause(0.1)
     return check()
 
 

@@ -113,7 +113,7 @@ class Saver:
         if not save.given_up and advanced_at and time.monotonic() - advanced_at > seconds(timeout):
             save.given_up = True
             message = f"The volume has not answered rank {self._assignment.rank} for {timeout}."
-            self._post(save, Receipt(error=message))
+            self._post(save, Receipt(error=message, stuck=True))
             if self._assignment.rank == 0:
                 self._committer.report_failure(save.checkpoint, message)
         return True

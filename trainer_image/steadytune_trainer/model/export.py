@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from peft import LoraConfig
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from steadytune.store import files
 from steadytune.store.checkpoints import Checkpoint
@@ -20,7 +20,7 @@ from steadytune_trainer.model.build import mapped_model
 from steadytune_trainer.wire import Assignment
 
 ORIGIN = "steadytune.json"
-FILE_BYTES = 4_000_000_000
+FILE_BYTES = 2_000_000_000
 _PEFT_PREFIX = "base_model.model."
 # A loader that finds one of these takes the folder for a model.
 _ENTRY_FILES = ("config.json", "adapter_config.json", ORIGIN)
@@ -42,7 +42,8 @@ def publish(
         return
 
     draft = scratch / "export"
-    draft.mkdir(parents=True)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True, exist_ok=True)
     if adapter:
         name = spec.model.name if record.model.commit else str(base.resolve())
         named = replace(
@@ -53,10 +54,7 @@ def publish(
         write_model(checkpoint, base, draft, tick)
     tokenizer.load(base, source.locate_template(spec.model, assignment.root)).save_pretrained(draft)
     (draft / ORIGIN).write_bytes(origin)
-    # safetensors makes private files, and the export is for others to read.
     for path in draft.iterdir():
-        if path.suffix == ".safetensors":
-            files.share_like(path, draft / ORIGIN)
         files.sync(path)
         tick()
 
@@ -76,7 +74,7 @@ def write_adapter(checkpoint: Checkpoint, config: LoraConfig, folder: Path) -> N
 def write_model(
     checkpoint: Checkpoint, base: Path, folder: Path, tick: Callable[[], None], file_bytes: int = FILE_BYTES
 ) -> None:
-    """In fp32, as trained. Memory is bounded by one output file."""
+    """In fp32, as trained. It takes the memory of a few copies of one output file."""
     stored, model = WholeTensors(checkpoint), mapped_model(base)
     trained = set(stored.weight_names)
     tied = {name for name, _ in model.named_parameters(remove_duplicate=False)} - dict(
@@ -100,4 +98,5 @@ def write_model(
 
 
 def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    save_file(tensors, path, {"format": "pt"})
+    # Not save_file: it needs rename, makes the file private, and hides a full disk in an error of its own.
+    path.write_bytes(save(tensors, {"format": "pt"}))

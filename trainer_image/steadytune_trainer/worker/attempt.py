@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,9 +11,10 @@ import transformers
 from steadytune.errors import BadInput
 from steadytune.protocol import Outcome, Progress
 from steadytune.status import Trouble
+from steadytune.store import files
 from steadytune.store.record import RunRecord, TokenizedData
 from steadytune_trainer.checkpoint import resume
-from steadytune_trainer.checkpoint.policy import SavePolicy
+from steadytune_trainer.checkpoint.policy import RETRY_SECONDS, SavePolicy
 from steadytune_trainer.checkpoint.saver import Saver
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens import Tokens
@@ -70,10 +72,29 @@ def run_attempt(assignment: Assignment, link: Link) -> Outcome:
         if spec.export.enabled and final:
             link.charge("exporting")
             link.enter("exporting", "Exporting the model.")
-            export.publish(assignment, record, final, base, model.adapter_config, link.tick)
+            _persist(
+                partial(export.publish, assignment, record, final, base, model.adapter_config, link.tick),
+                link,
+            )
         link.charge(None)
         link.event("finish", f"Finished at step {progress.step}.", step=progress.step)
     return Outcome.FINISHED
+
+
+def _persist(write_export: Callable[[], None], link: Link) -> None:
+    """As with the last save, there is nothing better to do than to wait for the volume to heal."""
+    while True:
+        try:
+            write_export()
+        except OSError as error:
+            message = f"The export failed and will be tried again. {files.explain(error)}"
+            link.set_trouble(Trouble.SAVE_FAILING, message)
+            link.event("saveFailed", message)
+            link.set_work_at_stake(False)
+            link.pause(RETRY_SECONDS)
+        else:
+            link.set_trouble(Trouble.SAVE_FAILING, None)
+            return
 
 
 def _connect(assignment: Assignment, link: Link) -> Group:

@@ -47,4 +47,6 @@ def _read(error: BaseException) -> tuple[FailureKind, str, bool]:
         return FailureKind.NETWORK, f"The connection between ranks failed. {text}", False
     if isinstance(error, OSError) and error.errno:
         return FailureKind.STORAGE, files.explain(error), False
+    if "(os error " in text:  # From safetensors or tokenizers, which have no OSError.
+        return FailureKind.STORAGE, text, False
     return FailureKind.CRASH, text, not _HARDWARE.search(text)

@@ -122,8 +122,8 @@ class Inputs:
 
     def _with_progress(self, examples: Iterable[Example], path: Path) -> Iterator[Example]:
         for count, example in enumerate(examples):
-            if count % 500 == 0:
-                self._link.enter("preparing", f"Tokenizing {path.name}: {count:,} examples so far.")
+            if count % 500 == 499:
+                self._link.enter("preparing", f"Tokenizing {path.name}: {count + 1:,} examples so far.")
             yield example
 
     def commit(self, record: RunRecord) -> None:

@@ -123,9 +123,7 @@ class Loop:
             if saved or stopping or stop:
                 return self._leave(step, stopping or not saved, bool(saved))
             self.link.enter("saving", f"Waiting for the volume, to save step {step}.")
-            for _ in range(RETRY_SECONDS * 10):
-                time.sleep(0.1)
-                self.link.tick()
+            self.link.pause(RETRY_SECONDS)
 
     def _leave(self, step: int, stopping: bool, saved: bool) -> bool:
         if self.group.is_leader and stopping:
