@@ -856,6 +856,9 @@ spec:
                     node:
                       type: string
                       description: The node's name.
+                    weight:
+                      type: integer
+                      description: A node that fell silent counts as several failures.
                     time:
                       type: string
                       format: date-time

@@ -176,6 +176,8 @@ class Strike(Record):
 
     node: str
     """The node's name."""
+    weight: int = 1
+    """A node that fell silent counts as several failures."""
     time: AwareDatetime
     """When it happened."""
 

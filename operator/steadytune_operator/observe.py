@@ -1,5 +1,7 @@
 """Puts Kubernetes objects in the policy's terms. No side effects."""
 
+from datetime import datetime
+
 from steadytune.recovery import Obstacle, Pod, PodState
 from steadytune.spec import JobSpec
 from steadytune.status import HOST_MEMORY_ADVICE, FailureKind
@@ -33,7 +35,16 @@ def read_pod(pod: Object) -> Pod:
         ready=conditions.get("Ready", {}).get("status") == "True",
         message=message,
         exit_kind=kind,
+        silent_since=_ignored_since(status, conditions) if state is PodState.PENDING else None,
     )
+
+
+def _ignored_since(status: Object, conditions: dict[str, Object]) -> datetime | None:
+    """A pod that is bound to a dead node would stay pending for minutes. A live kubelet sets startTime."""
+    scheduled = conditions.get("PodScheduled", {})
+    if scheduled.get("status") != "True" or "startTime" in status:
+        return None
+    return datetime.fromisoformat(scheduled["lastTransitionTime"])
 
 
 def _explain_exit(status: Object, ended: Object, disrupted: bool) -> tuple[FailureKind, str]:

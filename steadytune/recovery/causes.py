@@ -41,7 +41,8 @@ def is_lost(plan: Plan, pod: Pod) -> bool:
     if pod.dead:
         return True
     timeout = seconds(plan.job.spec.recovery.node_lost_timeout)
-    patience = timeout if pod.report or plan.live_attempt else max(timeout, FIRST_ANSWER_SECONDS)
+    starting = pod.state is PodState.RUNNING and not (pod.report or plan.live_attempt)
+    patience = max(timeout, FIRST_ANSWER_SECONDS) if starting else timeout
     if pod.silent_since is None or plan.age(pod.silent_since) < patience:
         return False
     if not pod.ready or pod.state is PodState.LEAVING:

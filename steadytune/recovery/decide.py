@@ -30,7 +30,7 @@ def decide(job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> Decis
 
 def _supervise(plan: Plan, attempt: Attempt) -> None:
     attempt.cause = causes.first(plan, attempt)
-    lost = [pod.name for pod in plan.members if causes.is_lost(plan, pod)]
+    lost = [pod for pod in plan.members if causes.is_lost(plan, pod)]
     reports = [pod.report_on(attempt.number) for pod in plan.members]
     finished = bool(reports[0] and reports[0].outcome is Outcome.FINISHED)
     stopped = any(report and report.outcome is Outcome.STOPPED for report in reports)
@@ -46,7 +46,7 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
         plan.order(plan.members, Action.RUN if attempt.state is AttemptState.ACTIVE else Action.STOP)
         return
 
-    alive = [pod for pod in plan.members if pod.name not in lost and not _has_halted(pod, attempt)]
+    alive = [pod for pod in plan.members if pod not in lost and not _has_halted(pod, attempt)]
     if alive and (plan.age(attempt.since) < KILL_SECONDS or not all(pod.answer for pod in alive)):
         plan.order(alive, Action.HALT)
         return
@@ -57,7 +57,7 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
         plan.end(Phase.SUCCEEDED, f"Trained for {plan.status.step} steps.")
         return
     plan.status.phase = Phase.RESTARTING
-    plan.replace(lost + [pod.name for pod in alive])
+    restarts.abandon(plan, lost + alive)
     if cause and not (stopped and cause.kind in causes.FOLLOWS_A_STOP):
         restarts.count(plan, cause)
 
@@ -117,7 +117,9 @@ def _fill_places(plan: Plan) -> None:
     for pod in plan.members:
         if pod.name not in plan.pods:
             continue
-        if pod.dead or pod.leaving or pod.pod_hash != plan.job.pod_hash or causes.is_lost(plan, pod):
+        if causes.is_lost(plan, pod):
+            restarts.abandon(plan, [pod])
+        elif pod.leaving or pod.pod_hash != plan.job.pod_hash:
             plan.replace([pod.name])
         if pod.state is PodState.EXITED and pod.exit_kind is not FailureKind.NODE_LOST:
             restarts.count(plan, causes.loss_of(plan, pod))

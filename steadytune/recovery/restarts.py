@@ -3,7 +3,7 @@
 from collections import Counter
 
 from steadytune.recovery.plan import Plan
-from steadytune.recovery.world import Obstacle
+from steadytune.recovery.world import Obstacle, Pod
 from steadytune.spec import RETRY_ANNOTATION
 from steadytune.status import Failure, FailureKind, Phase, Strike
 
@@ -46,15 +46,28 @@ def _is_repeat(previous: Failure, failure: Failure) -> bool:
 def _strike(plan: Plan, failure: Failure) -> None:
     if failure.repeatable or not failure.node or failure.kind not in (FailureKind.CRASH, FailureKind.HANG):
         return
-    status = plan.status
-    status.strikes = [*status.strikes[-31:], Strike(node=failure.node, time=plan.now)]
-    if failure.node in bad_nodes(plan) and failure.pod in status.pods:
+    _add_strike(plan, failure.node, 1)
+    if failure.node in bad_nodes(plan) and failure.pod in plan.status.pods:
         plan.tell("AvoidingNode", f"Node {failure.node} keeps failing, so its pod moves.", warning=True)
         plan.replace([failure.pod])
 
 
+def abandon(plan: Plan, pods: list[Pod]) -> None:
+    """Replaces the pods. The scheduler may not know yet that a silent one's node is dead, so we tell it."""
+    for pod in pods:
+        if pod.node and pod.silent_since:
+            _add_strike(plan, pod.node, STRIKES)
+    plan.replace([pod.name for pod in pods])
+
+
+def _add_strike(plan: Plan, node: str, weight: int) -> None:
+    plan.status.strikes = [*plan.status.strikes[-31:], Strike(node=node, weight=weight, time=plan.now)]
+
+
 def bad_nodes(plan: Plan) -> list[str]:
-    recent = Counter(each.node for each in plan.status.strikes if plan.age(each.time) < STRIKE_SECONDS)
+    recent: Counter[str] = Counter()
+    for strike in plan.status.strikes:
+        recent[strike.node] += strike.weight if plan.age(strike.time) < STRIKE_SECONDS else 0
     return sorted(node for node, strikes in recent.items() if strikes >= STRIKES)
 
 

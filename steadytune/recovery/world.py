@@ -78,7 +78,7 @@ class Pod:
     report: Report | None = None
     """The last that its agent gave, however long ago."""
     silent_since: datetime | None = None
-    """Since when its agent has not answered."""
+    """Since when its agent has not answered or, for a pending pod, its node has not taken it up."""
 
     @property
     def dead(self) -> bool:

@@ -1,12 +1,14 @@
 """What the operator makes of a job, and of its pods' status."""
 
 import json
+from datetime import UTC, datetime
 
 import pytest
 
 from steadytune.errors import BadInput
 from steadytune.jobfile import parse_spec
-from steadytune.recovery import Job, PodState
+from steadytune.recovery import Job, PodState, decide
+from steadytune.status import JobStatus
 from steadytune_operator.observe import read_pod
 from steadytune_operator.pods import build_pod
 from tests.runs import merged
@@ -112,3 +114,17 @@ def test_how_a_pod_exited(status, kind, words):
 
     assert (pod.state, pod.exit_kind) == (PodState.EXITED, kind)
     assert words in pod.message
+
+
+@pytest.mark.parametrize(
+    ("taken_up", "replaced"), [({}, True), ({"startTime": "2026-01-01T00:00:01Z"}, False)]
+)
+def test_a_pod_that_its_node_never_takes_up_is_replaced_elsewhere(taken_up, replaced):
+    job = Job("uid", "bot", parse_spec(MINIMAL))
+    bound = {"type": "PodScheduled", "status": "True", "lastTransitionTime": "2026-01-01T00:00:00Z"}
+    pod = merged(pod_for(), {"spec": {"nodeName": "dead"}, "status": {"conditions": [bound], **taken_up}})
+
+    later = datetime(2026, 1, 1, 0, 0, 31, tzinfo=UTC)
+    decision = decide(job, JobStatus(pods=["bot-1-abc"]), [read_pod(pod)], later)
+
+    assert (decision.delete, decision.avoid_nodes) == ((["bot-1-abc"], ["dead"]) if replaced else ([], []))

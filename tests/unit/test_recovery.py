@@ -95,6 +95,7 @@ def test_only_the_lost_pod_is_replaced_and_it_does_not_count(fault):
 
     assert lost.name not in status.pods
     assert status.pods[1] == survivor.name
+    assert world.member(0).node == ("node-0" if fault == "vanishes" else "spare")
     assert (status.last_failure.kind, status.last_failure.pod) == ("NodeLost", lost.name)
     assert finished(world).phase is Phase.SUCCEEDED
 

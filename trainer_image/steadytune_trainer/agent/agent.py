@@ -231,7 +231,11 @@ class Agent:
 
     def _announce(self) -> None:
         report = self.report()
-        if report.failure and report.failure.kind is FailureKind.STORAGE and self._doubted_in != self._attempt:
+        if (
+            report.failure
+            and report.failure.kind is FailureKind.STORAGE
+            and self._doubted_in != self._attempt
+        ):
             # No restart is spent until the volume takes a write again.
             self._folder, self._doubted_in = None, self._attempt
         self.version += 1
