@@ -37,7 +37,7 @@ def build_tokenizer(chat_template=CHAT_TEMPLATE):
 def build_model(folder, architecture="llama", dtype="float32", **overrides):
     """Writes a random two-layer model and its tokenizer. Odd sizes make uneven shards."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, logging
 
     tokenizer = build_tokenizer()
     settings = {
@@ -54,6 +54,7 @@ def build_model(folder, architecture="llama", dtype="float32", **overrides):
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": None,
     }
+    logging.disable_progress_bar()
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings | overrides))
     model.to(getattr(torch, dtype)).save_pretrained(folder)

@@ -57,7 +57,7 @@ class Job:
         self._faults = 0
 
     def kubectl(self, *arguments, **options):
-        return self.cluster.kubectl(*arguments, f"--namespace={self.workspace.namespace}", **options)
+        return self.cluster.kubectl(f"--namespace={self.workspace.namespace}", *arguments, **options)
 
     def apply(self, **changes):
         self.spec = merged(self.spec, changes)

@@ -47,6 +47,14 @@ def strike(fault, link, marker):
         case "slow":  # Each linear layer from now on.
             forward = torch.nn.Linear.forward
             torch.nn.Linear.forward = lambda self, x: (time.sleep(fault["seconds"]), forward(self, x))[1]
+        case "slow-writes":
+            write = os.pwrite
+            os.pwrite = lambda *arguments: (time.sleep(fault["seconds"]), write(*arguments))[1]
+        case "slow-download":  # A library call that tells us nothing, and only trickles into a file.
+            with marker.with_suffix(".part").open("wb", buffering=0) as file:
+                for _ in range(fault["seconds"] * 2):
+                    file.write(bytes(8192))
+                    time.sleep(0.5)
         case "poison":  # The next optimizer step leaves a moment that is not finite.
 
             def poison(optimizer, *_):

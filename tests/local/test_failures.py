@@ -47,15 +47,17 @@ def test_hangs_name_the_rank_that_lags_and_its_line(new_run, undisturbed):
     run.assert_same_result(undisturbed())
 
 
-def test_a_step_longer_than_the_hang_timeout_is_no_hang(new_run):
-    # 14 linear layers in the blocks, so the forward pass takes 8.4 s and a block 4.2 s.
+def test_a_download_a_step_and_a_save_that_outlast_the_hang_timeout_are_no_hang(new_run):
     training = {"epochs": None, "maxSteps": 1, "batchSize": 2}
     run = new_run("full", data={"eval": None}, training=training, recovery={"hangTimeout": "7s"})
-    run.faults.add("slow", rank=1, seconds=0.6)
+    run.faults.add("slow-download", rank=0, phase="preparing", seconds=9)
+    run.faults.add("slow", rank=1, seconds=0.6)  # Two blocks of seven linear layers.
+    run.faults.add("slow-writes", rank=1, seconds=4.2)  # A header and the data.
     run.start().finish()
 
-    assert run.events("failure") == []
+    assert run.events("failure") == run.events("saveFailed") == []
     assert run.metrics()[0]["time"] - run.events("start")[0]["time"] > 7
+    assert run.details("commit", "timings")[0]["writeSeconds"] > 7
 
 
 def test_a_slow_rank_is_reported(new_run):

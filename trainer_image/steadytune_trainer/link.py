@@ -1,5 +1,6 @@
 """A worker's line to its agent: heartbeats and events go out, an assignment and a stop come in."""
 
+import faulthandler
 import os
 import queue
 import socket
@@ -15,10 +16,11 @@ from steadytune_trainer.wire import HEARTBEAT_SECONDS, Assignment, Command, Hear
 
 
 class Link:
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, channel: socket.socket, stacks_descriptor: int) -> None:
         self.heartbeat = Heartbeat(activity="Starting the workers.")
         self.stop_requested = False
-        self.on_dump: Callable[[], None] = lambda: None
+        self.dump_collectives: Callable[[], None] = lambda: None
+        self._stacks_descriptor = stacks_descriptor
         self.time = TimeSplit()
         self._charging: str | None = None
         self._charged_at = time.monotonic()
@@ -133,6 +135,8 @@ class Link:
                 if command.stop:
                     self.request_stop()
                     self._stop_if_free()
-                if command.dump:
-                    threading.Thread(target=self.on_dump, name="dump", daemon=True).start()
+                if command.dump_collectives:
+                    self.dump_collectives()
+                if command.dump_stacks:
+                    faulthandler.dump_traceback(self._stacks_descriptor)
         os._exit(1)  # The agent is dead, and nobody else would end this process.

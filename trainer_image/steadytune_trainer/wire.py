@@ -34,8 +34,9 @@ class Assignment(Record):
 class Command(Record):
     assignment: Assignment | None = None
     stop: bool = False
-    dump: bool = False
-    """Write the flight recorder's trace of recent collectives."""
+    dump_stacks: bool = False
+    dump_collectives: bool = False
+    """First write the flight recorder's trace. That may block, so it is for a worker about to be killed."""
 
 
 class Heartbeat(Record):

@@ -22,6 +22,7 @@ class Member:
     outcome: Outcome | None = None
     failed: bool = False
     frozen: bool = False
+    stacks: str = ""
     line: str | None = None
     waiting: bool = False
     gone: bool = False
@@ -87,7 +88,7 @@ class Crew:
             return
         self._halting = True
         if self.stalled:
-            await asyncio.gather(*(self._dump(each, wake=True) for each in self.members if not each.line))
+            await asyncio.gather(*map(self._take_last_words, self.members))
         for member in self.members:
             member.worker.signal(signal.SIGKILL)
 
@@ -98,9 +99,7 @@ class Crew:
         if self._halting or self.stalled == self._all_idle():
             return
         if not self.stalled:
-            for member in self.members:
-                member.frozen = time.monotonic() - member.worker.heard_at > max(self._hang_seconds / 2, 1)
-            await asyncio.gather(*(self._dump(each, wake=False) for each in self.members))
+            await asyncio.gather(*map(self._locate, self.members))
         if not self._halting:
             self.stalled = self._all_idle()
             self._on_change()
@@ -108,11 +107,22 @@ class Crew:
     def _all_idle(self) -> bool:
         return time.monotonic() - max(each.worker.advanced_at for each in self.members) >= self._hang_seconds
 
-    async def _dump(self, member: Member, wake: bool) -> None:
-        dump = await member.worker.dump_stacks(wake) if member.worker.alive else ""
+    async def _locate(self, member: Member) -> None:
+        """This node may only be waiting for another that is busy, so it must do no harm."""
+        member.frozen = time.monotonic() - member.worker.heard_at > max(self._hang_seconds / 2, 1)
+        self._read_stacks(member, "" if member.frozen else await member.worker.ask_for_stacks())
+
+    async def _take_last_words(self, member: Member) -> None:
+        if member.line:
+            await member.worker.ask_for_stacks(with_collectives=True)
+        else:
+            self._read_stacks(member, await member.worker.force_stacks())
+        if member.stacks:
+            self._keep_file(f"rank-{member.rank}.stacks.txt", member.stacks)
+
+    def _read_stacks(self, member: Member, dump: str) -> None:
+        member.stacks = dump
         member.line, member.waiting = main_line(dump)
-        if dump:
-            self._keep_file(f"rank-{member.rank}.stacks.txt", dump)
 
     async def _follow(self, member: Member) -> None:
         async for update in member.worker.updates():
@@ -124,7 +134,7 @@ class Crew:
             if update.outcome:
                 member.outcome = update.outcome
                 self._on_change()
-        killed_by_us = self._halting and member.worker.process.returncode == -signal.SIGKILL
+        killed_by_us = self._halting and (self.stalled or member.worker.process.returncode == -signal.SIGKILL)
         if not (member.failed or member.outcome or killed_by_us):
             self._fail(member, self._explain_death(member))
         member.gone = True
@@ -144,8 +154,8 @@ class Crew:
             message = f"The kernel killed the worker for lack of host memory. {HOST_MEMORY_ADVICE}"
         elif code < 0:
             message = f"The worker was killed by signal {-code} ({signal.strsignal(-code)})."
-        if (dump := member.worker.stacks()).startswith("Fatal"):
-            self._keep_file(f"rank-{member.rank}.traceback.txt", dump)
+        if crash := "".join(member.worker.stacks().partition("Fatal Python error")[1:]):
+            self._keep_file(f"rank-{member.rank}.traceback.txt", crash)
         beat = member.worker.heartbeat
         return Failure(
             kind=kind,

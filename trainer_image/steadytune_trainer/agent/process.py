@@ -92,15 +92,25 @@ class WorkerProcess:
         """What the process last dumped, on request or when it crashed."""
         return os.pread(self._stacks.fileno(), 1 << 20, 0).decode(errors="replace")
 
-    async def dump_stacks(self, wake: bool) -> str:
-        """A stopped process answers only if woken, and then with the line at which it was stopped."""
+    async def ask_for_stacks(self, with_collectives: bool = False) -> str:
+        """Harmless without the collectives, but a frozen process does not answer."""
         self._stacks.truncate(0)
-        self.send(Command(dump=True))
+        self.send(Command(dump_stacks=True, dump_collectives=with_collectives))
+        return await self._await_stacks()
+
+    async def force_stacks(self) -> str:
+        """Works without the interpreter's lock, and for that reason may crash the process.
+
+        A stopped process is woken, and answers with the line at which it was stopped.
+        """
+        self._stacks.truncate(0)
         self.signal(signal.SIGUSR1)
-        if wake:
-            self.signal(signal.SIGCONT)
+        self.signal(signal.SIGCONT)
+        return await self._await_stacks()
+
+    async def _await_stacks(self) -> str:
         deadline, seen = time.monotonic() + DUMP_SECONDS, ""
-        while time.monotonic() < deadline:
+        while self.alive and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
             before, seen = seen, self.stacks()
             if seen and seen == before:

@@ -120,7 +120,3 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", level=level)
     logging.getLogger("asyncio").setLevel(logging.ERROR)
     asyncio.run(serve(config))
-
-
-if __name__ == "__main__":
-    main()

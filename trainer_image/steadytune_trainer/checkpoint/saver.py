@@ -128,9 +128,7 @@ class Saver:
     def _run(self, save: _Save) -> None:
         try:
             self._show(save.checkpoint.step, 0)
-            receipt = self._write(save)
-            if not save.given_up:
-                self._post(save, receipt)
+            self._post(save, self._write(save))
             if self._assignment.rank == 0:
                 self._committer.conclude(
                     save.serial, save.checkpoint, save.began, save.blocking, save.advance

@@ -38,7 +38,7 @@ class LocalNode:
             config = config.model_copy(update={"local_socket": listener.fileno()})
             # In a session of its own, so that Ctrl-C reaches only the driver, which orders a warned stop.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "steadytune_trainer.agent.server"],
+                [sys.executable, "-P", "-m", "steadytune_trainer.agent"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

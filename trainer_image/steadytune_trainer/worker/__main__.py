@@ -16,7 +16,7 @@ def main() -> None:
     channel, stacks = map(int, sys.argv[1:])
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
-    link = Link(socket.socket(fileno=channel))
+    link = Link(socket.socket(fileno=channel), stacks)
     signal.signal(signal.SIGTERM, lambda *_: link.request_stop())
     signal.signal(signal.SIGINT, lambda *_: link.request_stop())
 

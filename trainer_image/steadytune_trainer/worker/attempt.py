@@ -100,11 +100,11 @@ def _persist(write_export: Callable[[], None], link: Link) -> None:
 def _connect(assignment: Assignment, link: Link) -> Group:
     spec = assignment.launch.spec
     link.enter("connecting", "Connecting the ranks.")
-    trace = assignment.claim.path / f"rank-{assignment.rank}.collectives.json"
-    link.on_dump = partial(dump_flight_recorder, trace)
     if spec.training.deterministic:
         torch.use_deterministic_algorithms(True)
     group = Group(assignment)
+    trace = assignment.claim.path / f"rank-{assignment.rank}.collectives.json"
+    link.dump_collectives = partial(dump_flight_recorder, trace)
     if spec.gpus_per_node and group.device.type == "cpu":
         message = "spec.resources asks for GPUs, but torch sees none and trains on the CPU. Check spec.image."
         link.set_trouble(Trouble.GPUS_UNUSED, message)
