@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 from tests import tiny
@@ -137,18 +138,24 @@ def test_a_moved_run_resumes_on_other_ranks_with_the_same_steps(new_run, tmp_pat
     )
 
 
-def test_bf16_keeps_small_updates_and_resumes_exactly(new_run, tmp_path):
-    from safetensors.torch import load_file
+def test_bf16_keeps_updates_that_bf16_weights_would_lose(new_run, tmp_path):
+    model = tiny.build_model(tmp_path / "model", dtype="bfloat16")
+    training = {"precision": "bf16", "learningRate": 2e-5, "epochs": 1}
+    run = new_run("full", nodes=1, model={"name": str(model)}, training=training).start().finish()
 
-    model = tiny.build_model(tmp_path / "model", dtype="bfloat16", attention_dropout=0.1)
-    training = {"precision": "bf16", "learningRate": 2e-5, "epochs": 1, "activationCheckpointing": True}
-    whole = new_run("full", model={"name": str(model)}, training=training).start().finish()
-    run = new_run("full", model={"name": str(model)}, training=training)
+    name = "model.layers.0.mlp.up_proj.weight"
+    before, after = (load_file(folder / "model.safetensors")[name] for folder in (model, run.path / "model"))
+    assert (before.float() != after).float().mean() > 0.99
+
+
+def test_bf16_lora_with_recomputation_is_close_to_fp32_and_resumes_exactly(new_run, undisturbed):
+    training = {"precision": "bf16", "activationCheckpointing": True, "epochs": 1}
+    whole = new_run(training=training).start().finish()
+    run = new_run(training=training)
     run.faults.add("kill", rank=1, step=6, phase="backward")
     run.start().finish()
 
     run.assert_same_result(whole)
     assert run.details("start", "precision") == ["bfloat16"] * 2
-    name = "model.layers.0.mlp.up_proj.weight"
-    before, after = (load_file(folder / "model.safetensors")[name] for folder in (model, run.path / "model"))
-    assert (before.float() != after).float().mean() > 0.99
+    exact = undisturbed().metrics()[0]["loss"]
+    assert exact != run.metrics()[0]["loss"] == pytest.approx(exact, rel=0.01)

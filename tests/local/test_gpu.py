@@ -1,0 +1,22 @@
+"""The CUDA path: NCCL, bf16, pinned snapshots on a side stream, deterministic kernels."""
+
+import os
+
+import pytest
+import torch
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+@pytest.mark.parametrize("recipe", ["full", "lora"])
+def test_a_killed_run_ends_bit_identical(new_run, recipe):
+    nodes = min(2, torch.cuda.device_count())
+    devices = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"[: 2 * nodes - 1])}
+    whole, run = (new_run(recipe, None, devices, nodes=nodes, training={"deterministic": True}) for _ in "ab")
+    whole.start().finish()
+    run.faults.add("kill", rank=nodes - 1, step=13, phase="backward")
+    run.start().finish()
+
+    assert "CUDA rank" in run.events("start")[0]["message"]
+    assert run.details("start", "step")[1] >= 8
+    run.assert_same_result(whole)
