@@ -81,6 +81,7 @@ def _container(spec: JobSpec, image: str, config: AgentConfig) -> Object:
         ],
         "readinessProbe": {
             "httpGet": {"path": "/healthz", "port": "agent"},
+            "initialDelaySeconds": 3,
             "periodSeconds": 2,
             "timeoutSeconds": 5,
         },

@@ -68,18 +68,20 @@ class Log:
 
     def sync(self) -> None:
         """Blocks until every line so far is durable, or raises OSError."""
-        self._write()
+        self._write([self._own])
         os.fsync(self._own)
+        with suppress(OSError):  # The top-level log can be rebuilt, so it must not fail a save.
+            self._write(self._unwritten)
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify()
 
-    def _write(self) -> None:
+    def _write(self, descriptors: Iterable[int]) -> None:
         with self._writing:
-            for descriptor, unwritten in self._unwritten.items():
-                while unwritten:
+            for descriptor in descriptors:
+                while unwritten := self._unwritten[descriptor]:
                     written = os.write(descriptor, bytes(unwritten))
                     with self._changed:
                         del unwritten[:written]
@@ -89,7 +91,7 @@ class Log:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or any(self._unwritten.values()))
             try:
-                self._write()
+                self._write(self._unwritten)
             except OSError:
                 with self._changed:
                     self._changed.wait_for(lambda: self._closed, RETRY_SECONDS)

@@ -118,7 +118,7 @@ def test_a_partitioned_node_and_a_dead_one_are_left_behind(cluster, new_job, und
 
 def test_the_operator_may_be_away(cluster, new_job, undisturbed, tmp_path):
     job = new_job()
-    gates = [job.add_fault("gate", 0, step) for step in (2, 10, 14)]
+    gates = [job.add_fault("gate", 1, step) for step in (2, 10, 14)]
     job.apply().reach(gates[0])
 
     with operator_down(cluster):

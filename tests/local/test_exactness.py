@@ -100,6 +100,7 @@ def test_losses_match_a_plain_loop(new_run, tmp_path, nodes, processes, recipe, 
         training={"batchSize": 7, "weightDecay": 0.1, "schedule": "linear" if nodes == 2 else "cosine"},
         nodes=nodes,
         processesPerNode=processes,
+        checkpoint=None,
         **({"lora": {"dropout": 0.0}} if recipe == "lora" else {}),
     )
     run.start().finish()
@@ -109,6 +110,7 @@ def test_losses_match_a_plain_loop(new_run, tmp_path, nodes, processes, recipe, 
     assert [line["loss"] for line in run.metrics()] == pytest.approx(losses, abs=1e-4)
     assert [line["learningRate"] for line in run.metrics()] == pytest.approx(rates)
     assert [line["tokens"] for line in run.metrics()] == list(counts)
+    assert run.details("commit", "step")[0] == 1, "the automatic interval begins by measuring a save"
     assert losses[-2] < losses[2] - 0.05
 
     exported = AutoTokenizer.from_pretrained(run.path / "model")

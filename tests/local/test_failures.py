@@ -49,7 +49,8 @@ def test_hangs_name_the_rank_that_lags_and_its_line(new_run, undisturbed):
 
 def test_a_download_a_step_and_a_save_that_outlast_the_hang_timeout_are_no_hang(new_run):
     training = {"epochs": None, "maxSteps": 1, "batchSize": 2}
-    run = new_run("full", data={"eval": None}, training=training, recovery={"hangTimeout": "7s"})
+    recovery = {"hangTimeout": "7s", "stopTimeout": "7s"}
+    run = new_run("full", data={"eval": None}, training=training, recovery=recovery)
     run.faults.add("slow-download", rank=0, phase="preparing", seconds=9)
     run.faults.add("slow", rank=1, seconds=0.6)  # Two blocks of seven linear layers.
     run.faults.add("slow-writes", rank=1, seconds=4.2)  # A header and the data.
@@ -58,6 +59,7 @@ def test_a_download_a_step_and_a_save_that_outlast_the_hang_timeout_are_no_hang(
     assert run.events("failure") == run.events("saveFailed") == []
     assert run.metrics()[0]["time"] - run.events("start")[0]["time"] > 7
     assert run.details("commit", "timings")[0]["writeSeconds"] > 7
+    assert "Raise spec.recovery.stopTimeout" in run.stderr
 
 
 def test_a_slow_rank_is_reported(new_run):
