@@ -17,8 +17,8 @@ def available():
 
 
 class Mount:
-    def __init__(self, path, rules):
-        self.path, self._rules = path, rules
+    def __init__(self, path, backing, rules):
+        self.path, self.backing, self._rules = path, backing, rules
 
     def set(self, **rules):
         """Replaces the rules.
@@ -43,7 +43,7 @@ def mounted(home):
     path, backing, rules = home / "mount", home / "backing", home / "rules.json"
     path.mkdir(parents=True)
     backing.mkdir()
-    mount = Mount(path, rules)
+    mount = Mount(path, backing, rules)
     mount.set()
     server = subprocess.Popen([sys.executable, __file__, backing, path, rules])
     try:
@@ -87,7 +87,7 @@ def serve(backing, path, rules_file):
             config.entry_timeout = config.attr_timeout = config.negative_timeout = 0
 
         def getattr(self, path, fh=None):
-            stat = os.lstat(backing + path)
+            stat = os.fstat(fh.fh) if fh else os.lstat(backing + path)
             plain = {
                 f"st_{key}": getattr(stat, f"st_{key}") for key in ("mode", "nlink", "uid", "gid", "size")
             }

@@ -17,7 +17,7 @@ INJECTED = Path(__file__).parent / "injected"
 PATIENCE_SECONDS = 240
 
 
-def wait_for(condition, what, pause=0.02):
+def wait_for(condition, what, pause=0.05):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
@@ -122,8 +122,10 @@ class Faults:
 class Run(Folder):
     """A job file and its run folder, which can be started any number of times."""
 
-    def __init__(self, home, spec, output=None, environment=None):
-        super().__init__(output or home / "run")
+    def __init__(self, home, spec, output=None, environment=None, mount=None):
+        """With a faulty `mount`, only the job goes through it. We look at the folder behind it."""
+        super().__init__(output or (mount.backing if mount else home) / "run")
+        self._mount = mount
         self.home, self.spec, self.process = home, spec, None
         self.faults = Faults(home / "faults")
         self._environment = {
@@ -138,7 +140,13 @@ class Run(Folder):
         self.spec = merged(self.spec, changes)
         job = tiny.write_job(self.home / "job.yaml", self.spec)
         with (self.home / "stdout").open("w") as stdout, (self.home / "stderr").open("w") as stderr:
-            command = [COMMAND, "run", job, "--output", self.path]
+            command = [
+                COMMAND,
+                "run",
+                job,
+                "--output",
+                self._mount.path / "run" if self._mount else self.path,
+            ]
             self.process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=self._environment)
         return self
 

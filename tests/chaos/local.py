@@ -29,7 +29,7 @@ class LocalTarget(Target):
             with ExitStack() as stack:
                 if faultfs.available():
                     mount = stack.enter_context(faultfs.mounted(place))
-                    target = FuseTarget(Run(place, spec, mount.path / "run"), mount)
+                    target = FuseTarget(Run(place, spec, mount=mount), mount)
                 else:
                     print("No FUSE here, so the volume will not fill up, fail or hang.")
                     target = LocalTarget(Run(place, spec))
@@ -112,9 +112,6 @@ class FuseTarget(LocalTarget):
     def __init__(self, run, mount):
         super().__init__(run)
         self.mount = mount
-
-    def keep(self):
-        return Folder(self.run.home / "backing/run")
 
     def _break_writes(self, glob, error, words):
         def told():

@@ -57,9 +57,9 @@ def undisturbed(once, base_spec):
 def new_run(tmp_path, base_spec):
     runs, numbers = [], itertools.count()
 
-    def make(recipe="lora", output=None, environment=None, **changes):
+    def make(recipe="lora", output=None, environment=None, mount=None, **changes):
         spec = merged(merged(base_spec, RECIPES[recipe]), changes)
-        runs.append(Run(tmp_path / str(next(numbers)), spec, output, environment))
+        runs.append(Run(tmp_path / str(next(numbers)), spec, output, environment, mount))
         return runs[-1]
 
     yield make

@@ -64,9 +64,7 @@ def test_with_no_intact_checkpoint_the_job_fails_and_keeps_them_all(new_run, und
 
 
 def test_failing_saves_keep_training_and_heal(mount, new_run, undisturbed):
-    run = new_run(
-        output=mount.path / "run", checkpoint={"everySteps": 2, "keepLast": 1}, recovery={"hangTimeout": "6s"}
-    )
+    run = new_run(mount=mount, checkpoint={"everySteps": 2, "keepLast": 1}, recovery={"hangTimeout": "6s"})
     gates = {step: run.faults.add("gate", 0, step=step, untilStop=False) for step in (3, 5, 7, 11, 17)}
     run.start()
 
@@ -105,7 +103,7 @@ def test_failing_saves_keep_training_and_heal(mount, new_run, undisturbed):
 
 
 def test_a_restart_on_a_full_disk_waits_for_room(mount, new_run):
-    run = new_run(output=mount.path / "run", nodes=1, training={"epochs": 1}, recovery={"maxRestarts": 2})
+    run = new_run(mount=mount, nodes=1, training={"epochs": 1}, recovery={"maxRestarts": 2})
     gate = run.faults.add("gate", 0, step=5)
     run.start().reach(gate)
     run.committed(4)
@@ -120,7 +118,7 @@ def test_a_restart_on_a_full_disk_waits_for_room(mount, new_run):
 
 
 def test_a_stop_behind_a_running_save_loses_no_step(mount, new_run):
-    run = new_run(output=mount.path / "run")
+    run = new_run(mount=mount)
     mount.set(write=[SHARDS, "stuck"])
     gate = run.faults.add("gate", 0, step=7)
     waiting = run.faults.add("gate", 0, step=7, phase="saving")
@@ -136,7 +134,7 @@ def test_a_stop_behind_a_running_save_loses_no_step(mount, new_run):
 
 def test_a_mount_without_rename_chmod_or_direct_io(mount, new_run, undisturbed):
     mount.set(rename=["*", "ENOSYS"], chmod=["*", "EPERM"], no_direct=True)
-    run = new_run(output=mount.path / "run")
+    run = new_run(mount=mount)
     run.faults.add("kill", rank=1, step=11)
     run.start().finish()
 
@@ -145,7 +143,7 @@ def test_a_mount_without_rename_chmod_or_direct_io(mount, new_run, undisturbed):
 
 
 def test_late_listings_and_busy_files_as_on_nfs(mount, new_run, undisturbed):
-    run = new_run(output=mount.path / "run", checkpoint={"keepLast": 1})
+    run = new_run(mount=mount, checkpoint={"keepLast": 1})
     gates = [run.faults.add("gate", 0, step=step) for step in (9, 17)]
     mount.set(unlink=[SHARDS, "EBUSY"])
     run.start().reach(gates[0])
