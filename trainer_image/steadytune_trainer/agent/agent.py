@@ -20,6 +20,7 @@ from steadytune.protocol import (
     Launch,
     Order,
     Outcome,
+    Progress,
     Report,
     position,
 )
@@ -54,7 +55,7 @@ class Agent:
         self._leaving = False
         self._attempt, self._action = 0, Action.REST
         self._notes: deque[Event] = deque(maxlen=RECENT)
-        self._logged_at = 0.0
+        self._logged = 0, 0.0
         self._tasks: set[asyncio.Task[None]] = set()
         self._crew: Crew | None = None
         self._commits: deque[CheckpointStatus] = deque(maxlen=RECENT)
@@ -213,9 +214,13 @@ class Agent:
             # Imports are heavy, so the next standby waits until the first step is done.
             if report.progress and report.progress.loss is not None and report.outcome is None:
                 await self._fill_standby()
-                if self.config.index == 0 and time.monotonic() - self._logged_at > PROGRESS_LOG_SECONDS:
-                    self._logged_at, now = time.monotonic(), report.progress
-                    log.info("Step %d of %d, loss %.4f.", now.step, now.total_steps, now.loss)
+                self._log_progress(report.progress)
+
+    def _log_progress(self, now: Progress) -> None:
+        step, when = self._logged
+        if self.config.index == 0 and now.step != step and time.monotonic() - when > PROGRESS_LOG_SECONDS:
+            self._logged = now.step, time.monotonic()
+            log.info("Step %d of %d, loss %.4f.", now.step, now.total_steps, now.loss)
 
     async def _watch_folder(self) -> None:
         """The leader keeps watching the manifests. Others only make sure that they can use the volume."""
