@@ -25,6 +25,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make chaos ARGS=", description=__doc__)
     parser.add_argument("--faults", type=int, default=200, help="how many in all (default: 200)")
     parser.add_argument("--per-run", type=int, default=25, help="faults in each run (default: 25)")
+    parser.add_argument("--nodes", type=int, default=2, help="before any resize (default: 2)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--cluster", action="store_true", help="on the lab cluster, not with `steadytune run`"
@@ -38,13 +39,13 @@ def main():
         open_target = targets(options, stack, home)
         for number, done in enumerate(range(0, options.faults, options.per_run)):
             recipe = list(RECIPES)[number % len(RECIPES)]
-            with open_target(RECIPES[recipe]) as target:
+            with open_target(RECIPES[recipe] | {"nodes": options.nodes}) as target:
                 results += disturb(
                     target, rng, min(options.per_run, options.faults - done), recipe == "resized"
                 )
                 runs[recipe].append(target.keep())
         for recipe, folders in runs.items():
-            with open_target(RECIPES[recipe]) as target:
+            with open_target(RECIPES[recipe] | {"nodes": options.nodes}) as target:
                 compare(folders, target, exact=recipe != "resized")
 
     print(f"\n{len(results)} faults in {sum(map(len, runs.values()))} runs, each named rightly.")

@@ -47,8 +47,7 @@ class Result:
 class Target:
     """A running job. Each method whose name starts with `fault_` deals a fault and returns an `Expected`."""
 
-    folder = faults = None
-    ranks = 2
+    folder = faults = ranks = None
 
     def until(self, condition, what):
         raise NotImplementedError

@@ -21,7 +21,7 @@ class ClusterTarget(Target):
         volume = job.workspace.data.folder
         self.folder, self.faults = Folder(volume / job.folder), Faults(volume / "faults")
         self.faults.path.chmod(0o777)
-        self._repairs = []
+        self.ranks, self._repairs = job.spec["nodes"], []
 
     @staticmethod
     def factory(cluster, home):

@@ -15,7 +15,7 @@ from tests.runs import Folder, Run, merged, tiny_spec
 class LocalTarget(Target):
     def __init__(self, run):
         self.folder = self.run = run
-        self.faults, self.until = run.faults, run.until
+        self.faults, self.until, self.ranks = run.faults, run.until, run.spec["nodes"]
 
     @staticmethod
     def factory(home):
