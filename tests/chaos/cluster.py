@@ -94,7 +94,7 @@ class ClusterTarget(Target):
 
     def fault_drained_node(self, rng):
         _, node = self._any_pod(rng)
-        self.cluster.kubectl("drain", node, "--pod-selector=steadytune.dev/job")
+        self.cluster.kubectl("drain", node, "--pod-selector=steadytune.dev/job", "--delete-emptydir-data")
         self._repairs.append(lambda: self.cluster.kubectl("uncordon", node))
         return Expected(warned=True)
 
