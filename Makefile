@@ -16,7 +16,7 @@ help: ## List these targets
 venv: $(INSTALLED) ## Install the project into .venv; the targets that need it do so themselves
 
 test: $(INSTALLED) ## Run the tests that need no cluster; ARGS go to pytest
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 demo: $(INSTALLED) ## Run the demo on this machine
 	$(BIN)/python examples/demo.py

@@ -131,6 +131,7 @@ class Run(Folder):
         self._environment = {
             **os.environ,
             "CUDA_VISIBLE_DEVICES": "",
+            "OMP_WAIT_POLICY": "PASSIVE",  # Tests share the cores, and spinning threads would hog them.
             "PYTHONPATH": os.pathsep.join(filter(None, [str(INJECTED), os.environ.get("PYTHONPATH")])),
             "STEADYTUNE_TEST_FAULTS": str(self.faults.path),
             **(environment or {}),
