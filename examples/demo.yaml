@@ -14,7 +14,7 @@ spec:
     train: data/support.jsonl
     eval: data/support-eval.jsonl
   training:
-    epochs: 4
+    epochs: 3
     batchSize: 8
     learningRate: 2e-3
     warmupSteps: 2

@@ -12,7 +12,7 @@ from steadytune.status import HOST_MEMORY_ADVICE, Failure, FailureKind
 from steadytune_trainer import memory
 from steadytune_trainer.agent.process import WorkerProcess
 from steadytune_trainer.agent.stacks import main_line
-from steadytune_trainer.wire import Assignment, Command, Update
+from steadytune_trainer.wire import Assignment, Command, Heartbeat, Update
 
 
 @dataclass
@@ -21,11 +21,17 @@ class Member:
     worker: WorkerProcess
     outcome: Outcome | None = None
     failed: bool = False
+    stalled_at: Heartbeat | None = None
+    """Kept, because a frozen worker moves on once it is woken for its stacks."""
     frozen: bool = False
     stacks: str = ""
     line: str | None = None
     waiting: bool = False
     gone: bool = False
+
+    @property
+    def place(self) -> Heartbeat:
+        return self.stalled_at or self.worker.heartbeat
 
 
 class Crew:
@@ -68,9 +74,9 @@ class Crew:
             WorkerReport(
                 rank=member.rank,
                 pid=member.worker.process.pid,
-                phase=member.worker.heartbeat.phase,
-                step=member.worker.heartbeat.step,
-                ticks=member.worker.heartbeat.ticks,
+                phase=member.place.phase,
+                step=member.place.step,
+                ticks=member.place.ticks,
                 idle_seconds=time.monotonic() - member.worker.advanced_at,
                 frozen=member.frozen,
                 line=member.line,
@@ -88,6 +94,8 @@ class Crew:
             return
         self._halting = True
         if self.stalled:
+            for member in self.members:
+                member.stalled_at = member.worker.heartbeat
             await asyncio.gather(*map(self._take_last_words, self.members))
         for member in self.members:
             member.worker.signal(signal.SIGKILL)
