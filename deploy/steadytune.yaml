@@ -18,7 +18,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 ---
 # Source: steadytune/templates/crd.yaml
-# Generated from steadytune/spec.py and status.py by `make generate`. Do not edit.
+# Generated from steadytune/spec/ and status.py by `make generate`. Do not edit.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -105,16 +105,76 @@ spec:
                     minLength: 1
                     maxLength: 1024
                     description: A Jinja file to use in place of the tokenizer's chat template.
+                  tokenSecret:
+                    type: object
+                    description: A value in a Secret of the job's namespace. The kubelet reads it; the operator
+                      never does.
+                    properties:
+                      name:
+                        type: string
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        maxLength: 253
+                        description: The Secret's name.
+                      key:
+                        type: string
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        maxLength: 253
+                        description: The key within it.
+                        default: token
+                    required:
+                    - name
+                  quantization:
+                    type: object
+                    description: Hold frozen weights in fewer bits (QLoRA). It needs `lora`.
+                    properties:
+                      targets:
+                        type: array
+                        minItems: 1
+                        maxItems: 256
+                        description: Endings of the names of the layers. `all-linear` is every linear layer but
+                          the head.
+                        default:
+                        - all-linear
+                        items:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                      type:
+                        type: string
+                        description: 4-bit NormalFloat, with a scale for each 64 weights.
+                        default: nf4
+                    x-kubernetes-validations:
+                    - rule: size(self.targets) == 1 || !('all-linear' in self.targets)
+                      message: all-linear cannot be combined with other targets; list it alone or remove it
+                  trustRemoteCode:
+                    type: boolean
+                    description: Run the Python files that come with the model. They can do all that the job can.
+                    default: false
                 required:
                 - name
                 x-kubernetes-validations:
                 - rule: has(self.chatTemplate) == has(oldSelf.chatTemplate)
                   message: whether chatTemplate is set cannot be edited, as it defines the run; create a new job
                     with a new storage.path
+                - rule: has(self.quantization) == has(oldSelf.quantization) && (!has(self.quantization) || self.quantization
+                    == oldSelf.quantization)
+                  message: quantization cannot be edited, as it defines the run; create a new job with a new storage.path
               lora:
                 type: object
                 description: Train a LoRA adapter. Leave this out to train all weights.
                 properties:
+                  targets:
+                    type: array
+                    minItems: 1
+                    maxItems: 256
+                    description: Endings of the names of the layers. `all-linear` is every linear layer but the
+                      head.
+                    default:
+                    - all-linear
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
                   rank:
                     type: integer
                     minimum: 1
@@ -134,14 +194,11 @@ spec:
                     default: 0.0
                     maximum: 1
                     exclusiveMaximum: true
-                  targets:
+                  extraModules:
                     type: array
                     minItems: 1
                     maxItems: 256
-                    description: Endings of the names of the layers to adapt. `all-linear` is every linear layer
-                      but the head.
-                    default:
-                    - all-linear
+                    description: Endings of the names of layers to train in full beside the adapter, such as `lm_head`.
                     items:
                       type: string
                       minLength: 1
@@ -163,6 +220,13 @@ spec:
                     minLength: 1
                     maxLength: 1024
                     description: A file of the same shape to measure the loss on. It is never trained on.
+                  evalFraction:
+                    type: number
+                    description: The share of `train` to hold out for evaluation, in place of `eval`.
+                    minimum: 0
+                    exclusiveMinimum: true
+                    maximum: 1
+                    exclusiveMaximum: true
                   columns:
                     type: object
                     description: 'Which fields of a row to read. Default: detected from the first row.'
@@ -206,9 +270,14 @@ spec:
                 required:
                 - train
                 x-kubernetes-validations:
+                - rule: '!(has(self.eval) && has(self.evalFraction))'
+                  message: set eval or evalFraction, not both
                 - rule: has(self.eval) == has(oldSelf.eval)
                   message: whether eval is set cannot be edited, as it defines the run; create a new job with a
                     new storage.path
+                - rule: has(self.evalFraction) == has(oldSelf.evalFraction) && (!has(self.evalFraction) || self.evalFraction
+                    == oldSelf.evalFraction)
+                  message: evalFraction cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.columns) == has(oldSelf.columns) && (!has(self.columns) || self.columns == oldSelf.columns)
                   message: columns cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.trainOn) == has(oldSelf.trainOn) && (!has(self.trainOn) || self.trainOn == oldSelf.trainOn)
@@ -254,6 +323,10 @@ spec:
                     description: 'Peak learning rate. Default: 2e-4 with `lora`, else 2e-5.'
                     minimum: 0
                     exclusiveMinimum: true
+                  minLearningRate:
+                    type: number
+                    minimum: 0
+                    description: 'Where a falling schedule ends. Default: 0.'
                   schedule:
                     type: string
                     enum:
@@ -269,6 +342,11 @@ spec:
                     default: 0
                     maximum: 2147483648
                     exclusiveMaximum: true
+                  warmupRatio:
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                    description: The warm-up as a share of all steps, rounded up, in place of `warmupSteps`.
                   weightDecay:
                     type: number
                     minimum: 0
@@ -297,6 +375,7 @@ spec:
                     enum:
                     - auto
                     - bf16
+                    - fp16
                     - fp32
                     description: Type to compute in; `auto` is bf16 on GPUs that have it, else fp32. Trained weights
                       stay fp32.
@@ -305,6 +384,22 @@ spec:
                     type: boolean
                     description: Recompute activations in the backward pass, to save memory.
                     default: false
+                  tensorParallel:
+                    type: integer
+                    minimum: 1
+                    maximum: 128
+                    description: Ranks that share each layer's matrix products. It must divide the ranks and the
+                      attention heads.
+                    default: 1
+                  sharding:
+                    type: string
+                    enum:
+                    - auto
+                    - full
+                    - hybrid
+                    description: '`full` shards over all ranks. `hybrid` shards within a node and keeps a copy on
+                      each, which spares the network. `auto` is hybrid where the job fits one node''s GPUs.'
+                    default: auto
                   deterministic:
                     type: boolean
                     description: Use only deterministic GPU kernels, for bit-identical results. CPU runs always
@@ -320,18 +415,29 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!(has(self.epochs) && has(self.maxSteps))'
                   message: set epochs or maxSteps, not both
+                - rule: '!has(self.warmupRatio) || self.warmupSteps == 0'
+                  message: set warmupSteps or warmupRatio, not both
+                - rule: '!has(self.minLearningRate) || self.schedule != ''constant'''
+                  message: minLearningRate has no effect on a constant schedule; remove it or change the schedule
                 - rule: has(self.batchSize) == has(oldSelf.batchSize) && (!has(self.batchSize) || self.batchSize
                     == oldSelf.batchSize)
                   message: batchSize cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.learningRate) == has(oldSelf.learningRate) && (!has(self.learningRate) || self.learningRate
                     == oldSelf.learningRate)
                   message: learningRate cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.minLearningRate) == has(oldSelf.minLearningRate) && (!has(self.minLearningRate)
+                    || self.minLearningRate == oldSelf.minLearningRate)
+                  message: minLearningRate cannot be edited, as it defines the run; create a new job with a new
+                    storage.path
                 - rule: has(self.schedule) == has(oldSelf.schedule) && (!has(self.schedule) || self.schedule ==
                     oldSelf.schedule)
                   message: schedule cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.warmupSteps) == has(oldSelf.warmupSteps) && (!has(self.warmupSteps) || self.warmupSteps
                     == oldSelf.warmupSteps)
                   message: warmupSteps cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.warmupRatio) == has(oldSelf.warmupRatio) && (!has(self.warmupRatio) || self.warmupRatio
+                    == oldSelf.warmupRatio)
+                  message: warmupRatio cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.weightDecay) == has(oldSelf.weightDecay) && (!has(self.weightDecay) || self.weightDecay
                     == oldSelf.weightDecay)
                   message: weightDecay cannot be edited, as it defines the run; create a new job with a new storage.path
@@ -348,13 +454,19 @@ spec:
                 default: {}
               evaluation:
                 type: object
-                description: When to measure the loss on `data.eval`.
+                description: When to measure the loss on the evaluation data.
                 properties:
                   everySteps:
                     type: integer
                     minimum: 1
                     description: 'Evaluate every so many steps. Default: at each epoch''s end. The last step always
                       is.'
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  earlyStopPatience:
+                    type: integer
+                    minimum: 1
+                    description: End the run after so many evaluations in a row that did not improve on the best.
                     maximum: 2147483648
                     exclusiveMaximum: true
                 default: {}
@@ -383,11 +495,24 @@ spec:
                     x-kubernetes-validations:
                     - rule: duration(self) > duration('0s')
                       message: must be longer than zero
+                  everyEpochs:
+                    type: integer
+                    minimum: 1
+                    description: Also save at the end of every so many epochs.
+                    maximum: 2147483648
+                    exclusiveMaximum: true
                   keepLast:
                     type: integer
                     minimum: 1
                     description: How many of the newest checkpoints to keep.
                     default: 3
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  keepBest:
+                    type: integer
+                    minimum: 1
+                    description: 'Also save, and keep, so many steps with the lowest evaluation loss. Default: 1
+                      if `export.select` is `best`, else none.'
                     maximum: 2147483648
                     exclusiveMaximum: true
                   keepEverySteps:
@@ -400,6 +525,34 @@ spec:
                 - rule: '!(has(self.everySteps) && has(self.every))'
                   message: set everySteps or every, not both
                 default: {}
+              startFrom:
+                type: object
+                description: Begin with the state of another run's checkpoint. It is copied, so that run may then
+                  be deleted.
+                properties:
+                  run:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: The other run's folder.
+                  step:
+                    x-kubernetes-int-or-string: true
+                    description: A step that has a checkpoint, `best` or `last`.
+                    default: last
+                  restore:
+                    type: string
+                    enum:
+                    - weights
+                    - optimizer
+                    - all
+                    description: '`weights`, and `optimizer` (weights and moments), begin at step 0 with this job''s
+                      data and schedule. `all` also keeps the step and the position in the data.'
+                    default: weights
+                required:
+                - run
+                x-kubernetes-validations:
+                - rule: 'type(self.step) == int ? self.step > 0 : self.step in [''best'', ''last'']'
+                  message: step must be a number from 1, best or last
               export:
                 type: object
                 description: The Hugging Face model or adapter that is written to `model/` at the end.
@@ -408,6 +561,32 @@ spec:
                     type: boolean
                     description: Whether to write it.
                     default: true
+                  select:
+                    type: string
+                    enum:
+                    - last
+                    - best
+                    description: 'Which step: the last, or the one with the lowest evaluation loss.'
+                    default: last
+                  merge:
+                    type: boolean
+                    description: Also write `merged/`, the base model with the LoRA adapter added in.
+                    default: false
+                  precision:
+                    type: string
+                    enum:
+                    - auto
+                    - bf16
+                    - fp16
+                    - fp32
+                    description: Type of a whole model's weights; `auto` is the one that the run computed in. Adapters
+                      stay fp32.
+                    default: auto
+                default: {}
+              tracking:
+                type: object
+                description: Where to send metrics, besides `metrics.jsonl`.
+                properties: {}
                 default: {}
               storage:
                 type: object
@@ -522,10 +701,32 @@ spec:
             - data
             - storage
             x-kubernetes-validations:
-            - rule: '!has(self.evaluation.everySteps) || has(self.data.eval)'
-              message: evaluation.everySteps needs data.eval; name a file there or remove the field
+            - rule: '!(has(self.evaluation.everySteps)) || has(self.data.eval) || has(self.data.evalFraction)'
+              message: evaluation.everySteps needs data.eval or data.evalFraction; set one of them or remove the
+                field
+            - rule: '!(has(self.evaluation.earlyStopPatience)) || has(self.data.eval) || has(self.data.evalFraction)'
+              message: evaluation.earlyStopPatience needs data.eval or data.evalFraction; set one of them or remove
+                the field
+            - rule: '!(has(self.checkpoint.keepBest)) || has(self.data.eval) || has(self.data.evalFraction)'
+              message: checkpoint.keepBest needs data.eval or data.evalFraction; set one of them or remove the field
+            - rule: '!(self.export.select == ''best'') || has(self.data.eval) || has(self.data.evalFraction)'
+              message: 'export.select: best needs data.eval or data.evalFraction; set one of them or remove the
+                field'
+            - rule: self.export.select != 'best' || self.checkpoint.enabled
+              message: 'export.select: best needs checkpoints; enable them or select last'
+            - rule: '!self.export.merge || has(self.lora)'
+              message: export.merge needs lora; without it model/ is already a whole model, so remove the field
+            - rule: '!has(self.model.quantization) || has(self.lora)'
+              message: 'model.quantization needs lora, as quantized weights cannot be trained; add `lora: {}` or
+                remove it'
+            - rule: '!has(self.training.minLearningRate) || self.training.minLearningRate <= (has(self.training.learningRate)
+                ? self.training.learningRate : has(self.lora) ? 2e-4 : 2e-5)'
+              message: training.minLearningRate is above the peak; lower it or raise training.learningRate
             - rule: has(self.lora) == has(oldSelf.lora) && (!has(self.lora) || self.lora == oldSelf.lora)
               message: lora cannot be edited, as it defines the run; create a new job with a new storage.path
+            - rule: has(self.startFrom) == has(oldSelf.startFrom) && (!has(self.startFrom) || self.startFrom ==
+                oldSelf.startFrom)
+              message: startFrom cannot be edited, as it defines the run; create a new job with a new storage.path
             - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
               message: storage cannot be edited, as it defines the run; create a new job with a new storage.path
           status:

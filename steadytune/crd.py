@@ -4,6 +4,7 @@ Kubernetes takes only a subset of JSON Schema: no references, no null, no closed
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel
@@ -73,7 +74,7 @@ def definition() -> Schema:
 def spec_schema() -> Schema:
     schema = _schema_of(spec.JobSpec, defaults=True)
     schema["required"].append("storage")
-    for name in ("lora", "storage"):
+    for name in ("lora", "startFrom", "storage"):
         _add_rule(schema, _unchanged(name), f"{name} {_FIXED}")
     for section in ("model", "data", "training"):
         part = schema["properties"][section]
@@ -115,6 +116,8 @@ def _convert(node: Schema, definitions: Schema, defaults: bool) -> Schema:
     if "$ref" in node:
         node = definitions[node["$ref"].rpartition("/")[2]] | {k: v for k, v in node.items() if k != "title"}
     result = {key: node[key] for key in _KEPT if key in node}
+    if node["type"] == "int-or-string":
+        result = {"x-kubernetes-int-or-string": True}
     if "description" in node:
         result["description"] = re.sub(r"\s+", " ", node["description"])
     if defaults and node.get("default") is not None:
@@ -133,6 +136,12 @@ def _convert(node: Schema, definitions: Schema, defaults: bool) -> Schema:
     return result
 
 
+def _sections(base: type[spec.Section]) -> Iterator[tuple[str, type[spec.Section]]]:
+    for section in base.__subclasses__():
+        yield section.__name__, section
+        yield from _sections(section)
+
+
 def _convert_object(node: Schema, definitions: Schema, defaults: bool) -> Schema:
     required = node.get("required", [])
     result: Schema = {"properties": {}} | ({"required": list(required)} if required else {})
@@ -140,7 +149,7 @@ def _convert_object(node: Schema, definitions: Schema, defaults: bool) -> Schema
         result["properties"][name] = _convert(field, definitions, defaults)
         if defaults and "$ref" in field and name not in required:  # Or its own defaults would not apply.
             result["properties"][name]["default"] = {}
-    section = getattr(spec, node["title"], None) if defaults else None
+    section = dict(_sections(spec.Section)).get(node["title"]) if defaults else None
     for rule, message in section.cel.items() if section else ():
         _add_rule(result, rule, message)
     return result

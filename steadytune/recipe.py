@@ -9,8 +9,14 @@ from steadytune.spec import JobSpec
 BY_CONTENT = {"model": {"name", "revision", "chatTemplate"}, "data": {"train", "eval"}}
 OPTIONAL_FILES = {"model": {"chatTemplate"}, "data": {"eval"}}
 # These change how the result is computed, or how far, but not what it is.
-FREE = {"training": {"microBatchTokens", "activationCheckpointing", "deterministic", "epochs", "maxSteps"}}
-SECTIONS = ("model", "lora", "data", "training")
+FREE = {
+    "model": {"tokenSecret", "trustRemoteCode"},
+    "training": {
+        *("microBatchTokens", "activationCheckpointing", "tensorParallel", "sharding", "deterministic"),
+        *("epochs", "maxSteps"),
+    },
+}
+SECTIONS = ("model", "lora", "data", "training", "startFrom")
 
 
 def is_setting(section: str, field: str) -> bool:
@@ -23,6 +29,10 @@ def settings(spec: JobSpec) -> dict[str, Any]:
     plain["training"]["learningRate"] = spec.peak_learning_rate
     if spec.lora:
         plain["lora"] |= {"alpha": spec.lora.alpha_or_default, "targets": sorted(set(spec.lora.targets))}
+    if spec.lora and spec.lora.extra_modules:
+        plain["lora"]["extraModules"] = sorted(set(spec.lora.extra_modules))
+    if spec.model.quantization:
+        plain["model"]["quantization"]["targets"] = sorted(set(spec.model.quantization.targets))
     found = {
         f"spec.{section}.{field}": value
         for section in SECTIONS

@@ -50,6 +50,7 @@ class Trouble(StrEnum):
     CHECKPOINT_DAMAGED = "CheckpointDamaged"
     SLOW_RANK = "SlowRank"
     GPUS_UNUSED = "GPUsUnused"
+    TRACKER_FAILING = "TrackerFailing"
 
 
 class Failure(Record):

@@ -11,7 +11,7 @@ from steadytune import crd, recipe
 from steadytune.units import DURATION_PATTERN
 
 ROOT = Path(__file__).resolve().parents[1]
-NOTICE = "Generated from steadytune/spec.py and status.py by `make generate`. Do not edit."
+NOTICE = "Generated from steadytune/spec/ and status.py by `make generate`. Do not edit."
 
 
 def chart_crd() -> str:
@@ -28,6 +28,8 @@ def _fields(schema: crd.Schema, prefix: str = "") -> Iterator[tuple[str, crd.Sch
 def _type(field: crd.Schema) -> str:
     if "enum" in field:
         return ", ".join(f"`{value}`" for value in field["enum"])
+    if "x-kubernetes-int-or-string" in field:
+        return "integer or string"
     if field.get("pattern") == DURATION_PATTERN:
         return "duration"
     return f"list of {_type(field['items'])}s" if "items" in field else str(field["type"])
@@ -36,7 +38,7 @@ def _type(field: crd.Schema) -> str:
 def _editable(path: str) -> str:
     section, _, name = path.partition(".")
     name = name.partition(".")[0]
-    if section in ("lora", "storage") or (name and recipe.is_setting(section, name)):
+    if section in ("lora", "startFrom", "storage") or (name and recipe.is_setting(section, name)):
         return "no"
     if name in recipe.BY_CONTENT.get(section, ()):
         return "same content"

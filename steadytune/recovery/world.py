@@ -50,7 +50,11 @@ class Job:
         """Of the settings whose change revives the job."""
         spec = self.spec
         if succeeded:
-            return digest([spec.training.epochs, spec.training.max_steps, spec.export.enabled])
+            ending = spec.export.model_dump(exclude={"enabled"}, exclude_defaults=True)
+            ending |= spec.evaluation.model_dump(include={"early_stop_patience"}, exclude_defaults=True)
+            return digest(
+                [spec.training.epochs, spec.training.max_steps, spec.export.enabled, *ending.items()]
+            )
         return digest([spec.model_dump(mode="json", exclude_defaults=True), self.retry])
 
 

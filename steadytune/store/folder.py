@@ -42,6 +42,14 @@ class RunFolder:
     def export(self) -> Path:
         return self.path / "model"
 
+    @property
+    def merged(self) -> Path:
+        return self.path / "merged"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
     def attempt(self, number: int) -> Path:
         return self.attempts / f"{number:04}"
 
@@ -50,6 +58,14 @@ class RunFolder:
 
     def in_the_way(self) -> list[str]:
         """Somebody else's files that a run here would overwrite or prune."""
-        ours = (self.checkpoints, self.tokens, self.metrics, self.events, self.export)
+        ours = (
+            self.checkpoints,
+            self.tokens,
+            self.metrics,
+            self.events,
+            self.export,
+            self.merged,
+            self.tensorboard,
+        )
         found = [path.name for path in ours if path.exists()]
         return [] if self.is_run() else found

@@ -1,7 +1,5 @@
 """`run.json`: what a run was started with. It is written once every check before step 1 has passed."""
 
-from collections.abc import Callable
-from pathlib import Path
 from typing import Literal, Self
 
 from steadytune import recipe
@@ -10,25 +8,12 @@ from steadytune.records import Record, digest
 from steadytune.spec import JobSpec
 from steadytune.store import files
 from steadytune.store.attempts import Claim
+from steadytune.store.contents import FileId, TokenizedData
 from steadytune.store.folder import RunFolder
 from steadytune.store.manifest import Damaged, Sealed
 
 Rows = Literal["packed", "padded", "single"]
 """How examples share a forward pass: in one row, in a row each, or not at all."""
-
-
-class FileId(Record):
-    xxh3: str
-    stamp: str
-    """Of the file's size, inode and change times. While it stays the same, the file is not read again."""
-
-    @classmethod
-    def of(cls, path: Path, known: Self | None, on_block: Callable[[], None]) -> Self:
-        stat = path.stat()
-        stamp = digest([stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns])
-        if known and known.stamp == stamp:
-            return known
-        return cls(xxh3=files.hash_file(path, on_block), stamp=stamp)
 
 
 class BaseModelId(Record):
@@ -40,15 +25,6 @@ class BaseModelId(Record):
     @property
     def fingerprint(self) -> str:
         return digest({name: file.xxh3 for name, file in self.files.items()})
-
-
-class TokenizedData(Record):
-    source: FileId
-    path: str
-    """The Arrow file, from the run folder."""
-    file: FileId
-    fingerprint: str
-    """Of the tokens and their masks."""
 
 
 class Fingerprints(Record):

@@ -14,7 +14,7 @@ from steadytune.store.folder import RunFolder
 from steadytune.store.hold import hold
 from steadytune.store.record import check_settings
 from steadytune_trainer.cli import FAILED
-from steadytune_trainer.data.sources import locate
+from steadytune_trainer.data.sources import check_paths
 from steadytune_trainer.local.display import Display, describe_time
 from steadytune_trainer.local.driver import LocalDriver
 from steadytune_trainer.model import source
@@ -50,9 +50,7 @@ def _check_quickly(spec: JobSpec, root: Path, folder: RunFolder) -> None:
     """The workers check all of this too, but only after seconds of imports."""
     if spec.suspend:
         raise BadInput("spec.suspend is true, so there is nothing to run. Remove it, or set it to false.")
-    locate(root, spec.data.train, "spec.data.train")
-    if spec.data.eval:
-        locate(root, spec.data.eval, "spec.data.eval")
+    check_paths(root, spec.data)
     source.locate(spec.model, root)
     source.locate_template(spec.model, root)
     check_settings(folder, spec)

@@ -6,10 +6,18 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
+from steadytune import spec
 from steadytune.errors import BadInput
 
 SUFFIXES = (".jsonl", ".json", ".ndjson")
 _ONE_FILE = "Name one .jsonl or .json file."
+
+
+def check_paths(root: Path, data: spec.Data) -> None:
+    """The checks that take no time."""
+    locate(root, data.train, "spec.data.train")
+    if data.eval:
+        locate(root, data.eval, "spec.data.eval")
 
 
 def locate(root: Path, name: str, field: str) -> Path:

@@ -12,7 +12,8 @@ from steadytune.errors import BadInput
 from steadytune.protocol import Outcome, Progress
 from steadytune.status import Trouble
 from steadytune.store import files
-from steadytune.store.record import RunRecord, TokenizedData
+from steadytune.store.contents import TokenizedData
+from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint import resume
 from steadytune_trainer.checkpoint.policy import RETRY_SECONDS, SavePolicy
 from steadytune_trainer.checkpoint.saver import Saver

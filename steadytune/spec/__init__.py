@@ -1,0 +1,53 @@
+"""The `spec` of a FineTuneJob. The CRD and the field reference are generated from these models.
+
+A rule that spans fields is written twice, side by side: in CEL for the API server, and in Python
+for local runs. The cluster tests hold both to one table of cases.
+"""
+
+from steadytune.spec.cluster import GPU_RESOURCES, PodTemplate, Recovery, Resources, Storage
+from steadytune.spec.data import Columns, Data
+from steadytune.spec.job import JobSpec
+from steadytune.spec.model import ALL_LINEAR, Lora, Model, Quantization
+from steadytune.spec.saving import Checkpoint, Export, StartFrom
+from steadytune.spec.section import Count, Duration, SecretKey, Section, Text
+from steadytune.spec.tracking import Tracking
+from steadytune.spec.training import Evaluation, Training
+
+__all__ = [
+    "ALL_LINEAR",
+    "API_VERSION",
+    "GPU_RESOURCES",
+    "GROUP",
+    "KIND",
+    "PLURAL",
+    "RETRY_ANNOTATION",
+    "VERSION",
+    "Checkpoint",
+    "Columns",
+    "Count",
+    "Data",
+    "Duration",
+    "Evaluation",
+    "Export",
+    "JobSpec",
+    "Lora",
+    "Model",
+    "PodTemplate",
+    "Quantization",
+    "Recovery",
+    "Resources",
+    "SecretKey",
+    "Section",
+    "StartFrom",
+    "Storage",
+    "Text",
+    "Tracking",
+    "Training",
+]
+
+GROUP = "steadytune.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "FineTuneJob"
+PLURAL = "finetunejobs"
+RETRY_ANNOTATION = f"{GROUP}/retry"

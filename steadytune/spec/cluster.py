@@ -1,0 +1,69 @@
+"""The volume, the pods and their recovery."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from steadytune.spec.section import NAME_PATTERN, Duration, Section, Text, require
+
+GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+
+
+class Storage(Section):
+    """The volume. Required in a cluster; a local run uses `--output` instead."""
+
+    claim_name: Annotated[str, Field(pattern=NAME_PATTERN, max_length=253)]
+    """A PersistentVolumeClaim in the job's namespace. Several nodes need ReadWriteMany."""
+    path: Text | None = None
+    """The run folder, from the volume's root. Default: `runs/<namespace>/<name>`."""
+
+    _INSIDE: ClassVar = "path must be relative to the volume's root, with no '..' in it"
+    cel: ClassVar = {r"!has(self.path) || !self.path.matches('^/|(^|/)[.][.](/|$)')": _INSIDE}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        path = self.path or ""
+        require(not path.startswith("/") and ".." not in path.split("/"), self._INSIDE)
+        return self
+
+
+class Resources(Section):
+    """The trainer container's resources, as in a Pod."""
+
+    requests: dict[str, Any] | None = None
+    """What to reserve. A CPU amount also sets the workers' thread count."""
+    limits: dict[str, Any] | None = None
+    """What not to exceed. GPUs go here."""
+    claims: list[dict[str, Any]] | None = None
+    """Dynamically allocated devices. With these, set `processesPerNode` too."""
+
+    @property
+    def gpu_amounts(self) -> list[str]:
+        return [str(amount) for name, amount in (self.limits or {}).items() if name in GPU_RESOURCES]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(all(map(str.isdecimal, self.gpu_amounts)), "limits must ask for a whole number of GPUs")
+        return self
+
+
+class PodTemplate(Section):
+    """Merged into every pod, lists by name. Our container is `trainer`."""
+
+    metadata: dict[str, Any] | None = None
+    """Labels and annotations."""
+    spec: dict[str, Any] | None = None
+    """Any part of a Pod's spec."""
+
+
+class Recovery(Section):
+    """How long to wait, and when to give up."""
+
+    max_restarts: Annotated[int, Field(ge=0, lt=2**31)] = 5
+    """Crashes and hangs to survive in a row. A new checkpoint resets the count."""
+    hang_timeout: Duration = "5m"
+    """How long all ranks, or one write, may make no progress."""
+    node_lost_timeout: Duration = "30s"
+    """How long an agent may stay silent before its pod is replaced."""
+    stop_timeout: Duration = "5m"
+    """How long a warned stop may take. It is also the pods' grace period."""

@@ -1,0 +1,121 @@
+"""The whole spec, and the rules that span its sections."""
+
+from collections.abc import Callable
+from typing import Annotated, ClassVar, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from steadytune.spec.cluster import PodTemplate, Recovery, Resources, Storage
+from steadytune.spec.data import Data
+from steadytune.spec.model import Lora, Model
+from steadytune.spec.saving import Checkpoint, Export, StartFrom
+from steadytune.spec.section import Section, require
+from steadytune.spec.tracking import Tracking
+from steadytune.spec.training import Evaluation, Training
+
+
+class _Rule(NamedTuple):
+    cel: str
+    holds: Callable[["JobSpec"], object]
+    message: str
+
+
+def _needs_evaluation(field: str, cel: str, is_set: Callable[["JobSpec"], object]) -> _Rule:
+    return _Rule(
+        f"!({cel}) || has(self.data.eval) || has(self.data.evalFraction)",
+        lambda spec: not is_set(spec) or spec.data.has_eval,
+        f"{field} needs data.eval or data.evalFraction; set one of them or remove the field",
+    )
+
+
+_RULES = [
+    _needs_evaluation(
+        "evaluation.everySteps", "has(self.evaluation.everySteps)", lambda spec: spec.evaluation.every_steps
+    ),
+    _needs_evaluation(
+        "evaluation.earlyStopPatience",
+        "has(self.evaluation.earlyStopPatience)",
+        lambda spec: spec.evaluation.early_stop_patience,
+    ),
+    _needs_evaluation(
+        "checkpoint.keepBest", "has(self.checkpoint.keepBest)", lambda spec: spec.checkpoint.keep_best
+    ),
+    _needs_evaluation(
+        "export.select: best", "self.export.select == 'best'", lambda spec: spec.export.select == "best"
+    ),
+    _Rule(
+        "self.export.select != 'best' || self.checkpoint.enabled",
+        lambda spec: spec.export.select != "best" or spec.checkpoint.enabled,
+        "export.select: best needs checkpoints; enable them or select last",
+    ),
+    _Rule(
+        "!self.export.merge || has(self.lora)",
+        lambda spec: not spec.export.merge or spec.lora,
+        "export.merge needs lora; without it model/ is already a whole model, so remove the field",
+    ),
+    _Rule(
+        "!has(self.model.quantization) || has(self.lora)",
+        lambda spec: not spec.model.quantization or spec.lora,
+        "model.quantization needs lora, as quantized weights cannot be trained; add `lora: {}` or remove it",
+    ),
+    _Rule(
+        "!has(self.training.minLearningRate) || self.training.minLearningRate <= "
+        "(has(self.training.learningRate) ? self.training.learningRate : has(self.lora) ? 2e-4 : 2e-5)",
+        lambda spec: (spec.training.min_learning_rate or 0) <= spec.peak_learning_rate,
+        "training.minLearningRate is above the peak; lower it or raise training.learningRate",
+    ),
+]
+
+
+class JobSpec(Section):
+    """What to fine-tune, on what, and where."""
+
+    model: Model
+    lora: Lora | None = None
+    data: Data
+    training: Training = Field(default_factory=Training)
+    evaluation: Evaluation = Field(default_factory=Evaluation)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    start_from: StartFrom | None = None
+    export: Export = Field(default_factory=Export)
+    tracking: Tracking = Field(default_factory=Tracking)
+    storage: Storage | None = None
+    nodes: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Pods in a cluster; agent processes in a local run."""
+    processes_per_node: Annotated[int, Field(ge=1, le=128)] | None = None
+    """Workers on each node. Default: the GPUs in `resources`, else 1."""
+    resources: Resources | None = None
+    image: Annotated[str, Field(max_length=1024)] = ""
+    """The trainer image. Default: the operator's choice at the job's first start."""
+    pod_template: PodTemplate | None = None
+    recovery: Recovery = Field(default_factory=Recovery)
+    suspend: bool = False
+    """Save, stop and free the pods. Set it back to continue."""
+
+    cel: ClassVar = {rule.cel: rule.message for rule in _RULES}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for rule in _RULES:
+            require(rule.holds(self), rule.message)
+        return self
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.workers_per_node
+
+    @property
+    def keep_best(self) -> int:
+        return self.checkpoint.keep_best or int(self.export.enabled and self.export.select == "best")
+
+    @property
+    def gpus_per_node(self) -> int:
+        return sum(map(int, self.resources.gpu_amounts)) if self.resources else 0
+
+    @property
+    def workers_per_node(self) -> int:
+        return self.processes_per_node or self.gpus_per_node or 1
+
+    @property
+    def peak_learning_rate(self) -> float:
+        return self.training.learning_rate or (2e-4 if self.lora else 2e-5)

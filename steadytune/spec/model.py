@@ -1,0 +1,66 @@
+"""The base model and its adapter."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from steadytune.spec.section import Count, SecretKey, Section, Text, require
+
+ALL_LINEAR = "all-linear"
+
+
+Layers = Annotated[list[Text], Field(min_length=1, max_length=256)]
+
+
+class Targeting(Section):
+    """A section that applies to some of the model's layers."""
+
+    targets: Layers = [ALL_LINEAR]
+    """Endings of the names of the layers. `all-linear` is every linear layer but the head."""
+
+    _ALONE: ClassVar = f"{ALL_LINEAR} cannot be combined with other targets; list it alone or remove it"
+    cel: ClassVar = {f"size(self.targets) == 1 || !('{ALL_LINEAR}' in self.targets)": _ALONE}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(len(self.targets) == 1 or ALL_LINEAR not in self.targets, self._ALONE)
+        return self
+
+
+class Quantization(Targeting):
+    """Hold frozen weights in fewer bits (QLoRA). It needs `lora`."""
+
+    type: Literal["nf4"] = "nf4"
+    """4-bit NormalFloat, with a scale for each 64 weights."""
+
+
+class Model(Section):
+    """The base model."""
+
+    name: Text
+    """A Hugging Face hub id, or a folder with `config.json`, safetensors weights and a tokenizer."""
+    revision: Text = "main"
+    """Branch, tag or commit of a hub model. It is pinned to a commit at the first start."""
+    chat_template: Text | None = None
+    """A Jinja file to use in place of the tokenizer's chat template."""
+    token_secret: SecretKey | None = None
+    quantization: Quantization | None = None
+    trust_remote_code: bool = False
+    """Run the Python files that come with the model. They can do all that the job can."""
+
+
+class Lora(Targeting):
+    """Train a LoRA adapter. Leave this out to train all weights."""
+
+    rank: Count = 16
+    """Rank of each update."""
+    alpha: Annotated[float, Field(gt=0)] | None = None
+    """Updates are scaled by alpha / rank. Default: twice the rank."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the adapter's input."""
+    extra_modules: Layers | None = None
+    """Endings of the names of layers to train in full beside the adapter, such as `lm_head`."""
+
+    @property
+    def alpha_or_default(self) -> float:
+        return self.alpha or 2.0 * self.rank

@@ -1,0 +1,68 @@
+"""Checkpoints, where a run starts from, and what it leaves at the end."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import WithJsonSchema, model_validator
+
+from steadytune.spec.section import Count, Duration, Section, Text, require
+
+
+class Checkpoint(Section):
+    """When to save and what to keep. With no interval, one is chosen from the measured cost of a save."""
+
+    enabled: bool = True
+    """With `false` nothing is saved, and any restart begins at step 0."""
+    every_steps: Count | None = None
+    """Save every so many steps. Such a save is never skipped: training waits for the one before."""
+    every: Duration | None = None
+    """Save at this interval, such as `10m`. A save is put off while the one before is being written."""
+    every_epochs: Count | None = None
+    """Also save at the end of every so many epochs."""
+    keep_last: Count = 3
+    """How many of the newest checkpoints to keep."""
+    keep_best: Count | None = None
+    """Also save, and keep, so many steps with the lowest evaluation loss. Default: 1 if `export.select` is
+    `best`, else none."""
+    keep_every_steps: Count | None = None
+    """Also save, and keep for good, each step that is a multiple of this."""
+
+    _INTERVAL: ClassVar = "set everySteps or every, not both"
+    cel: ClassVar = {"!(has(self.everySteps) && has(self.every))": _INTERVAL}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(not (self.every_steps and self.every), self._INTERVAL)
+        return self
+
+
+class StartFrom(Section):
+    """Begin with the state of another run's checkpoint. It is copied, so that run may then be deleted."""
+
+    run: Text
+    """The other run's folder."""
+    step: Annotated[int | str, WithJsonSchema({"type": "int-or-string"})] = "last"
+    """A step that has a checkpoint, `best` or `last`."""
+    restore: Literal["weights", "optimizer", "all"] = "weights"
+    """`weights`, and `optimizer` (weights and moments), begin at step 0 with this job's data and schedule.
+    `all` also keeps the step and the position in the data."""
+
+    _STEP: ClassVar = "step must be a number from 1, best or last"
+    cel: ClassVar = {"type(self.step) == int ? self.step > 0 : self.step in ['best', 'last']": _STEP}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(self.step > 0 if isinstance(self.step, int) else self.step in ("best", "last"), self._STEP)
+        return self
+
+
+class Export(Section):
+    """The Hugging Face model or adapter that is written to `model/` at the end."""
+
+    enabled: bool = True
+    """Whether to write it."""
+    select: Literal["last", "best"] = "last"
+    """Which step: the last, or the one with the lowest evaluation loss."""
+    merge: bool = False
+    """Also write `merged/`, the base model with the LoRA adapter added in."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """Type of a whole model's weights; `auto` is the one that the run computed in. Adapters stay fp32."""

@@ -1,0 +1,82 @@
+"""How to train, and when to evaluate."""
+
+import math
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from steadytune.spec.section import Count, Section, require
+
+
+class Training(Section):
+    """The optimizer (AdamW), its schedule and the run's length."""
+
+    epochs: Count | None = None
+    """Passes over the data. Default: 1. It can be raised later, also after success."""
+    max_steps: Count | None = None
+    """Optimizer steps, in place of `epochs`. It can be raised later, also after success."""
+    batch_size: Count = 32
+    """Examples per optimizer step, over all ranks. An epoch's last step may be short."""
+    micro_batch_tokens: Count = 4096
+    """Tokens per forward pass on one rank. Lower it to save memory; it never changes what a step means."""
+    learning_rate: Annotated[float, Field(gt=0)] | None = None
+    """Peak learning rate. Default: 2e-4 with `lora`, else 2e-5."""
+    min_learning_rate: Annotated[float, Field(ge=0)] | None = None
+    """Where a falling schedule ends. Default: 0."""
+    schedule: Literal["cosine", "constant", "linear"] = "cosine"
+    """How the learning rate falls after the warm-up."""
+    warmup_steps: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """Steps over which the learning rate rises from zero."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The warm-up as a share of all steps, rounded up, in place of `warmupSteps`."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """Decoupled weight decay. Biases and norm weights are exempt."""
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [
+        0.9,
+        0.999,
+    ]
+    """Decay rates of the two moments."""
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    """Gradients are clipped to this norm. 0: no clipping."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """Type to compute in; `auto` is bf16 on GPUs that have it, else fp32. Trained weights stay fp32."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    tensor_parallel: Annotated[int, Field(ge=1, le=128)] = 1
+    """Ranks that share each layer's matrix products. It must divide the ranks and the attention heads."""
+    sharding: Literal["auto", "full", "hybrid"] = "auto"
+    """`full` shards over all ranks. `hybrid` shards within a node and keeps a copy on each, which spares
+    the network. `auto` is hybrid where the job fits one node's GPUs."""
+    deterministic: bool = False
+    """Use only deterministic GPU kernels, for bit-identical results. CPU runs always are."""
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 42
+    """Seeds the order of examples, LoRA's first weights and dropout."""
+
+    _LENGTH: ClassVar = "set epochs or maxSteps, not both"
+    _WARMUP: ClassVar = "set warmupSteps or warmupRatio, not both"
+    _FLAT: ClassVar = "minLearningRate has no effect on a constant schedule; remove it or change the schedule"
+    cel: ClassVar = {
+        "!(has(self.epochs) && has(self.maxSteps))": _LENGTH,
+        "!has(self.warmupRatio) || self.warmupSteps == 0": _WARMUP,
+        "!has(self.minLearningRate) || self.schedule != 'constant'": _FLAT,
+    }
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(not (self.epochs and self.max_steps), self._LENGTH)
+        require(self.warmup_ratio is None or not self.warmup_steps, self._WARMUP)
+        require(self.min_learning_rate is None or self.schedule != "constant", self._FLAT)
+        return self
+
+    def warmup(self, total_steps: int) -> int:
+        # Rounded first, or 0.07 of 100 steps would be 8.
+        return self.warmup_steps or math.ceil(round((self.warmup_ratio or 0) * total_steps, 6))
+
+
+class Evaluation(Section):
+    """When to measure the loss on the evaluation data."""
+
+    every_steps: Count | None = None
+    """Evaluate every so many steps. Default: at each epoch's end. The last step always is."""
+    early_stop_patience: Count | None = None
+    """End the run after so many evaluations in a row that did not improve on the best."""
