@@ -50,6 +50,7 @@ class Trouble(StrEnum):
     CHECKPOINT_DAMAGED = "CheckpointDamaged"
     SLOW_RANK = "SlowRank"
     GPUS_UNUSED = "GPUsUnused"
+    PLAN_WARNING = "PlanWarning"
     TRACKER_FAILING = "TrackerFailing"
 
 
@@ -113,6 +114,8 @@ class CheckpointStatus(Record):
     """When it was committed."""
     bytes: int
     """The size of all its shards."""
+    eval_loss: float | None = None
+    """If that step was evaluated."""
     timings: SaveTimings
 
     @property

@@ -11,6 +11,14 @@ def seconds(duration: str) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(r"([\d.]+)(ms|s|m|h)", duration))
 
 
+def quantity_bytes(quantity: object) -> int | None:
+    """A Kubernetes memory quantity, such as `64Gi` or `500M`. None for anything else."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d*)?(?:e\+?\d\d?)?)(?:([kKMGTP])(i?))?", str(quantity))):
+        return None
+    power = "KMGTP".index(match[2].upper()) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
 def show_seconds(value: float) -> str:
     if value < 1:
         return f"{value * 1000:.0f} ms"

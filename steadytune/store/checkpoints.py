@@ -30,6 +30,11 @@ class Checkpoint:
     def of(cls, folder: RunFolder, attempt: int, step: int) -> "Checkpoint":
         return cls(attempt, step, folder.checkpoints / f"step-{step:08}-attempt-{attempt:04}")
 
+    @classmethod
+    def for_export(cls, folder: RunFolder, attempt: int, step: int) -> "Checkpoint":
+        """Where a run without checkpoints keeps its last weights until they are exported."""
+        return cls(attempt, step, folder.scratch(attempt) / f"weights-{step}")
+
     def is_committed(self) -> bool:
         return (self.path / MANIFEST).exists()
 
@@ -49,6 +54,7 @@ class Checkpoint:
             path=f"{self.path.parent.name}/{self.path.name}",
             time=manifest.time,
             bytes=sum(shard.bytes for shard in manifest.files),
+            eval_loss=next((each.loss for each in manifest.loop.scores if each.step == self.step), None),
             timings=manifest.timings,
         )
 
@@ -89,12 +95,12 @@ class Checkpoint:
         except FileNotFoundError:
             raise Damaged(f"{shard.name} is missing") from None
 
-    def verify(self) -> Manifest:
+    def verify(self, on_block: Callable[[], None] = lambda: None) -> Manifest:
         manifest = self.read_manifest()
         self.check_missing(manifest)
         self.check_strangers(manifest)
         for shard in manifest.files:
-            self.check_shard(shard)
+            self.check_shard(shard, on_block)
         return manifest
 
 

@@ -53,6 +53,9 @@ class RunFolder:
     def attempt(self, number: int) -> Path:
         return self.attempts / f"{number:04}"
 
+    def scratch(self, attempt: int) -> Path:
+        return self.attempt(attempt) / "scratch"
+
     def is_run(self) -> bool:
         return any(path.exists() for path in (self.record, self.attempts, self.holders))
 

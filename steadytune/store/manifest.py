@@ -27,6 +27,36 @@ class TensorInfo(Record):
     dtype: str
 
 
+class Score(Record):
+    """An evaluation."""
+
+    step: int
+    loss: float
+
+
+def best_first(scores: list[Score]) -> list[Score]:
+    """Of two equal losses the earlier is the better: to match the best is no improvement."""
+    return sorted(scores, key=lambda score: (score.loss, score.step))
+
+
+class LossScale(Record):
+    """What the loss is multiplied by in fp16, so that small gradients do not round to zero."""
+
+    value: float
+    calm_steps: int = 0
+    """Since it last changed."""
+
+
+class LoopState(Record):
+    """What a checkpoint holds besides tensors."""
+
+    precision: str = "fp32"
+    """The type that the run computed in."""
+    loss_scale: LossScale | None = None
+    scores: list[Score] = []
+    """Every evaluation up to this step. The best steps and early stopping follow from them."""
+
+
 class Sealed(Record):
     """A stored record with a format version, and a checksum that shows any changed bit."""
 
@@ -59,5 +89,6 @@ class Manifest(Sealed):
     threads: int
     """Per rank. It changes the order of sums on a CPU, so a resumed run keeps it."""
     timings: SaveTimings
+    loop: LoopState = LoopState()
     files: list[Shard]
     tensors: dict[str, TensorInfo]

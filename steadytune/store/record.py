@@ -21,6 +21,10 @@ class BaseModelId(Record):
     """What a hub model's revision was at the first start."""
     files: dict[str, FileId]
     chat_template: FileId | None = None
+    chat_template_text: str | None = None
+    """With `folders`, what an export needs when the job's file is not at hand."""
+    folders: list[str] = []
+    """Where a model that is not from the hub was last seen: from the run folder, and from the root."""
 
     @property
     def fingerprint(self) -> str:

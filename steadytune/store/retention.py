@@ -1,7 +1,7 @@
 """Which checkpoints to keep, and how to remove the rest."""
 
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from steadytune import spec
@@ -11,28 +11,40 @@ from steadytune.store.checkpoints import Checkpoint
 
 
 def surplus(
-    places: Collection[Checkpoint], good: Collection[Checkpoint], newest: Checkpoint, policy: spec.Checkpoint
+    places: Collection[Checkpoint],
+    good: Collection[Checkpoint],
+    newest: Checkpoint,
+    policy: spec.Checkpoint,
+    ranking: Sequence[int] = (),
 ) -> list[Checkpoint]:
-    """What may go, now that `newest` is committed. Nothing at or above it ever does."""
+    """What may go, now that `newest` is committed. Nothing at or above it ever does.
+
+    `ranking` is the evaluated steps, best first.
+    """
     # A step that was redone is there twice; one past `newest` is from an attempt that was left behind.
     by_step = {
         each.step: each for each in sorted([*good, newest]) if each <= newest and each.step <= newest.step
     }
     steps = sorted(by_step)
     kept = set(steps[-policy.keep_last :])
+    kept |= set([step for step in ranking if step in by_step][: policy.keep_best or 0])
     if policy.keep_every_steps:
-        kept |= {step for step in steps if step % policy.keep_every_steps == 0}
+        kept |= {step for step in steps if step and step % policy.keep_every_steps == 0}
     spared = {by_step[step] for step in kept}
     return sorted(each for each in places if each < newest and each not in spared)
 
 
 def prune(
-    claim: Claim, newest: Checkpoint, policy: spec.Checkpoint, on_progress: Callable[[], None] = lambda: None
+    claim: Claim,
+    newest: Checkpoint,
+    policy: spec.Checkpoint,
+    on_progress: Callable[[], None] = lambda: None,
+    ranking: Sequence[int] = (),
 ) -> None:
     with suppress(OSError):  # The next commit tries again.
         places = checkpoints.places(claim.folder)
         good = [each for each in places if each.is_committed() and not each.known_damage()]
-        for checkpoint in surplus(places, good, newest, policy):
+        for checkpoint in surplus(places, good, newest, policy, ranking):
             claim.check()
             remove(checkpoint)
             on_progress()

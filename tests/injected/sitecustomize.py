@@ -56,13 +56,14 @@ def strike(fault, link, marker):
                     file.write(bytes(8192))
                     time.sleep(0.5)
         case "poison":  # The next optimizer step leaves a moment that is not finite.
+            from steadytune_trainer.worker.optimizer import Optimizer
 
-            def poison(optimizer, *_):
-                next(iter(optimizer.state.values()))["exp_avg_sq"].fill_(float("inf"))
+            def poison(optimizer, *arguments, step=Optimizer.step):
+                step(optimizer, *arguments)
+                name = next(name for name in optimizer.state if name.endswith("exp_avg_sq"))
+                optimizer.state[name].fill_(float("inf"))
 
-            from torch.optim.optimizer import register_optimizer_step_post_hook
-
-            register_optimizer_step_post_hook(poison)
+            Optimizer.step = poison
         case "no-memory":
             from steadytune_trainer import memory
 

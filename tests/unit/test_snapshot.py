@@ -24,7 +24,7 @@ def state(request, monkeypatch):
 
 @pytest.mark.parametrize("whole", [True, False])
 def test_a_reused_snapshot_is_written_as_a_safetensors_file(state, tmp_path, whole):
-    buffer = Snapshot(Layout(state, is_leader=True), state["a"].device, whole)
+    buffer = Snapshot(Layout(state, owned=state), state["a"].device, whole)
     for name in ("first", "second"):
         state["b"].add_(1)
         expected = {key: tensor.cpu().clone() for key, tensor in state.items()}
@@ -45,7 +45,7 @@ def test_a_value_that_is_not_finite_is_named(state, value):
     state["b"][4000] = value
 
     with pytest.raises(NotFinite, match=r"^b is not finite"):
-        list(Snapshot(Layout(state, is_leader=True), state["a"].device, whole=False).blocks())
+        list(Snapshot(Layout(state, owned=state), state["a"].device, whole=False).blocks())
 
 
 def policy(cost=None, **checkpoint):

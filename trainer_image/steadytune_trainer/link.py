@@ -45,6 +45,16 @@ class Link:
             self.tick()
             self._send()
 
+    def show_progress(self, phase: str, activity: str) -> Callable[[float], None]:
+        """A callback for long work, which takes the share that is done."""
+
+        def show(done: float) -> None:
+            self.heartbeat.activity = f"{activity}: {done:.0%}."
+            self.tick()
+
+        self.enter(phase, f"{activity}.")
+        return show
+
     def tick(self) -> None:
         """A sign of progress. Without any for `recovery.hangTimeout`, the attempt counts as hung."""
         self.heartbeat.ticks += 1

@@ -31,6 +31,14 @@ def available_bytes(cgroup: Path = CGROUP) -> int:
     return available
 
 
+def limit_bytes(cgroup: Path = CGROUP) -> int:
+    total = psutil.virtual_memory().total
+    for limit, *_ in _FILES:
+        with suppress(OSError, ValueError):
+            return min(total, int((cgroup / limit).read_text()))
+    return total
+
+
 def oom_kills(cgroup: Path = CGROUP) -> int:
     for *_, events in _FILES:
         with suppress(OSError):

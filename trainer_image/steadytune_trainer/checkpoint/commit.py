@@ -12,7 +12,7 @@ from steadytune.records import Record
 from steadytune.status import SaveTimings, Trouble
 from steadytune.store import checkpoints, files, retention
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import Manifest, Shard, TensorInfo
+from steadytune.store.manifest import LoopState, Manifest, Shard, TensorInfo, best_first
 from steadytune.store.record import RunRecord
 from steadytune.units import seconds, show_bytes, show_seconds
 from steadytune_trainer.checkpoint.policy import SavePolicy
@@ -58,6 +58,7 @@ class Committer:
         checkpoint: Checkpoint,
         began: float,
         blocking: bool,
+        loop: LoopState,
         advance: Callable[[bool], None],
     ) -> None:
         """`advance` hears of progress, and of whether the next wait is on the volume."""
@@ -68,7 +69,7 @@ class Committer:
         if error is None:
             try:
                 self._before_commit()
-                manifest = self._manifest(checkpoint, receipts, time.monotonic() - began, blocking)
+                manifest = self._manifest(checkpoint, receipts, time.monotonic() - began, blocking, loop)
                 checkpoints.commit(self._claim, checkpoint, manifest)
             except OSError as os_error:
                 error = files.explain(os_error)
@@ -76,7 +77,9 @@ class Committer:
                 self.newest = checkpoint
                 if self._spec.checkpoint.enabled:
                     self._report_success(checkpoint, manifest, began)
-                    retention.prune(self._claim, checkpoint, self._spec.checkpoint, lambda: advance(True))
+                    policy = self._spec.checkpoint.model_copy(update={"keep_best": self._spec.keep_best})
+                    ranking = [score.step for score in best_first(loop.scores)]
+                    retention.prune(self._claim, checkpoint, policy, lambda: advance(True), ranking)
                 return
         if not receipts[0].stuck:  # The leader reports its own stuck write without waiting for it.
             self.report_failure(checkpoint, error)
@@ -92,7 +95,7 @@ class Committer:
         return receipts
 
     def _manifest(
-        self, checkpoint: Checkpoint, receipts: list[Receipt], took: float, blocking: bool
+        self, checkpoint: Checkpoint, receipts: list[Receipt], took: float, blocking: bool, loop: LoopState
     ) -> Manifest:
         expected = sum(math.prod(info.shape) for info in self._tensors.values())
         assert sum(receipt.items for receipt in receipts) == expected, "the shards do not cover the state"
@@ -109,6 +112,7 @@ class Committer:
                 write_seconds=max(receipt.timings.write_seconds for receipt in receipts),
                 commit_seconds=took,
             ),
+            loop=loop,
             files=[receipt.shard for receipt in receipts if receipt.shard],
             tensors=self._tensors,
         )

@@ -16,16 +16,24 @@ def automatic_interval(cost: SaveTimings) -> float:
     return max(MIN_SECONDS, cost.blocked_seconds / BLOCKED_SHARE, cost.commit_seconds / WRITING_SHARE)
 
 
+def step_intervals(spec: JobSpec, steps_per_epoch: int) -> list[int]:
+    """The spec asks for a save at each multiple of these."""
+    saving = spec.checkpoint
+    by_epochs = (saving.every_epochs or 0) * steps_per_epoch
+    return [each for each in (saving.every_steps, saving.keep_every_steps, by_epochs) if each]
+
+
 class SavePolicy:
-    def __init__(self, spec: JobSpec, last_cost: SaveTimings | None, now: float) -> None:
-        self._spec = spec.checkpoint
+    def __init__(
+        self, spec: JobSpec, last_cost: SaveTimings | None, now: float, steps_per_epoch: int = 1
+    ) -> None:
+        self._spec, self._intervals = spec.checkpoint, step_intervals(spec, steps_per_epoch)
         # A save that training stood still for, such as a stop's, says nothing of what others will block.
         self._next = now + self._interval(last_cost and last_cost.model_copy(update={"blocked_seconds": 0}))
 
     def is_due(self, step: int) -> bool:
         """Whether the spec asks for this very step. All ranks get the same answer."""
-        intervals = filter(None, (self._spec.every_steps, self._spec.keep_every_steps))
-        return self._spec.enabled and any(step % interval == 0 for interval in intervals)
+        return self._spec.enabled and any(step % interval == 0 for interval in self._intervals)
 
     def is_time(self, now: float) -> bool:
         """Only the leader's answer counts: it alone knows how the last save went."""

@@ -16,8 +16,7 @@ from steadytune.store import checkpoints, files, logs
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Damaged, Manifest
 from steadytune.store.record import RunRecord
-from steadytune_trainer.checkpoint.read import read_into
-from steadytune_trainer.checkpoint.snapshot import describe
+from steadytune_trainer.checkpoint.read import check_fit, read_into
 from steadytune_trainer.link import Link
 from steadytune_trainer.wire import Assignment
 from steadytune_trainer.worker.group import Group
@@ -67,10 +66,15 @@ def find(assignment: Assignment, record: RunRecord, group: Group, link: Link) ->
     return None
 
 
+def await_shards(origin: Origin, link: Link) -> None:
+    """For a checkpoint that the leader has verified."""
+    _retry(partial(origin.checkpoint.check_missing, origin.manifest), PATIENT_SECONDS, link)
+
+
 def _check_share(origin: Origin, group: Group, link: Link) -> Damaged | OSError | None:
     checkpoint, manifest = origin.checkpoint, origin.manifest
     try:
-        _retry(partial(checkpoint.check_missing, manifest), PATIENT_SECONDS, link)
+        await_shards(origin, link)
         checkpoint.check_strangers(manifest)
         for shard in manifest.files[group.rank :: group.size]:
             checkpoint.check_shard(shard, link.tick)
@@ -139,14 +143,19 @@ class _Search:
         self._link.event("damaged", message, step=checkpoint.step, path=f"checkpoints/{checkpoint.path.name}")
 
 
+def find_unexported(assignment: Assignment, record: RunRecord, link: Link) -> Origin | None:
+    """For the leader of a run without checkpoints: the last weights of an attempt that died exporting them."""
+    folder = assignment.claim.folder
+    for path in sorted(folder.attempts.glob("*/scratch/weights-*"), reverse=True):
+        with suppress(Damaged):
+            weights = Checkpoint.for_export(folder, int(path.parts[-3]), int(path.name.rpartition("-")[2]))
+            if (manifest := weights.verify(link.tick)).recipe == record.fingerprints.recipe:
+                return Origin(weights, manifest)
+    return None
+
+
 def load(origin: Origin, state: dict[str, torch.Tensor], link: Link) -> None:
-    """Not collective. torch's reader would cast types and skip extra tensors without a word."""
-    stored, wanted = origin.manifest.tensors, describe(state)
-    if stored != wanted:
-        name = min(name for name in stored.keys() | wanted.keys() if stored.get(name) != wanted.get(name))
-        raise BadInput(
-            f"The checkpoint at step {origin.manifest.step} does not fit the model as it is built now, "
-            f"first in {name}. Resume with the transformers and PEFT versions that wrote it (spec.image)."
-        )
+    """Not collective."""
+    check_fit(origin.manifest, state)
     read_into(state, origin.checkpoint)
     link.tick()

@@ -15,13 +15,14 @@ import torch.distributed as dist
 from steadytune.status import SaveTimings, Trouble
 from steadytune.store import files
 from steadytune.store.checkpoints import SHARD_SUFFIX, Checkpoint
+from steadytune.store.manifest import LoopState
 from steadytune.store.record import RunRecord
 from steadytune.units import seconds, show_bytes
 from steadytune_trainer import memory
 from steadytune_trainer.checkpoint.commit import Committer, Receipt, receipt_key
 from steadytune_trainer.checkpoint.policy import SavePolicy
 from steadytune_trainer.checkpoint.shard import write_shard
-from steadytune_trainer.checkpoint.snapshot import Layout, NotFinite, Snapshot, describe
+from steadytune_trainer.checkpoint.snapshot import Layout, NotFinite, Snapshot
 from steadytune_trainer.link import Link
 from steadytune_trainer.wire import Assignment
 
@@ -33,6 +34,7 @@ MEMORY_SHARE = 0.8
 class _Save:
     serial: int
     checkpoint: Checkpoint
+    loop: LoopState
     began: float
     blocked_seconds: float
     blocking: bool
@@ -56,7 +58,7 @@ class Saver:
         self,
         assignment: Assignment,
         record: RunRecord,
-        state: dict[str, torch.Tensor],
+        layout: Layout,
         store: dist.Store,
         policy: SavePolicy,
         before_commit: Callable[[], None],
@@ -64,13 +66,12 @@ class Saver:
     ) -> None:
         self._assignment, self._link = assignment, link
         self._spec = assignment.launch.spec
-        self._device = next(iter(state.values())).device
-        self._layout = Layout(state, is_leader=assignment.rank == 0)
+        self._device, self._layout = layout.device, layout
         self._snapshot: Snapshot | None = None
         # A connection of its own, as the main thread's may be in use.
         self._store = store.clone()  # type: ignore[attr-defined]
         self._committer = Committer(
-            assignment, record, describe(state), self._store, policy, before_commit, link
+            assignment, record, layout.tensors, self._store, policy, before_commit, link
         )
         self._save: _Save | None = None
         self._fatal: BaseException | None = None
@@ -80,15 +81,14 @@ class Saver:
         """This attempt's newest checkpoint. Only the leader knows it."""
         return self._committer.newest
 
-    def save(self, step: int, waited_seconds: float = 0, blocking: bool = False) -> None:
+    def save(self, step: int, loop: LoopState, waited_seconds: float = 0, blocking: bool = False) -> None:
         """All ranks call this at the same step, and only when none is busy."""
         began, claim = time.monotonic(), self._assignment.claim
-        checkpoint = Checkpoint.of(claim.folder, claim.number, step)
-        if not self._spec.checkpoint.enabled:  # Only the export needs it.
-            checkpoint = Checkpoint(claim.number, step, claim.path / "scratch" / "weights")
+        place = Checkpoint.of if self._spec.checkpoint.enabled else Checkpoint.for_export
+        checkpoint = place(claim.folder, claim.number, step)
         state_ready = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         serial = self._save.serial + 1 if self._save else 0
-        self._save = _Save(serial, checkpoint, began, waited_seconds, blocking, state_ready)
+        self._save = _Save(serial, checkpoint, loop, began, waited_seconds, blocking, state_ready)
         threading.Thread(target=self._run, args=(self._save,), name="save", daemon=True).start()
         self._save.blocked_seconds += time.monotonic() - began
 
@@ -131,7 +131,7 @@ class Saver:
             self._post(save, self._write(save))
             if self._assignment.rank == 0:
                 self._committer.conclude(
-                    save.serial, save.checkpoint, save.began, save.blocking, save.advance
+                    save.serial, save.checkpoint, save.began, save.blocking, save.loop, save.advance
                 )
         except BaseException as error:  # Superseded, a lost store or a bug: the main thread reports it.
             self._fatal = error

@@ -1,18 +1,16 @@
 """This rank's part of the state, laid out in memory as the finished safetensors file."""
 
-import json
 import math
 import mmap
-import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from steadytune.store.manifest import TensorInfo
+from steadytune_trainer.checkpoint.header import PAGE_BYTES, Entry, shard_header
 
-PAGE_BYTES = 4096
 CHUNK_BYTES = 32 << 20
 ITEM_BYTES = 4  # Trained weights and their moments are always fp32.
 
@@ -44,29 +42,24 @@ def describe(state: dict[str, torch.Tensor]) -> dict[str, TensorInfo]:
 class Layout:
     """Where each of this rank's slices lies in its shard. It is the same for every save of an attempt."""
 
-    def __init__(self, state: dict[str, torch.Tensor], is_leader: bool) -> None:
+    def __init__(self, state: dict[str, torch.Tensor], owned: Collection[str]) -> None:
+        """`owned` names the tensors of which this rank saves its slice."""
+        self.tensors, self.device = describe(state), next(iter(state.values())).device
         self.slices: list[_Slice] = []
         self.items = 0
-        entries, offsets = {}, {}
+        entries, offsets = [], {}
         for name, tensor in state.items():
             assert tensor.dtype == torch.float32, name
+            shape, offset = list(tensor.shape), [0] * tensor.ndim
             if isinstance(tensor, DTensor):
                 (chunk,) = tensor.__create_chunk_list__()
                 shape, offset = list(chunk.sizes), list(chunk.offsets)
-            elif is_leader:  # All ranks have the same, so one saves it.
-                shape, offset = list(tensor.shape), [0] * tensor.ndim
-            else:
-                continue
-            if items := math.prod(shape):  # An empty slice can crash torch's reader.
-                span = [self.items * ITEM_BYTES, (self.items + items) * ITEM_BYTES]
-                entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": span}
-                offsets[name] = {"saved_offsets": offset}
+            if name in owned and (items := math.prod(shape)):  # An empty slice can crash torch's reader.
+                entries.append(Entry(name, tensor.dtype, shape))
+                offsets[name] = offset
                 self.slices.append(_Slice(name, tensor, self.items, items))
                 self.items += items
-        metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(offsets)}
-        header = json.dumps({"__metadata__": metadata, **entries}).encode()
-        header += b" " * (-(len(header) + 8) % PAGE_BYTES)
-        self.header = struct.pack("<Q", len(header)) + header
+        self.header = shard_header(entries, offsets)
         self.file_bytes = len(self.header) + self.items * ITEM_BYTES
 
     def copy(self, start: int, destination: torch.Tensor) -> None:
@@ -102,6 +95,11 @@ class Snapshot:
             self._stream = torch.cuda.Stream(device)
             # Pinned where it lies: torch's own pinned allocator rounds up to a power of two.
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._data.data_ptr(), data_bytes, 0))
+
+    def release(self) -> None:
+        """Unpins the buffer, which must happen before it is freed."""
+        if self._stream:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self._data.data_ptr()))
 
     def take(self) -> None:
         """The state must not change meanwhile. Without a whole buffer, that holds for `blocks` instead."""

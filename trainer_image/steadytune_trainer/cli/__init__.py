@@ -10,6 +10,7 @@ from pathlib import Path
 
 from steadytune import __version__
 from steadytune.errors import BadInput
+from steadytune.units import quantity_bytes
 
 FAILED, BAD_INPUT = 1, 2
 
@@ -18,6 +19,18 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError("must be a whole number, 1 or more")
     return int(text)
+
+
+def _step(text: str) -> int | str:
+    if not text.isdecimal() and text not in ("best", "last"):
+        raise argparse.ArgumentTypeError("must be a step's number, best or last")
+    return int(text) if text.isdecimal() else text
+
+
+def _size(text: str) -> int:
+    if not (size := quantity_bytes(text.removesuffix("B"))) or size < 2**20:
+        raise argparse.ArgumentTypeError("must be a size such as 24Gi or 80GB")
+    return size
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +49,33 @@ def _parser() -> argparse.ArgumentParser:
     preview.add_argument("job", type=Path, metavar="JOB.yaml", help="a FineTuneJob")
     preview.add_argument("--limit", type=_count, default=5, metavar="N", help="how many (default: 5)")
     preview.add_argument("--json", action="store_true", help='one line each: {"tokens": [], "trained": []}')
+
+    validate = command("validate", "Check a job, and plan its steps, memory and disk. It reads no weights.")
+    validate.add_argument("job", type=Path, metavar="JOB.yaml", help="a FineTuneJob")
+    validate.add_argument(
+        "--gpu-memory",
+        type=_size,
+        metavar="SIZE",
+        help="of one GPU, such as 40Gi (default: this machine's, else 80Gi)",
+    )
+    validate.add_argument(
+        "--output", type=Path, metavar="DIR", help="the run folder, to check its disk and recipe"
+    )
+    validate.add_argument("--json", action="store_true", help="as a JSON object, with sizes in bytes")
+
+    export = command("export", "Turn a checkpoint into a Hugging Face model or adapter.")
+    export.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
+    export.add_argument("--output", type=Path, required=True, metavar="OUT", help="a new or empty folder")
+    export.add_argument(
+        "--step", type=_step, default="last", metavar="N", help="a step, best or last (default)"
+    )
+    export.add_argument("--merge", action="store_true", help="add the LoRA adapter into the base model")
+    export.add_argument(
+        "--precision",
+        choices=("auto", "bf16", "fp16", "fp32"),
+        help="of a whole model's weights (default: spec.export.precision)",
+    )
+    export.add_argument("--model", type=Path, metavar="FOLDER", help="the base model, if it has moved")
 
     checkpoints = command("checkpoints", "List a run's checkpoints, oldest first.")
     checkpoints.add_argument("folder", type=Path, metavar="DIR", help="the run folder")

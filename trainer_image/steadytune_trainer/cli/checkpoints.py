@@ -5,26 +5,24 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from steadytune.errors import BadInput
 from steadytune.store import checkpoints, files
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.folder import RunFolder
+from steadytune.store.choice import open_run
 from steadytune.store.manifest import Damaged
 from steadytune.units import show_bytes, show_seconds
 from steadytune_trainer.cli import FAILED
 
 
 def main(folder: Path, verify: bool, json: bool) -> int:
-    run = RunFolder(folder)
-    if not (run.is_run() or checkpoints.places(run) if folder.is_dir() else False):
-        raise BadInput(
-            f"{folder} is not a run folder. Name the folder that --output or spec.storage.path named."
-        )
+    run = open_run(folder)
     entries = [entry for each in checkpoints.committed(run) if (entry := _inspect(each, verify))]
     if json:
         print(json_format.dumps(entries, indent=1))
     elif entries:
-        rows = [("STEP", "SIZE", "SAVED (UTC)", "TOOK", "BLOCKED", "STATE", "PATH"), *map(_row, entries)]
+        rows = [
+            ("STEP", "EVAL LOSS", "SIZE", "SAVED (UTC)", "TOOK", "BLOCKED", "STATE", "PATH"),
+            *map(_row, entries),
+        ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -59,4 +57,5 @@ def _row(entry: dict[str, Any]) -> tuple[str, ...]:
         saved = entry["time"][:19].replace("T", " ")
         costs = (show_seconds(timings[name]) for name in ("commitSeconds", "blockedSeconds"))
         facts = [show_bytes(entry["bytes"]), saved, *costs]
-    return str(entry["step"]), *facts, entry["state"], entry["path"]
+    loss = f"{entry['evalLoss']:.4f}" if "evalLoss" in entry else "-"
+    return str(entry["step"]), loss, *facts, entry["state"], entry["path"]

@@ -1,28 +1,26 @@
-"""Loads the base model and shards it, with no rank ever holding all of it.
+"""Shards a skeleton, and only then gives it weights: each rank reads its own slices, a tensor at a time."""
 
-Loaded in the type that they are stored in, the weights are only mapped from their files. Block by block
-they are then cast, cut to this rank's slice, and let go.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
-from accelerate import init_empty_weights
+import torch.distributed as dist
 from peft import LoraConfig
-from safetensors import SafetensorError, safe_open
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
-from steadytune.errors import BadInput
 from steadytune.spec import JobSpec
-from steadytune_trainer.model.lora import add_adapter
-from steadytune_trainer.model.source import model_files
-from steadytune_trainer.model.tokenizer import load_config, unusable
+from steadytune_trainer.model import layers, lora
+from steadytune_trainer.model.grid import Grid
+from steadytune_trainer.model.nf4 import Nf4Linear
+from steadytune_trainer.model.skeleton import Skeleton, stored_name
+from steadytune_trainer.model.split import Exchange, SplitLinear
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -32,98 +30,135 @@ class ShardedModel:
     trainable: dict[str, nn.Parameter]
     """The sharded weights by their names in a checkpoint. A tied weight is here once."""
     adapter_config: LoraConfig | None
+    grid: Grid
+    mesh: DeviceMesh
+    precision: str
+    owned: set[str]
+    """Of the ranks that hold the same slice of a weight, one owns it: it alone counts it and saves it."""
+    partial: list[nn.Parameter]
 
     def reshard(self) -> None:
         """A forward pass with no backward pass leaves the outermost weights gathered."""
         assert isinstance(self.module, FSDPModule)
         self.module.reshard()
 
-
-def compute_dtype(spec: JobSpec, device_type: str) -> torch.dtype:
-    fast_bf16 = device_type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    precision = spec.training.precision
-    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and fast_bf16) else torch.float32
-
-
-def mapped_model(folder: Path) -> PreTrainedModel:
-    if getattr(load_config(folder), "quantization_config", None):
-        raise BadInput("spec.model.name: this model is quantized. Name its unquantized original.")
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=_stored_dtype(folder), trust_remote_code=False, output_loading_info=True
-        )
-    except (ValueError, SafetensorError, FileNotFoundError) as error:
-        raise unusable("weights as a causal language model", error) from None
-    if missing := sorted(loaded[1]["missing_keys"]):
-        raise BadInput(
-            f"spec.model.name: its files lack {len(missing)} of the model's weights, such as {missing[0]}. "
-            "Name a whole causal language model."
-        )
-    model: PreTrainedModel = loaded[0]
-    return model
+    def complete_gradients(self) -> None:
+        """Collective, once a step. Adds up the gradients of which each tensor-parallel rank has a share."""
+        for weight in self.partial:
+            if weight.grad is not None:
+                dist.all_reduce(local(weight.grad), group=self.mesh.get_group("tensor"))
 
 
-def _stored_dtype(folder: Path) -> torch.dtype:
-    """From the files, as a configuration may claim another."""
-    found = set()
-    for path in model_files(folder):
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                slices = map(file.get_slice, file.keys())
-                found |= {each.get_dtype() for each in slices if len(each.get_shape()) == 2}
-    return torch.bfloat16 if found == {"BF16"} else torch.float16 if found == {"F16"} else torch.float32
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's slice, outside autograd."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def sharded_model(folder: Path, spec: JobSpec, mesh: DeviceMesh, tick: Callable[[], None]) -> ShardedModel:
-    """Not collective, but every rank must call it with the same arguments."""
-    model = mapped_model(folder)
-    dtype = compute_dtype(spec, mesh.device_type)
-    _recompute_buffers(model, folder)
-    torch.manual_seed(spec.training.seed)
-    adapter_config = add_adapter(model, spec.lora) if spec.lora else None
+def precision_of(spec: JobSpec, device_type: str) -> str:
+    if spec.training.precision != "auto":
+        return spec.training.precision
+    return (
+        "bf16"
+        if device_type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        else "fp32"
+    )
+
+
+def sharded_model(
+    skeleton: Skeleton,
+    spec: JobSpec,
+    grid: Grid,
+    mesh: DeviceMesh,
+    on_progress: Callable[[float], None],
+    resuming: bool = False,
+) -> ShardedModel:
+    """Not collective, but every rank must call it alike. `resuming` leaves the trained weights unset."""
+    model, precision = skeleton.module, precision_of(spec, mesh.device_type)
+    blocks = list(layers.blocks(model).values())
+    _quantize_and_split(skeleton, mesh["tensor"] if grid.tensor > 1 else None)
     if spec.training.activation_checkpointing:
-        if not model.supports_gradient_checkpointing:
-            raise BadInput(
-                "spec.training.activationCheckpointing: this model does not support it. Remove it."
-            )
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
-    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
-    blocks = list(_blocks(model))
+    for weight in model.parameters():
+        if weight.is_floating_point() and not weight.requires_grad:
+            torch.utils.swap_tensors(weight, nn.Parameter(weight.detach().to(DTYPES[precision]), False))
+    policy = MixedPrecisionPolicy(param_dtype=DTYPES[precision], reduce_dtype=torch.float32)
+    data_mesh = mesh[("replicas", "shards") if grid.replicas > 1 else "shards"]
     for unit in [*blocks, model]:
-        for weight in unit.parameters():
-            if type(weight) is nn.Parameter:  # Else a block has it, and has sharded it.
-                weight.data = weight.data.to(torch.float32 if weight.requires_grad else dtype)
-        fully_shard(unit, mesh=mesh, mp_policy=policy)
-        tick()
-    for block in blocks:
-        _tick_on_passes(block, tick)
-    trainable = {
-        name.replace(".default", ""): weight
-        for name, weight in model.named_parameters()
-        if weight.requires_grad
-    }
-    return ShardedModel(model, blocks, trainable, adapter_config)
+        fully_shard(unit, mesh=data_mesh, mp_policy=policy)
+    _allocate(model, torch.device(mesh.device_type))
+    _fill(skeleton, spec.training.seed, on_progress, resuming)
+
+    trainable = skeleton.trainable
+    partial = [each for name, each in trainable.items() if layers.inside(name, skeleton.splits.partial)]
+    owned = _owned(trainable, grid, mesh.get_rank())
+    return ShardedModel(model, blocks, trainable, skeleton.adapter, grid, mesh, precision, owned, partial)
 
 
-def _recompute_buffers(model: PreTrainedModel, folder: Path) -> None:
-    """Derived buffers, such as Gemma's embedding scale, would otherwise be rounded to the stored type."""
-    if model.dtype == torch.float32:
-        return
+def _quantize_and_split(skeleton: Skeleton, mesh: DeviceMesh | None) -> None:
+    model, quantized = skeleton.module, set(skeleton.quantized)
+    for name in sorted(quantized | skeleton.splits.layers.keys()):
+        layer, split = model.get_submodule(name), skeleton.splits.layers.get(name)
+        exchange, is_quantized = Exchange(split, mesh) if split and mesh else None, name in quantized
+        if isinstance(layer, LoraLayer):
+            if exchange:  # Of the adapter's two matrices, the one that touches the split side.
+                half = layer.lora_B if exchange.split.by_output else layer.lora_A
+                half["default"] = SplitLinear(half["default"], exchange)
+            layer, name = layer.get_base_layer(), f"{name}.base_layer"
+        if is_quantized:
+            model.set_submodule(name, Nf4Linear(layer, exchange))
+        elif exchange:
+            model.set_submodule(name, SplitLinear(layer, exchange))
+
+
+def _allocate(model: nn.Module, device: torch.device) -> None:
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device=device)
+    for name, buffer in buffers.items():
+        model.get_buffer(name).copy_(buffer)
+
+
+@torch.no_grad()
+def _fill(skeleton: Skeleton, seed: int, on_progress: Callable[[float], None], resuming: bool) -> None:
+    model, source = skeleton.module, skeleton.weights
+    assert source
     stored = model.state_dict().keys()
-    with init_empty_weights(include_buffers=False):
-        exact = AutoModelForCausalLM.from_config(load_config(folder), dtype=torch.float32)
-    for name, buffer in exact.named_buffers():
-        if name not in stored:
-            model.get_buffer(name).data = buffer
+    for name, buffer in model.named_buffers():
+        if name in stored:
+            buffer.copy_(source.read(layers.plain_name(name)))
+    weights = {name: each for name, each in model.named_parameters() if not (resuming and each.requires_grad)}
+    total, done = sum(each.numel() for each in weights.values()), 0
+    for name, weight in weights.items():
+        assert isinstance(weight, DTensor)
+        path, _, attribute = name.rpartition(".")
+        if ".lora_" in name:
+            whole = lora.first_value(stored_name(name), weight.shape, seed)
+        else:
+            whole = source.read(layers.plain_name(name))
+        if isinstance(layer := model.get_submodule(path), Nf4Linear):
+            whole = layer.value_of(attribute, whole, weight.device)
+        (chunk,) = weight.__create_chunk_list__()
+        mine = tuple(
+            slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True)
+        )
+        local(weight).copy_(whole[mine])
+        done += weight.numel()
+        on_progress(done / total)
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        yield from child if isinstance(child, nn.ModuleList) else _blocks(child)
+def _owned(trainable: dict[str, nn.Parameter], grid: Grid, rank: int) -> set[str]:
+    place, owned = grid.place(rank), set()
+    owners = grid.owners([weight.numel() for weight in trainable.values()])
+    for (name, weight), replica in zip(trainable.items(), owners, strict=True):
+        assert isinstance(weight, DTensor)
+        is_split = "tensor" in (weight.device_mesh.mesh_dim_names or ())
+        if replica == place["replicas"] and (is_split or place["tensor"] == 0):
+            owned.add(name)
+    return owned
 
 
-def _tick_on_passes(block: nn.Module, tick: Callable[[], None]) -> None:
+def tick_on_passes(model: ShardedModel, tick: Callable[[], None]) -> None:
     """So that a slow step is not taken for a hang."""
 
     def after_forward(_: nn.Module, __: object, output: object) -> None:
@@ -132,4 +167,5 @@ def _tick_on_passes(block: nn.Module, tick: Callable[[], None]) -> None:
         if isinstance(hidden, torch.Tensor) and hidden.requires_grad:
             hidden.register_hook(lambda _: tick())
 
-    block.register_forward_hook(after_forward)
+    for block in model.blocks:
+        block.register_forward_hook(after_forward)

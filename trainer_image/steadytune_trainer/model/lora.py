@@ -1,42 +1,127 @@
-"""Adds a LoRA adapter. PEFT ignores a misspelt target when another matches, so each is checked here."""
+"""Adds a LoRA adapter to a model that has no weights yet, and makes its first ones."""
 
+import math
+import warnings
+from unittest.mock import patch
+
+import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from steadytune import spec
-from steadytune.errors import BadInput, did_you_mean
+from steadytune.errors import BadInput
+from steadytune.records import digest
+from steadytune_trainer.model import layers
 
-_ADAPTABLE = (nn.Linear, nn.Embedding, Conv1D)
+# PEFT would import it, which takes seconds of every restart, to look for layers that are never there.
+_WITHOUT_BITSANDBYTES = patch.multiple(
+    "peft.tuners.lora.model", is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False, create=True
+)
 
 
-def add_adapter(model: PreTrainedModel, lora: spec.Lora) -> LoraConfig:
-    """Changes `model` in place and freezes all else. Its first weights come from torch's generator."""
-    every_linear = lora.targets == [spec.ALL_LINEAR]
-    if not every_linear:
-        _check_targets(model, lora.targets)
+def experts(model: nn.Module) -> list[str]:
+    """A mixture of experts keeps them stacked in one weight, with no layer for each."""
+    return [
+        name
+        for name, weight in model.named_parameters()
+        if weight.ndim == 3 and "expert" in name and not name.endswith(".weight")
+    ]
+
+
+def problems(model: PreTrainedModel, lora: spec.Lora) -> list[str]:
+    found = []
+    if lora.targets != [spec.ALL_LINEAR]:
+        kind = "a linear or embedding layer"
+        found += layers.complain(
+            model, "spec.lora.targets", lora.targets, _adaptable(model) + experts(model), kind
+        )
+    weighted = [name for name, each in model.named_modules() if name and any(True for _ in each.parameters())]
+    return found + layers.complain(
+        model, "spec.lora.extraModules", lora.extra_modules or [], weighted, "a layer with weights"
+    )
+
+
+def _adaptable(model: nn.Module) -> list[str]:
+    return [name for name, each in model.named_modules() if isinstance(each, (*layers.LINEAR, nn.Embedding))]
+
+
+def extra_modules(model: PreTrainedModel, lora: spec.Lora) -> list[str]:
+    """The outermost layers to train in full. To name one of two tied layers is to name both."""
+    modules = dict(model.named_modules())
+    named = layers.ending_in(modules, *lora.extra_modules or [])
+    weights = {weight for name in named for weight in modules[name].parameters()}
+    named += [
+        name for name, module in modules.items() if not weights.isdisjoint(module.parameters(recurse=False))
+    ]
+    return sorted({name for name in named if not layers.inside(name.rpartition(".")[0], named)})
+
+
+def add_adapter(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> LoraConfig:
+    """Changes `model` in place, and freezes all but the adapter and the `extras`."""
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(alpha) if (alpha := lora.alpha_or_default).is_integer() else alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
-        target_modules=spec.ALL_LINEAR if every_linear else lora.targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
-    result: LoraConfig = get_peft_model(model, config).peft_config["default"]  # type: ignore[assignment]
+    _aim(config, model, lora, extras)
+    trained = [weight for name in extras for weight in model.get_submodule(name).parameters()]
+    try:
+        # The warnings are of ties and transposed layers, which we see to.
+        with warnings.catch_warnings(action="ignore"), _WITHOUT_BITSANDBYTES:
+            wrapped = get_peft_model(model, config, low_cpu_mem_usage=True)
+    except ValueError as error:
+        raise BadInput(
+            f"spec.lora: PEFT cannot adapt this model: {' '.join(str(error).split()):.400}"
+        ) from None
+    for weight in trained:
+        weight.requires_grad_()
+    result: LoraConfig = wrapped.peft_config["default"]  # type: ignore[assignment]
     return result
 
 
-def _check_targets(model: nn.Module, targets: list[str]) -> None:
-    modules = dict(model.named_modules())
-    choices = {name.rpartition(".")[2] for name, module in modules.items() if isinstance(module, _ADAPTABLE)}
-    problems = []
-    for target in targets:
-        matches = [module for name, module in modules.items() if f".{name}".endswith(f".{target}")]
-        if not matches:
-            problems.append(f"{target} matches no layer of the model. {did_you_mean(target, choices)}")
-        elif not all(isinstance(module, _ADAPTABLE) for module in matches):
-            problems.append(f"{target} is not a linear or embedding layer. {did_you_mean('', choices)}")
-    if problems:
-        raise BadInput(f"spec.lora.targets: {' '.join(problems)}")
+def _aim(config: LoraConfig, model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> None:
+    if lora.targets == [spec.ALL_LINEAR]:
+        linear = [name for name in layers.linear_layers(model) if not layers.inside(name, extras)]
+        if not linear:
+            raise BadInput(
+                "spec.lora.extraModules: it leaves no layer to adapt. Remove lora to train all weights."
+            )
+        config.target_modules = set(linear) if spares_experts(model, lora, extras) else spec.ALL_LINEAR
+        config.exclude_modules = set(layers.linear_layers(model)) - set(linear) or None
+        return
+    adaptable, stacked = _adaptable(model), experts(model)
+    for name in layers.ending_in(adaptable + stacked, *lora.targets):
+        if layers.inside(name, extras):
+            raise BadInput(
+                f"spec.lora: {name} is among the targets, and extraModules also trains it, or a layer that "
+                "is tied to it, in full. Remove it from one of the two."
+            )
+    config.target_modules = {each for each in lora.targets if layers.ending_in(adaptable, each)}
+    config.target_parameters = [each for each in lora.targets if layers.ending_in(stacked, each)] or None
+    if config.target_parameters and lora.dropout:
+        raise BadInput(
+            f"spec.lora.dropout: PEFT has no dropout for stacked experts ({', '.join(config.target_parameters)}). "
+            "Remove the dropout, or those targets."
+        )
+
+
+def spares_experts(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> bool:
+    """PEFT's `all-linear` takes in stacked experts and their router, but it has no dropout for them."""
+    stacked = experts(model)
+    routers = {name.rpartition(".experts")[0] for name in stacked}
+    clash = any(layers.inside(name, routers) for name in extras) or any(
+        layers.inside(n, extras) for n in stacked
+    )
+    return lora.targets == [spec.ALL_LINEAR] and bool(stacked) and (lora.dropout > 0 or clash)
+
+
+def first_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+    """PEFT's distributions, drawn from the weight's name so that every layout starts alike."""
+    generator = torch.Generator().manual_seed(int(digest([seed, name]), 16))
+    if ".lora_A" in name:
+        return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5), generator=generator)
+    return torch.randn(shape, generator=generator) if ".lora_embedding_B" in name else torch.zeros(shape)

@@ -70,7 +70,7 @@ def choose(model: ShardedModel, tokens: Tokens, group: Group) -> Rows:
     if _depends_on_longest_row(module, int(tokens.lengths.max())):
         return "single"
     module.eval()
-    vocabulary: int = module.get_input_embeddings().num_embeddings  # type: ignore[assignment]
+    vocabulary = module.config.get_text_config().vocab_size
     generator = torch.Generator().manual_seed(0)
     one, other, probe = torch.randint(vocabulary, (3, PROBE_TOKENS), generator=generator).tolist()
 

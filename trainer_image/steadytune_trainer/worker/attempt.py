@@ -2,100 +2,175 @@
 
 import os
 import time
-from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 import transformers
 
-from steadytune.errors import BadInput
 from steadytune.protocol import Outcome, Progress
 from steadytune.status import Trouble
-from steadytune.store import files
+from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.contents import TokenizedData
-from steadytune.store.record import RunRecord
+from steadytune.store.manifest import best_first
 from steadytune_trainer.checkpoint import resume
-from steadytune_trainer.checkpoint.policy import RETRY_SECONDS, SavePolicy
+from steadytune_trainer.checkpoint.policy import SavePolicy
 from steadytune_trainer.checkpoint.saver import Saver
+from steadytune_trainer.checkpoint.snapshot import Layout
+from steadytune_trainer.checkpoint.trial import try_saving
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens import Tokens
+from steadytune_trainer.export.publish import publish
 from steadytune_trainer.link import Link
-from steadytune_trainer.model import build, export, rows, source
+from steadytune_trainer.model import build, rows, source
+from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.wire import Assignment
+from steadytune_trainer.worker import preflight
+from steadytune_trainer.worker.course import Course
 from steadytune_trainer.worker.group import Group, choose_threads, dump_flight_recorder
 from steadytune_trainer.worker.inputs import Inputs
 from steadytune_trainer.worker.loop import Loop
 from steadytune_trainer.worker.metrics import Metrics
+from steadytune_trainer.worker.optimizer import Optimizer
+from steadytune_trainer.worker.origin import Start
 from steadytune_trainer.worker.trainer import Trainer
 
 transformers.logging.disable_progress_bar()
 
 
 def run_attempt(assignment: Assignment, link: Link) -> Outcome:
-    spec, claim = assignment.launch.spec, assignment.claim
-    group = _connect(assignment, link)
-
-    link.enter("preparing")
-    inputs = Inputs(assignment, link)
-    record = group.from_leader(inputs.prepare)
-    tokens = _open(record.train, assignment, link)
-    held_out = _open(record.eval, assignment, link) if record.eval else None
-    batches = Batches(len(tokens), spec)
-    origin = _find_origin(assignment, record, batches, group, link)
-    first_step = origin.manifest.step if origin else 0
-
-    link.enter("loading", "Loading the base model.", step=first_step)
-    base, _ = source.fetch(spec.model, assignment.root, record.model.commit)
-    model = build.sharded_model(base, spec, group.mesh, link.tick)
-    if record.rows is None:
-        link.enter("probing", "Checking whether examples can share a row.")
-        record.rows = rows.choose(model, tokens, group)
-    trainer = Trainer(model, spec, record.rows, batches, group, link)
-    if origin:
-        link.enter("loading", f"Loading the checkpoint at step {first_step}.")
-        resume.load(origin, trainer.state, link)
-    if group.is_leader:
-        inputs.commit(record)
-
-    metrics = Metrics(claim, origin.checkpoint if origin else None, write=group.is_leader)
-    policy = SavePolicy(spec, origin.manifest.timings if origin else None, time.monotonic())
-    saver = Saver(assignment, record, trainer.state, group.store, policy, metrics.sync, link)
-    progress = Progress(first_step=first_step, step=first_step, total_steps=batches.total_steps)
-    _announce(assignment, record, origin, progress, group, link)
-    if group.is_leader and inputs.stored:
-        _mention_new_length(Batches(len(tokens), inputs.stored.spec).total_steps, batches.total_steps, link)
-    if not Loop(spec, trainer, tokens, held_out, saver, policy, metrics, progress, group, link).run():
-        return Outcome.STOPPED
-
-    if group.is_leader:
-        link.set_work_at_stake(not spec.checkpoint.enabled)
-        final = saver.committed or (origin.checkpoint if origin else None)
-        if spec.export.enabled and final:
-            link.charge("exporting")
-            link.enter("exporting", "Exporting the model.")
-            _persist(
-                partial(export.publish, assignment, record, final, base, model.adapter_config, link.tick),
-                link,
-            )
-        link.charge(None)
-        link.event("finish", f"Finished at step {progress.step}.", step=progress.step)
-    return Outcome.FINISHED
+    return _Attempt(assignment, link).run()
 
 
-def _persist(write_export: Callable[[], None], link: Link) -> None:
-    """As with the last save, there is nothing better to do than to wait for the volume to heal."""
-    while True:
-        try:
-            write_export()
-        except OSError as error:
-            message = f"The export failed and will be tried again. {files.explain(error)}"
-            link.set_trouble(Trouble.SAVE_FAILING, message)
-            link.event("saveFailed", message)
-            link.set_work_at_stake(False)
-            link.pause(RETRY_SECONDS)
+class _Attempt:
+    def __init__(self, assignment: Assignment, link: Link) -> None:
+        self._assignment, self._spec, self._link = assignment, assignment.launch.spec, link
+        self._group = _connect(assignment, link)
+        link.enter("preparing")
+        self._inputs = Inputs(assignment, link)
+        self._record = self._group.from_leader(self._inputs.prepare)
+        self._tokens = self._open(self._record.train)
+        self._course = Course(self._spec, Batches(len(self._tokens), self._spec))
+
+    def run(self) -> Outcome:
+        assignment, record, group, link = self._assignment, self._record, self._group, self._link
+        start = Start.find(assignment, record, self._course.batches, group, link)
+        self._course.scores = list(start.scores)
+        same_ranks = start.own and start.own.manifest.ranks == group.size
+        torch.set_num_threads(
+            choose_threads(assignment, start.own.manifest.threads if start.own and same_ranks else None)
+        )
+        link.enter("loading", "Loading the base model.", step=start.step)
+        base, _ = source.fetch(self._spec.model, assignment.root, record.model.commit)
+
+        last: Checkpoint | None
+        if start.own and self._course.is_over(start.step):  # Only the export is left, and it needs no ranks.
+            self._begin(start, start.own.manifest.loop.precision)
+            last = start.own.checkpoint
+            group.sum(0)
         else:
-            link.set_trouble(Trouble.SAVE_FAILING, None)
-            return
+            loop = self._set_up(start, base)
+            if not loop.run(seeded=not start.own and bool(self._spec.start_from)):
+                return Outcome.STOPPED
+            last = loop.saver.committed
+        if group.is_leader:
+            self._finish(last, base)
+        return Outcome.FINISHED
+
+    def _set_up(self, start: Start, base: Path) -> Loop:
+        assignment, spec, record, group, link = (
+            self._assignment,
+            self._spec,
+            self._record,
+            self._group,
+            self._link,
+        )
+        batches = self._course.batches
+        skeleton = Skeleton.build(base, spec, with_weights=True)
+        if spec.start_from and not start.own:
+            start = Start.from_other_run(assignment, record, batches, skeleton, group, link)
+        grid = preflight.check(assignment, skeleton, self._tokens, not start.own, group, link)
+
+        show = link.show_progress("loading", "Loading the base model")
+        model = build.sharded_model(
+            skeleton, spec, grid, group.arrange(grid), show, resuming=bool(start.source)
+        )
+        optimizer = Optimizer(model, spec, group)
+        start.restore(optimizer.state, link)
+        if record.rows is None:
+            link.enter("probing", "Checking whether examples can share a row.")
+            record.rows = rows.choose(model, self._tokens, group)
+        trainer = Trainer(model, optimizer, start.loss_scale, spec, record.rows, batches, group, link)
+        layout = Layout(
+            optimizer.state if spec.checkpoint.enabled else dict(model.trainable), optimizer.owned
+        )
+        if not start.own and (spec.checkpoint.enabled or spec.export.enabled):
+            try_saving(layout, assignment.claim, spec.checkpoint.enabled, group, link)
+
+        metrics, progress = self._begin(start, model.precision, layout=grid.describe())
+        cost = start.own.manifest.timings if start.own else None
+        policy = SavePolicy(spec, cost, time.monotonic(), batches.steps_per_epoch)
+        saver = Saver(assignment, record, layout, group.store, policy, metrics.sync, link)
+        held_out = self._open(record.eval) if record.eval else None
+        return Loop(
+            spec, self._course, trainer, self._tokens, held_out, saver, policy, metrics, progress, group, link
+        )
+
+    def _open(self, data: TokenizedData) -> Tokens:
+        return Tokens(resume.await_file(self._assignment.run_folder / data.path, self._link))
+
+    def _begin(self, start: Start, precision: str, **details: str) -> tuple[Metrics, Progress]:
+        """Collective. Every check has passed, so the run is recorded and the attempt announced."""
+        group, link, own = self._group, self._link, start.own
+        if group.is_leader:
+            self._inputs.commit(self._record, spare=own.checkpoint.path if own else None)
+        metrics = Metrics(self._assignment.claim, own.checkpoint if own else None, write=group.is_leader)
+        total, pids = self._course.batches.total_steps, group.gather(os.getpid())
+        progress = self._progress = Progress(first_step=start.step, step=start.step, total_steps=total)
+        progress.eval_loss = start.scores[-1].loss if start.scores else None
+        link.begin_training(progress)
+        if group.is_leader:
+            begins = f"resumes from step {start.step}" if own else f"starts at step {start.step}"
+            ranks = f"{group.size} {group.device.type.upper()} rank{'s' * (group.size > 1)}"
+            link.event(
+                "start",
+                f"Attempt {self._assignment.attempt} {begins} of {total}, on {ranks}.",
+                own.checkpoint.status(own.manifest) if own and self._spec.checkpoint.enabled else None,
+                attempt=self._assignment.attempt,
+                step=start.step,
+                totalSteps=total,
+                workers=[{"rank": rank, "pid": pid} for rank, pid in enumerate(pids)],
+                threads=torch.get_num_threads(),
+                rows=self._record.rows,
+                precision=str(build.DTYPES[precision]).removeprefix("torch."),
+                **details,
+            )
+            self._mention_new_length(total)
+        return metrics, progress
+
+    def _mention_new_length(self, now: int) -> None:
+        stored = self._inputs.stored
+        if stored and (before := Batches(len(self._tokens), stored.spec).total_steps) != now:
+            message = f"The length changed from {before} to {now} steps; the schedule follows the new length."
+            self._link.event("length", message, before=before, totalSteps=now)
+
+    def _finish(self, last: Checkpoint | None, base: Path) -> None:
+        link, step, course = self._link, self._progress.step, self._course
+        link.set_work_at_stake(False)
+        if step < course.batches.total_steps:
+            best, patience = best_first(course.scores)[0], self._spec.evaluation.early_stop_patience
+            link.event(
+                "earlyStop",
+                f"Stopped early at step {step}: {patience} evaluation{'s' * (patience != 1)} in a row did not "
+                f"improve on {best.loss:.4f} at step {best.step}.",
+                step=step,
+                bestStep=best.step,
+            )
+        if self._spec.export.enabled and last:
+            link.charge("exporting")
+            publish(self._assignment, self._record, last, base, link)
+        link.charge(None)
+        link.event("finish", f"Finished at step {step}.", step=step)
 
 
 def _connect(assignment: Assignment, link: Link) -> Group:
@@ -110,57 +185,3 @@ def _connect(assignment: Assignment, link: Link) -> Group:
         message = "spec.resources asks for GPUs, but torch sees none and trains on the CPU. Check spec.image."
         link.set_trouble(Trouble.GPUS_UNUSED, message)
     return group
-
-
-def _open(data: TokenizedData, assignment: Assignment, link: Link) -> Tokens:
-    return Tokens(resume.await_file(assignment.run_folder / data.path, link))
-
-
-def _find_origin(
-    assignment: Assignment, record: RunRecord, batches: Batches, group: Group, link: Link
-) -> resume.Origin | None:
-    link.enter("loading", "Verifying the newest checkpoint.")
-    origin = resume.find(assignment, record, group, link) if record.spec.checkpoint.enabled else None
-    if origin and origin.manifest.step > batches.total_steps:
-        raise BadInput(
-            f"spec.training: the run is already at step {origin.manifest.step}, past the "
-            f"{batches.total_steps} steps now asked for. Raise epochs or maxSteps, or choose a new folder."
-        )
-    recorded = origin.manifest.threads if origin and origin.manifest.ranks == group.size else None
-    torch.set_num_threads(choose_threads(assignment, recorded))
-    return origin
-
-
-def _announce(
-    assignment: Assignment,
-    record: RunRecord,
-    origin: resume.Origin | None,
-    progress: Progress,
-    group: Group,
-    link: Link,
-) -> None:
-    pids = group.gather(os.getpid())
-    link.begin_training(progress)
-    if not group.is_leader:
-        return
-    device = group.device.type
-    begins = f"resumes from step {progress.step}" if origin else "starts at step 0"
-    ranks = f"{group.size} {device.upper()} rank{'s' * (group.size > 1)}"
-    link.event(
-        "start",
-        f"Attempt {assignment.attempt} {begins} of {progress.total_steps}, on {ranks}.",
-        origin.checkpoint.status(origin.manifest) if origin else None,
-        attempt=assignment.attempt,
-        step=progress.step,
-        totalSteps=progress.total_steps,
-        workers=[{"rank": rank, "pid": pid} for rank, pid in enumerate(pids)],
-        threads=torch.get_num_threads(),
-        rows=record.rows,
-        precision=str(build.compute_dtype(record.spec, device)).removeprefix("torch."),
-    )
-
-
-def _mention_new_length(before: int, now: int, link: Link) -> None:
-    if before != now:
-        message = f"The length changed from {before} to {now} steps; the schedule follows the new length."
-        link.event("length", message, before=before, totalSteps=now)

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from steadytune.errors import BadInput
+from steadytune_trainer.model.grid import Grid
 from steadytune_trainer.wire import Assignment
 
 T = TypeVar("T")
@@ -40,7 +42,13 @@ class Group:
         dist.init_process_group(
             backend, store=self.store, rank=self.rank, world_size=self.size, timeout=TIMEOUT
         )
-        self.mesh = init_device_mesh(self.device.type, (self.size,))
+
+    def arrange(self, grid: Grid) -> DeviceMesh:
+        sizes = {name: size for name, size in asdict(grid).items() if size > 1 or name == "shards"}
+        mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in mesh.get_all_groups():  # They do not inherit it.
+            dist.distributed_c10d._set_pg_timeout(TIMEOUT, group)
+        return mesh
 
     def from_leader(self, work: Callable[[], T]) -> T:
         """Runs `work` on the leader alone, and returns its result everywhere."""

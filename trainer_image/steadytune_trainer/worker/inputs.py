@@ -1,8 +1,10 @@
 """The leader finds the model and the data, and holds them against what the run began with."""
 
+import os
 import shutil
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
@@ -17,6 +19,7 @@ from steadytune.store.record import (
 from steadytune_trainer.data.sources import check_paths
 from steadytune_trainer.link import Link
 from steadytune_trainer.model import source, tokenizer
+from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.wire import Assignment
 from steadytune_trainer.worker.tokenizing import Tokenizing
 
@@ -35,7 +38,7 @@ class Inputs:
         spec, stored = self._spec, self.stored
         check_paths(self._root, spec.data)
         model = self._identify_model()
-        max_length = tokenizer.max_length(self._folder, spec.data)
+        max_length = tokenizer.max_length(self._folder, spec.data, spec.model.trust_remote_code)
         tokenizing = Tokenizing(self._assignment, lambda: self._tokenizer, max_length, self._link)
         tokens, held_out = tokenizing.prepare(stored)
         return RunRecord(
@@ -55,8 +58,13 @@ class Inputs:
             spec.revision,
         )
         self._link.enter("preparing", f"Fetching {spec.name}.")
-        self._folder, commit = source.fetch(spec, self._root, known.commit if same_name else None)
         template = source.locate_template(spec, self._root)
+        if not stored:  # A misspelt layer should not cost a download, nor the tokenizing.
+            Skeleton.build(
+                source.fetch(spec, self._root, None, weights=False)[0], self._spec, with_weights=False
+            )
+        self._folder, commit = source.fetch(spec, self._root, known.commit if same_name else None)
+        place = self._folder.resolve()
         self._link.enter("preparing", "Fingerprinting the base model.")
         model = BaseModelId(
             commit=commit,
@@ -65,6 +73,8 @@ class Inputs:
                 for path in source.model_files(self._folder)
             },
             chat_template=template and FileId.of(template, known.chat_template, self._link.tick),
+            chat_template_text=template and tokenizer.read_template(template),
+            folders=[] if commit else [os.path.relpath(place, self._claim.folder.path.resolve()), str(place)],
         )
         if stored and model.fingerprint != known.fingerprint:
             was, now = ({(name, file.xxh3) for name, file in each.files.items()} for each in (known, model))
@@ -80,16 +90,16 @@ class Inputs:
 
     @cached_property
     def _tokenizer(self) -> PreTrainedTokenizerBase:
-        return tokenizer.load(self._folder, source.locate_template(self._spec.model, self._root))
+        return tokenizer.of_job(self._folder, self._spec.model, self._root)
 
-    def commit(self, record: RunRecord) -> None:
+    def commit(self, record: RunRecord, spare: Path | None = None) -> None:
         """Writes the record, and removes what attempts that died while preparing or exporting have left."""
         claim = self._claim
         if record != self.stored:
             record.write(claim)
         used = {claim.folder.path / data.path for data in (record.train, record.eval) if data}
         leftovers = set(claim.folder.tokens.glob("*.arrow")) - used
-        leftovers |= set(claim.folder.attempts.glob("*/scratch"))
+        leftovers |= set(claim.folder.attempts.glob("*/scratch/*")) - {spare}
         claim.check()
         for path in leftovers:
             with suppress(OSError):

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 from steadytune.protocol import Progress
 from steadytune.spec import JobSpec
+from steadytune.store.manifest import LoopState, Score, best_first
 from steadytune_trainer.checkpoint.policy import RETRY_SECONDS, SavePolicy
 from steadytune_trainer.checkpoint.saver import Saver
 from steadytune_trainer.data.tokens import Tokens
 from steadytune_trainer.link import Link
+from steadytune_trainer.worker.course import Course
 from steadytune_trainer.worker.group import Group
 from steadytune_trainer.worker.metrics import Metrics
 from steadytune_trainer.worker.pace import PaceWatch
@@ -19,6 +21,7 @@ from steadytune_trainer.worker.trainer import Trainer
 @dataclass
 class Loop:
     spec: JobSpec
+    course: Course
     trainer: Trainer
     tokens: Tokens
     held_out: Tokens | None
@@ -33,46 +36,66 @@ class Loop:
     def __post_init__(self) -> None:
         self.pace = PaceWatch(self.trainer.model, self.group, self.link)
 
-    def run(self) -> bool:
-        """Returns whether the last step was reached and nobody asked to stop before it was saved."""
-        link, saver, progress = self.link, self.saver, self.progress
-        if not self._finish_interrupted_evaluation():
-            return False
-        for step in range(progress.step + 1, progress.total_steps + 1):
-            began = time.monotonic()
-            link.charge("redone" if step <= self.metrics.highest_step else "training")
-            link.enter("forward", "Training.", step)
-            loss_sum, trained, seen = self.trainer.accumulate(self.tokens, step)
-            with link.charging("blocked"):
-                saver.wait_for_snapshot()
-            learning_rate = self.trainer.update(step)
+    def run(self, seeded: bool = False) -> bool:
+        """Returns whether the run is over and nobody asked to stop before its last step was saved.
 
-            timer = self.group.is_leader and self.policy.is_time(time.monotonic())
-            loss_sum, stop, timer_votes, busy, *paces = self.group.sum(
-                loss_sum, link.stop_requested, timer, saver.is_busy(), *self.pace.ballot()
-            )
-            self.pace.count(paces, time.monotonic() - began)
-            progress.step, progress.loss = step, loss_sum / trained
-            progress.tokens_per_second = seen / (time.monotonic() - began)
+        `seeded` says that the state came from another run, and is in no checkpoint of this one yet.
+        """
+        first, course, saving = self.progress.step, self.course, self.spec.checkpoint.enabled
+        # A stop does not wait for an evaluation, so the step that we resume from may lack one.
+        if late := course.awaits_evaluation(first):
+            if (loss := self._evaluate()) is None:
+                return False
+            self.metrics.amend_resumed_line(loss)
+        if course.is_over(first):
+            return self._save_last(first, stopping=False)
+        if saving and (seeded or (late and course.is_among_best(first))):
+            self._save(first)
 
+        step = first
+        while True:
+            step += 1
+            line, (stop, timer, busy) = self._train(step)
             eval_loss = None
-            if self._evaluates(step) and not stop:
+            if course.awaits_evaluation(step) and not stop:
                 eval_loss = self._evaluate()
                 stop = eval_loss is None
-            self.metrics.write(step, progress.loss, learning_rate, trained, eval_loss)
+            self.metrics.write(step, **line, evalLoss=eval_loss)
 
-            with link.charging("blocked"):
-                if stop or step == progress.total_steps:
-                    return self._save_last(step, stopping=bool(stop))
-                if self.policy.is_due(step):
-                    self._save_after_previous(step, bool(busy))
-                elif timer_votes and not busy:
-                    saver.save(step)
-        return True
+            with self.link.charging("blocked"):
+                if stop or course.is_over(step):
+                    return self._save_last(step, stop)
+                if self.policy.is_due(step) or (saving and course.is_among_best(step)):
+                    self._save_after_previous(step, busy)
+                elif timer and not busy:
+                    self._save(step)
 
-    def _evaluates(self, step: int) -> bool:
-        interval = self.spec.evaluation.every_steps or self.trainer.batches.steps_per_epoch
-        return self.held_out is not None and (step % interval == 0 or step == self.progress.total_steps)
+    def _train(self, step: int) -> tuple[dict[str, float | None], tuple[bool, bool, bool]]:
+        """Returns the step's metrics, and whether any rank wants to stop, wants to save, or is still saving."""
+        link, progress, began = self.link, self.progress, time.monotonic()
+        link.charge("redone" if step <= self.metrics.highest_step else "training")
+        link.enter("forward", "Training.", step)
+        found = self.trainer.accumulate(self.tokens, step)
+        scale = self.trainer.loss_scale
+        with link.charging("blocked"):
+            self.saver.wait_for_snapshot()
+        learning_rate = self.trainer.update(step, found.gradient_norm)
+
+        is_time = self.group.is_leader and self.policy.is_time(time.monotonic())
+        loss_sum, stop, timer, busy, *paces = self.group.sum(
+            found.loss_sum, link.stop_requested, is_time, self.saver.is_busy(), *self.pace.ballot()
+        )
+        self.pace.count(paces, time.monotonic() - began)
+        progress.step, progress.loss = step, loss_sum / found.trained_tokens
+        progress.tokens_per_second = found.tokens / (time.monotonic() - began)
+        line = {
+            "loss": progress.loss,
+            "learningRate": learning_rate,
+            "tokens": found.trained_tokens,
+            "gradNorm": found.gradient_norm,
+            "lossScale": scale.value if scale else None,
+        }
+        return line, (stop > 0, timer > 0, busy > 0)
 
     def _evaluate(self) -> float | None:
         """None if a stop cut it short."""
@@ -80,23 +103,25 @@ class Loop:
         with self.link.charging("evaluating"):
             self.link.enter("evaluating", "Evaluating.")
             loss = self.trainer.evaluate(self.held_out)
-        if loss is not None:
-            self.progress.eval_loss = loss
-            if self.group.is_leader:
-                step = self.progress.step
-                self.link.event(
-                    "evaluation", f"Evaluation loss at step {step}: {loss:.4f}.", step=step, loss=loss
-                )
+        if loss is None:
+            return None
+        step, self.progress.eval_loss = self.progress.step, loss
+        self.course.scores.append(Score(step=step, loss=loss))
+        if self.group.is_leader:
+            best = best_first(self.course.scores)[0]
+            rank = (
+                "the best so far" if best.step == step else f"the best is {best.loss:.4f} at step {best.step}"
+            )
+            message = f"Evaluation loss at step {step}: {loss:.4f}, {rank}."
+            self.link.event("evaluation", message, step=step, loss=loss, bestStep=best.step)
         return loss
 
-    def _finish_interrupted_evaluation(self) -> bool:
-        step = self.progress.step
-        if step and self._evaluates(step) and not self.group.any("evalLoss" in self.metrics.resumed_line):
-            if (loss := self._evaluate()) is None:
-                return False
-            self.metrics.amend_resumed_line(loss)
-            self.metrics.sync()
-        return True
+    def _save(self, step: int, waited_seconds: float = 0, blocking: bool = False) -> None:
+        trainer = self.trainer
+        state = LoopState(
+            precision=trainer.model.precision, loss_scale=trainer.loss_scale, scores=list(self.course.scores)
+        )
+        self.saver.save(step, state, waited_seconds, blocking)
 
     def _save_after_previous(self, step: int, busy: bool = True, blocking: bool = False) -> bool:
         """Returns False, having started none, only if some rank's writer is stuck."""
@@ -105,7 +130,7 @@ class Loop:
             self.link.enter("saving", "Waiting for the previous save.")
             if self.group.any(not self.saver.wait_until_idle()):
                 return False
-        self.saver.save(step, time.monotonic() - began, blocking)
+        self._save(step, time.monotonic() - began, blocking)
         return True
 
     def _save_last(self, step: int, stopping: bool) -> bool:

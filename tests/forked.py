@@ -1,0 +1,112 @@
+"""Runs attempts on real ranks without agents. The ranks are forked from a process that has done the imports,
+so a job takes a second where `steadytune run` takes ten.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+from multiprocessing.connection import wait
+
+from steadytune.errors import BadInput
+from steadytune.jobfile import parse_spec
+from steadytune.protocol import Launch
+from steadytune.store import attempts, record
+from steadytune.store.folder import RunFolder
+from steadytune_trainer.link import Link
+from steadytune_trainer.wire import Assignment
+from tests.runs import PATIENCE_SECONDS, Folder, merged
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.forked_imports"])
+_BAD_INPUT = 2
+
+
+class _Link(Link):
+    """Does the agent's part: it logs events, and stops or kills its rank at a chosen phase and step."""
+
+    def __init__(self, assignment, faults):
+        self._ends = socket.socketpair()
+        self._events, self._faults = assignment.run_folder / "events.jsonl", faults
+        super().__init__(self._ends[0], sys.__stderr__.fileno())
+
+    def _send(self, event=None, **_):
+        if event:
+            with self._events.open("a") as file:
+                file.write(json.dumps(event.plain()) + "\n")
+
+    def enter(self, phase, *arguments, **options):
+        super().enter(phase, *arguments, **options)
+        match self._faults.get((phase, self.heartbeat.step)):
+            case "stop":
+                self.request_stop()
+            case "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _work(assignment, listener, faults, prepare):
+    import torch
+
+    from steadytune_trainer.worker.attempt import run_attempt
+
+    os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)
+    assignment.store_socket = listener.fileno()
+    try:
+        if prepare:
+            prepare()
+        run_attempt(assignment, _Link(assignment, faults))
+    except BaseException as error:
+        text = str(error) if isinstance(error, BadInput) else traceback.format_exc()
+        (assignment.claim.path / f"error-{time.time_ns()}").write_text(text)
+        os._exit(_BAD_INPUT if isinstance(error, BadInput) else 1)
+
+    if assignment.rank:  # Like a real worker, it keeps its connections until it is killed.
+        signal.pause()
+    os._exit(0)
+
+
+class Forked(Folder):
+    def __init__(self, path, spec):
+        super().__init__(path)
+        self.spec = spec
+
+    def run(self, faults=None, prepare=None, **changes):
+        """One attempt. `faults` maps (phase, step) to "stop" or "kill" for the leader, and each rank first
+        calls `prepare`. Raises the job's BadInput.
+        """
+        self.spec, faults = merged(self.spec, changes), faults or {}
+        spec, folder = parse_spec(self.spec), RunFolder(self.path)
+        record.check_settings(folder, spec)
+        claim = attempts.Claim(folder, attempts.last_number(folder) + 1)
+        claim.take("job")
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            launch = Launch(spec=spec, leader_address="127.0.0.1", store_port=listener.getsockname()[1])
+            shared = {"job_uid": "job", "attempt": claim.number, "launch": launch, "store_socket": 0}
+            shared |= {"root": self.path.parent, "run_folder": self.path}
+            ranks = []
+            for rank in range(spec.ranks):
+                place = {"rank": rank, "rank_on_host": rank, "ranks": spec.ranks, "ranks_on_host": spec.ranks}
+                arguments = Assignment(**shared, **place), listener, {} if rank else faults, prepare
+                ranks.append(_CONTEXT.Process(target=_work, args=arguments, daemon=True))
+                ranks[-1].start()
+        ended = wait([each.sentinel for each in ranks], PATIENCE_SECONDS)
+        for each in ranks:
+            each.kill()
+            each.join()
+        assert ended, "the attempt hangs"
+        errors = [path.read_text() for path in sorted(claim.path.glob("error-*"))]
+        if any(each.exitcode == _BAD_INPUT for each in ranks):
+            raise BadInput(errors[0])
+        if "kill" in faults.values():
+            assert ranks[0].exitcode == -signal.SIGKILL, errors or "the kill never struck"
+        else:
+            assert ranks[0].exitcode == 0, errors[0] if errors else [each.exitcode for each in ranks]
+        return self
+
+    def steps_saved(self):
+        return [int(path.name.split("-")[1]) for path in self.checkpoints()]

@@ -1,0 +1,101 @@
+"""The loop that one writes with transformers and PEFT alone, one example at a time, to compare runs with."""
+
+import warnings
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, get_scheduler
+
+from steadytune_trainer.data.tokens import Tokens
+from steadytune_trainer.model import nf4
+from steadytune_trainer.model.lora import first_value
+
+
+def examples(run, part="train"):
+    tokens = Tokens(next(run.path.glob(f"tokens/{part}*.arrow")))
+    return [tokens[index] for index in range(len(tokens))]
+
+
+def load(folder, quantized=False):
+    options = {}
+    if getattr(AutoConfig.from_pretrained(folder), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"
+    if quantized:
+        nf4.kernels()
+        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model, found = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, **options
+    )
+    assert not any(found.values()), found
+    # Not eval(), in which bitsandbytes rounds to bf16 on some CPUs. The models of these tests have no dropout.
+    return model.train()
+
+
+def load_export(run, folder="model"):
+    if (run.path / folder / "config.json").exists():
+        return load(run.path / folder)
+    base = load(run.spec["model"]["name"], "quantization" in run.spec["model"])
+    with warnings.catch_warnings(action="error"):
+        model = PeftModel.from_pretrained(base, run.path / folder)
+    base.train()
+    return model
+
+
+def summed_loss(model, example):
+    tokens = torch.tensor([example.tokens])
+    labels = tokens.masked_fill(~torch.tensor([example.trained]), -100)
+    return model(input_ids=tokens, labels=labels).loss * sum(example.trained)
+
+
+@torch.no_grad()
+def mean_loss(model, batch):
+    return sum(summed_loss(model, each).item() for each in batch) / sum(sum(each.trained) for each in batch)
+
+
+@torch.no_grad()
+def logits(model, example):
+    return model(input_ids=torch.tensor([example.tokens])).logits
+
+
+def _with_adapter(model, lora):
+    config = LoraConfig(
+        r=lora["rank"],
+        lora_alpha=2 * lora["rank"],
+        target_modules=lora.get("targets", "all-linear"),
+        modules_to_save=lora.get("extraModules"),
+        ensure_weight_tying=model.config.tie_word_embeddings and "extraModules" in lora,
+    )
+    with warnings.catch_warnings(action="ignore"):
+        adapted = get_peft_model(model, config)
+    for name, weight in model.named_parameters():
+        if ".lora_" in name:
+            weight.data = first_value(name.replace(".default", ""), weight.shape, 42)
+    return adapted
+
+
+def train(run):
+    """The trained model, and for each step its line of metrics. The run must not shuffle."""
+    spec, training, data = run.spec, run.spec["training"], examples(run)
+    model = load(spec["model"]["name"], "quantization" in spec["model"])
+    model = _with_adapter(model, spec["lora"]) if "lora" in spec else model
+    weights = [each for each in model.parameters() if each.requires_grad]
+    groups = [
+        {"params": [each for each in weights if each.ndim > 1], "weight_decay": training["weightDecay"]},
+        {"params": [each for each in weights if each.ndim == 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=training["learningRate"])
+    size = training["batchSize"]
+    steps = [data[start : start + size] for start in range(0, len(data), size)] * training["epochs"]
+    scheduler = get_scheduler(training["schedule"], optimizer, training["warmupSteps"], len(steps))
+    lines = []
+    for batch in steps:
+        count = sum(sum(each.trained) for each in batch)
+        loss = sum(summed_loss(model, each) for each in batch) / count
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        rate = scheduler.get_last_lr()[0]
+        lines.append({"loss": loss.item(), "gradNorm": norm.item(), "learningRate": rate, "tokens": count})
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    return model, lines

@@ -1,0 +1,143 @@
+"""Every architecture, recipe and precision gives plain transformers' numbers on every layout, and resumes."""
+
+import itertools
+
+import pytest
+import torch
+
+from tests import plain
+
+
+def layout(nodes, processes, tensor=1, sharding="full"):
+    training = {"tensorParallel": tensor, "sharding": sharding}
+    return {"nodes": nodes, "processesPerNode": processes, "training": training}
+
+
+LAYOUTS = {
+    "one": layout(1, 1),
+    "sharded": layout(3, 1),
+    "tensor": layout(1, 2, tensor=2),
+    "sharded+tensor": layout(2, 2, tensor=2),
+    "hybrid": layout(2, 2, sharding="hybrid"),
+    "hybrid+tensor": layout(2, 2, tensor=2, sharding="hybrid"),
+}
+RECIPES = {
+    "full": {},
+    "lora": {"lora": {"rank": 2}, "export": {"merge": True}},
+    "nf4": {"lora": {"rank": 2}, "export": {"merge": True}, "model": {"quantization": {}}},
+}
+ARCHITECTURES = ("llama", "gemma", "gemma2", "qwen2", "qwen3", "mistral", "gpt2", "mixtral")
+SAMPLE = [
+    ("llama", "tied", "sharded+tensor", "nf4", "fp32"),
+    ("llama", "untied", "sharded", "full", "fp32"),
+    ("gemma", "tied", "tensor", "lora", "fp32"),
+    ("gemma", "untied", "hybrid", "full", "bf16"),
+    ("gemma2", "tied", "one", "full", "fp32"),
+    ("gemma2", "untied", "sharded", "nf4", "bf16"),
+    ("qwen2", "tied", "hybrid+tensor", "full", "fp32"),
+    ("qwen2", "untied", "tensor", "nf4", "fp16"),
+    ("qwen3", "tied", "sharded+tensor", "full", "fp32"),
+    ("mistral", "tied", "one", "lora", "fp16"),
+    ("mistral", "untied", "hybrid", "lora", "fp32"),
+    ("gpt2", "tied", "tensor", "full", "fp32"),
+    ("gpt2", "untied", "tensor", "nf4", "fp32"),
+    ("mixtral", "tied", "sharded", "lora", "fp32"),
+    ("mixtral", "untied", "tensor", "full", "fp32"),
+]
+
+
+def whole_matrix():
+    """Each model on each layout: in full in fp32, and with the other recipes and precisions in turn."""
+    others = itertools.cycle(
+        [*itertools.product(("lora", "nf4"), ("fp32", "bf16", "fp16")), ("full", "fp16")]
+    )
+    for case in itertools.product(ARCHITECTURES, ("tied", "untied"), LAYOUTS):
+        yield from [(*case, "full", "fp32"), (*case, *next(others))]
+
+
+def pytest_generate_tests(metafunc):
+    if "tie" in metafunc.fixturenames:
+        cases = list(whole_matrix()) if metafunc.config.getoption("whole_matrix") else SAMPLE
+        metafunc.parametrize(("architecture", "tie", "ranks", "recipe", "precision"), cases)
+
+
+def column(lines, name):
+    return [line[name] for line in lines]
+
+
+def test_a_run_matches_plain_transformers(new_job, model_of, architecture, tie, ranks, recipe, precision):
+    model = {"name": model_of(architecture, tie_word_embeddings=tie == "tied")}
+    run = new_job(LAYOUTS[ranks], RECIPES[recipe], model=model, training={"precision": precision}).run()
+    reference, expected = plain.train(run)
+
+    lines, exact = run.metrics(), precision == "fp32"
+    tolerance = {"abs": 1e-4} if exact else {"rel": 0.01}
+    assert run.details("start", "rows") == ["packed"]
+    assert column(lines, "loss") == pytest.approx(column(expected, "loss"), **tolerance)
+    assert lines[0]["gradNorm"] == pytest.approx(expected[0]["gradNorm"], rel=1e-4 if exact else 0.05)
+    assert column(lines, "learningRate") == pytest.approx(column(expected, "learningRate"))
+    assert column(lines, "tokens") == column(expected, "tokens")
+
+    held_out = plain.examples(run, "eval")
+    for folder in ("model", "merged") if "lora" in run.spec else ("model",):
+        exported = plain.load_export(run, folder)
+        assert plain.mean_loss(exported, held_out) == pytest.approx(lines[-1]["evalLoss"], **tolerance)
+        assert (exported.get_output_embeddings().weight is exported.get_input_embeddings().weight) == (
+            tie == "tied"
+        )
+        if exact:
+            ours, theirs = (plain.logits(each, held_out[0]) for each in (exported, reference))
+            torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
+    (planned,), (*_, real) = run.details("plan", "checkpointBytes"), run.details("commit", "bytes")
+    assert planned == pytest.approx(real, rel=0.01)
+
+
+def test_a_model_in_which_packed_examples_leak_is_padded(new_job, model_of):
+    run = new_job(
+        model={"name": model_of("bloom")}, training={"schedule": "linear", "warmupSteps": 1}, nodes=2
+    ).run()
+
+    _, expected = plain.train(run)
+    assert run.details("start", "rows") == ["padded"]
+    for name in ("loss", "learningRate"):
+        assert column(run.metrics(), name) == pytest.approx(
+            column(expected, name), abs=1e-4 * (name == "loss") + 1e-9
+        )
+
+
+@pytest.mark.parametrize(
+    ("ranks", "recipe", "precision"),
+    [
+        ("sharded+tensor", "nf4", "fp16"),
+        ("hybrid+tensor", "lora", "bf16"),
+        ("hybrid", "full", "fp16"),
+        ("tensor", "full", "bf16"),
+    ],
+)
+def test_a_killed_run_ends_bit_identical(new_job, model_of, ranks, recipe, precision):
+    changes = {
+        "model": {"name": model_of(attention_dropout=0.1)},
+        "training": {"precision": precision, "activationCheckpointing": True},
+        "checkpoint": {"everySteps": 1},
+        **({} if recipe == "full" else {"lora": {"dropout": 0.2}}),
+    }
+    whole, run = (new_job(LAYOUTS[ranks], RECIPES[recipe], changes) for _ in "ab")
+    run.run({("backward", 4): "kill"}).run()
+
+    assert run.details("start", "step")[1] >= 2
+    run.assert_same_result(whole.run())
+
+
+@pytest.mark.parametrize("recipe", ["full", "nf4"])
+def test_checkpoints_move_between_layouts(new_job, model_of, recipe):
+    changes = {"model": {"name": model_of("qwen2")}, "training": {"epochs": 3}}
+    whole, run = (new_job(RECIPES[recipe], changes) for _ in "ab")
+    order = ["hybrid", "tensor", "sharded", "sharded+tensor", "one", "hybrid+tensor"]
+    for step, ranks in enumerate(order, 1):
+        run.run({("forward", step): "stop"} if step < 6 else {}, **LAYOUTS[ranks])
+
+    assert run.details("start", "step") == list(range(6))
+    for name in ("loss", "gradNorm"):
+        assert column(run.metrics(), name) == pytest.approx(
+            column(whole.metrics() or whole.run().metrics(), name), abs=2e-4
+        )

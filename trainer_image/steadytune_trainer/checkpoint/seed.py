@@ -1,0 +1,101 @@
+"""`spec.startFrom`: finds the other run's checkpoint, and checks that this job can take it up."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from steadytune.errors import BadInput
+from steadytune.spec import JobSpec
+from steadytune.store import choice
+from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.manifest import Damaged
+from steadytune.store.record import RunRecord, read_record
+from steadytune_trainer.checkpoint.read import misfit
+
+FIELD = "spec.startFrom"
+
+
+def find(
+    spec: JobSpec,
+    root: Path,
+    trainable: Mapping[str, torch.Tensor],
+    check: Callable[[Checkpoint], object],
+    warn: Callable[[str], None],
+) -> tuple[Checkpoint, RunRecord]:
+    """`check` raises `Damaged` for a checkpoint that will not do."""
+    assert spec.start_from
+    folder = choice.open_run(root / spec.start_from.run, f"{FIELD}.run")
+    if (other := read_record(folder)) is None:
+        raise BadInput(f"{FIELD}.run: {folder.path} has not trained yet. Let it save a checkpoint first.")
+    _check_settings(spec, other.spec)
+
+    def check_all(checkpoint: Checkpoint) -> None:
+        manifest = checkpoint.read_manifest()
+        if manifest.recipe != other.fingerprints.recipe:
+            raise Damaged("it belongs to a run with another recipe")
+        if difference := misfit(manifest.tensors, trainable):
+            raise BadInput(
+                f"{FIELD}: that run trained other weights than this job does: {difference}. "
+                "Use its spec.model and spec.lora, or export it and name the export in spec.model.name."
+            )
+        check(checkpoint)
+
+    return choice.choose(folder, spec.start_from.step, f"{FIELD}.step", check_all, warn), other
+
+
+def _check_settings(spec: JobSpec, other: JobSpec) -> None:
+    assert spec.start_from
+    if bool(spec.lora) != bool(other.lora):
+        theirs, flag = ("a LoRA adapter", " --merge") if other.lora else ("all weights", "")
+        raise BadInput(
+            f"{FIELD}: that run trained {theirs}, and this job does not. Match its spec.lora, or run "
+            f"`steadytune export{flag}` on it and name the export in spec.model.name."
+        )
+    if (
+        spec.lora
+        and other.lora
+        and (spec.lora.rank, spec.lora.alpha_or_default) != (other.lora.rank, other.lora.alpha_or_default)
+    ):
+        raise BadInput(
+            f"{FIELD}: that run's adapter has rank {other.lora.rank} and alpha {other.lora.alpha_or_default:g}, "
+            "and would mean something else with others. Set the same in spec.lora."
+        )
+    ours, theirs_order = _order(spec), _order(other)
+    if spec.start_from.restore == "all" and (
+        name := next((n for n in ours if ours[n] != theirs_order[n]), None)
+    ):
+        raise _other_position(name)
+
+
+def _order(spec: JobSpec) -> dict[str, object]:
+    """With the data, these decide which examples a step has."""
+    return {
+        "spec.training.batchSize": spec.training.batch_size,
+        "spec.data.shuffle": spec.data.shuffle,
+        "spec.training.seed": spec.data.shuffle and spec.training.seed,
+    }
+
+
+def _other_position(what: str) -> BadInput:
+    return BadInput(
+        f"{FIELD}.restore: `all` goes on from that run's position in the data, but {what} differs from its. "
+        "Make it the same, or use `optimizer` to begin at step 0."
+    )
+
+
+def check_contents(record: RunRecord, other: RunRecord) -> None:
+    """The part that needs the model's files and the tokens."""
+    spec = record.spec
+    assert spec.start_from
+    ours, theirs = (
+        {file.xxh3 for name, file in each.model.files.items() if name.endswith(".safetensors")}
+        for each in (record, other)
+    )
+    if spec.lora and ours != theirs:
+        raise BadInput(
+            f"{FIELD}: that run's adapter belongs to other base weights ({other.spec.model.name}). "
+            "Name those in spec.model."
+        )
+    if spec.start_from.restore == "all" and record.fingerprints.data != other.fingerprints.data:
+        raise _other_position("the tokenized data")

@@ -1,0 +1,44 @@
+"""Tries the save path before step 1, while a fault in it costs nothing."""
+
+import errno
+import math
+import shutil
+from itertools import islice
+
+from steadytune.errors import BadInput
+from steadytune.store import files
+from steadytune.store.attempts import Claim
+from steadytune_trainer.checkpoint.shard import write_shard
+from steadytune_trainer.checkpoint.snapshot import Layout, Snapshot
+from steadytune_trainer.link import Link
+from steadytune_trainer.worker.group import Group
+
+_LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+
+
+def try_saving(layout: Layout, claim: Claim, keeps_checkpoints: bool, group: Group, link: Link) -> None:
+    """Collective. Each rank copies and writes the beginning of its real shard, and the leader publishes."""
+    link.enter("trying", "Trying the save path.")
+    items, expected = (
+        group.sum(layout.items)[0],
+        sum(math.prod(each.shape) for each in layout.tensors.values()),
+    )
+    assert items == expected, f"the ranks would save {items:.0f} of the state's {expected} numbers"
+    parent = claim.folder.checkpoints if keeps_checkpoints else claim.folder.scratch(claim.number)
+    place = parent / f".trial-{claim.number:04}"
+    try:
+        snapshot = Snapshot(layout, layout.device, whole=False)
+        write_shard(place / f"rank-{group.rank}", islice(snapshot.blocks(), 2), lambda _: link.tick())
+        snapshot.release()
+        if group.is_leader:
+            files.publish(place / "manifest", b"")
+    except OSError as error:
+        if error.errno in _LASTING:
+            raise BadInput(
+                f"A trial save failed: {files.explain(error)} Make {parent} a folder that the job can write to."
+            ) from None
+        raise
+    group.sum(0)
+    if group.is_leader:
+        for path in parent.glob(".trial-*"):
+            shutil.rmtree(path, ignore_errors=True)

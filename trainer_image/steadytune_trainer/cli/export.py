@@ -1,0 +1,116 @@
+"""`steadytune export`. It only reads the run folder, so it is safe beside a running job."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+from transformers import PreTrainedTokenizerBase
+
+from steadytune.errors import BadInput
+from steadytune.store import choice, files
+from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.contents import FileId
+from steadytune.store.folder import RunFolder
+from steadytune.store.manifest import Damaged
+from steadytune.store.record import RunRecord, read_record
+from steadytune.units import show_bytes
+from steadytune_trainer.export.write import ENTRY_FILES, Export
+from steadytune_trainer.model import source, tokenizer
+
+
+def main(
+    folder: Path, output: Path, step: int | str, merge: bool, precision: str | None, model: Path | None
+) -> int:
+    run, output = choice.open_run(folder), output.resolve()
+    if (record := read_record(run)) is None:
+        raise BadInput(
+            f"{folder} has no run.json, so its job has not trained yet. Let it save a checkpoint first."
+        )
+    if merge and not record.spec.lora:
+        raise BadInput(
+            "--merge: this run trained all weights, so it has no adapter to merge. Leave the flag out."
+        )
+    if precision not in (None, "auto", "fp32") and record.spec.lora and not merge:
+        raise BadInput("--precision: an adapter stays in fp32. Add --merge, or leave the flag out.")
+
+    def check(checkpoint: Checkpoint) -> None:
+        if checkpoint.verify().recipe != record.fingerprints.recipe:
+            raise Damaged("it belongs to a run with another recipe")
+
+    checkpoint = choice.choose(
+        run, step, "--step", check, lambda text: print(f"warning: {text}", file=sys.stderr)
+    )
+    export = Export(record, checkpoint, merge, precision or record.spec.export.precision)
+    if not export.is_at(output):
+        _check_output(output)
+        base = _find_base(run, record, model, export.reads_base_weights)
+        _write(export, output, base, _load_tokenizer(record, base))
+    size = show_bytes(sum(path.stat().st_size for path in output.glob("*.safetensors")))
+    kind = "Adapter" if export.is_adapter else "Merged model" if merge else "Model"
+    print(f"{kind} of step {checkpoint.step} ({size}, {export.dtype_name}): {output}")
+    return 0
+
+
+def _check_output(output: Path) -> None:
+    if output.exists() and (not output.is_dir() or files.list_names(output)):
+        raise BadInput(f"--output: {output} exists and is not an empty folder. Remove it, or name another.")
+    if os.path.ismount(output):
+        raise BadInput(
+            f"--output: {output} is a mount point, which cannot be replaced. Name a folder inside it."
+        )
+
+
+def _write(export: Export, output: Path, base: Path, loaded: PreTrainedTokenizerBase) -> None:
+    draft, console = output.with_name(f".{output.name}.partial"), Console(stderr=True)
+    try:
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+            task = bar.add_task(f"Exporting step {export.checkpoint.step}", total=1)
+            export.write(draft, base, loaded, lambda done: bar.update(task, completed=done))
+        files.replace_folder(draft, output, draft.with_suffix(".empty"), ENTRY_FILES)
+    except PermissionError as error:
+        raise BadInput(f"--output: {files.explain(error)} Name a place that you can write to.") from None
+    except BaseException:
+        if export.checkpoint.is_committed():
+            raise
+        raise BadInput(
+            f"The job has pruned step {export.checkpoint.step} meanwhile. Export a newer one, or raise "
+            "spec.checkpoint.keepLast."
+        ) from None
+    finally:
+        for leftover in (draft, draft.with_suffix(".empty")):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _find_base(run: RunFolder, record: RunRecord, named: Path | None, weights: bool) -> Path:
+    known, model = record.model, record.spec.model
+    if known.commit and not named:
+        return source.fetch(model, run.path, known.commit, weights)[0]
+    places = [named] if named else [run.path / each for each in known.folders] or [Path(model.name)]
+    needed = {name: each for name, each in known.files.items() if weights or "safetensors" not in name}
+    for place in places:
+        found = {
+            name: FileId.of(place / name, each, lambda: None)
+            for name, each in needed.items()
+            if (place / name).is_file()
+        }
+        changed = [
+            name for name, each in needed.items() if name not in found or found[name].xxh3 != each.xxh3
+        ]
+        if not changed:
+            return place
+    problem = f"differs in {', '.join(changed[:5])} from" if found else "is not"
+    raise BadInput(
+        f"{place} {problem} the base model that this run began with ({model.name}). Name its folder with --model."
+    )
+
+
+def _load_tokenizer(record: RunRecord, base: Path) -> PreTrainedTokenizerBase:
+    model, template = record.spec.model, record.model.chat_template_text
+    if template is None:
+        return tokenizer.of_job(base, model, Path.cwd())
+    loaded = tokenizer.load(base, None, model.trust_remote_code)
+    loaded.chat_template = template
+    return loaded

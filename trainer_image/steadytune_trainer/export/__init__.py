@@ -1,0 +1,1 @@
+"""Turns a checkpoint into a Hugging Face model or adapter. It runs in one process, outside any collective."""

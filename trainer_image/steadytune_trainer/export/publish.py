@@ -1,0 +1,58 @@
+"""The leader's last work: `model/` and `merged/`. At any moment each is whole or absent."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+from steadytune.status import Trouble
+from steadytune.store import choice, files
+from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.record import RunRecord
+from steadytune_trainer.checkpoint.policy import RETRY_SECONDS
+from steadytune_trainer.export.write import ENTRY_FILES, Export
+from steadytune_trainer.link import Link
+from steadytune_trainer.model import tokenizer
+from steadytune_trainer.wire import Assignment
+
+
+def publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: Path, link: Link) -> None:
+    """As with the last save, there is nothing better to do on a failing volume than to wait for it to heal."""
+    link.enter("exporting", "Exporting the model.")
+    while True:
+        try:
+            _publish(assignment, record, last, base, link)
+        except OSError as error:
+            message = f"The export failed and will be tried again. {files.explain(error)}"
+            link.set_trouble(Trouble.SAVE_FAILING, message)
+            link.event("saveFailed", message)
+            link.pause(RETRY_SECONDS)
+        else:
+            link.set_trouble(Trouble.SAVE_FAILING, None)
+            return
+
+
+def _publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: Path, link: Link) -> None:
+    claim, spec, checkpoint = assignment.claim, record.spec, last
+    if spec.export.select == "best":
+        checkpoint = choice.choose(
+            claim.folder,
+            "best",
+            "spec.export.select",
+            lambda each: each == last or each.verify(link.tick),
+            partial(link.event, "warning"),
+        )
+    scratch = claim.folder.scratch(claim.number)
+    for target in (claim.folder.export, claim.folder.merged)[: 1 + spec.export.merge]:
+        export = Export(record, checkpoint, target == claim.folder.merged, spec.export.precision)
+        if export.is_at(target):
+            continue
+        draft, what = scratch / target.name, f"step {checkpoint.step} to {target.name}/"
+        show = link.show_progress("exporting", f"Exporting {what}")
+        export.write(draft, base, tokenizer.of_job(base, spec.model, assignment.root), show)
+        claim.check()
+        files.replace_folder(draft, target, scratch / "replaced", ENTRY_FILES)
+        for leftover in (draft, scratch / "replaced"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        link.event("export", f"Exported {what}.", step=checkpoint.step, path=target.name)
+    for path in claim.folder.attempts.glob("*/scratch"):
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,117 @@
+"""The tensors of an export: the trained ones put together from their shards, the rest from the base model."""
+
+import warnings
+from dataclasses import replace
+
+import torch
+from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from steadytune_trainer.checkpoint.read import WholeTensors
+from steadytune_trainer.model import layers, nf4
+from steadytune_trainer.model.skeleton import Skeleton, stored_name
+from steadytune_trainer.model.weights import BaseWeights, Tensors, tied_names, untie
+
+PEFT_PREFIX = "base_model.model."
+
+
+class Adapter:
+    """As PEFT would save it."""
+
+    def __init__(self, skeleton: Skeleton, trained: WholeTensors) -> None:
+        self._skeleton, self._trained = skeleton, trained
+        # PEFT wants a tied weight under each of its names, and ties them again as it loads.
+        ties = [names for names in tied_names(skeleton.module) if names[0] in trained.weight_names]
+        self._tied = bool(ties)
+        self._sources = {name: name for name in trained.weight_names}
+        self._sources |= {name: names[0] for names in ties for name in names}
+        buffers = {name for name, _ in skeleton.module.named_buffers()} & skeleton.module.state_dict().keys()
+        self.groups = [
+            [name]
+            for name in [*self._sources, *(n for n in sorted(buffers) if layers.inside(n, skeleton.extras))]
+        ]
+
+    def config(self, base: str, revision: str | None) -> LoraConfig:
+        config = self._skeleton.adapter
+        assert config
+        with warnings.catch_warnings(action="ignore"):
+            config = replace(config, base_model_name_or_path=base, revision=revision, inference_mode=True)
+        config.modules_to_save, config.ensure_weight_tying = self._skeleton.extras or None, self._tied
+        for field in ("target_modules", "target_parameters", "exclude_modules"):
+            if isinstance(names := getattr(config, field), set):
+                setattr(config, field, sorted(names))
+        return config
+
+    def outline(self, group: list[str]) -> Tensors:
+        (name,) = group
+        return (
+            {PEFT_PREFIX + name: self._trained.outline(self._sources[name])}
+            if name in self._sources
+            else self.read(group)
+        )
+
+    def read(self, group: list[str]) -> Tensors:
+        (name,) = group
+        if name in self._sources:
+            return {PEFT_PREFIX + name: self._trained.read([self._sources[name]])[self._sources[name]]}
+        assert self._skeleton.weights
+        return {PEFT_PREFIX + name: self._skeleton.weights.read(name)}
+
+
+class WholeModel:
+    """With any adapter merged in. A quantized layer has the values that training saw, not the original's."""
+
+    def __init__(self, skeleton: Skeleton, trained: WholeTensors, dtype: torch.dtype) -> None:
+        assert skeleton.weights
+        self._skeleton, self._trained, self._dtype = skeleton, trained, dtype
+        self._base: BaseWeights = skeleton.weights
+        model = self._base.model
+        self._adapters = {
+            f"{layers.plain_name(path)}.{getattr(layer, 'parameter_name', 'weight')}": (path, layer)
+            for path, layer in skeleton.module.named_modules()
+            if isinstance(layer, LoraLayer)
+        }
+        if any(name in self._adapters for names in tied_names(model) for name in names):
+            untie(model)  # An adapter on one of the two makes them differ.
+        repeats = {name for names in tied_names(model) for name in names[1:]}
+        self._shapes = {name: each for name, each in model.state_dict().items() if name not in repeats}
+        self._weights = dict(model.named_parameters()).keys()
+        self.groups = self._base.groups(list(self._shapes))
+
+    def outline(self, group: list[str]) -> Tensors:
+        return self._finish({name: self._shapes[name].to("meta") for name in group})
+
+    def read(self, group: list[str]) -> Tensors:
+        return self._finish({name: self._value(name) for name in group})
+
+    def _finish(self, tensors: Tensors) -> Tensors:
+        types = {name: self._dtype if name in self._weights else self._shapes[name].dtype for name in tensors}
+        return self._base.as_stored({name: each.to(types[name]) for name, each in tensors.items()})
+
+    def _value(self, name: str) -> torch.Tensor:
+        if name in self._trained.weight_names:
+            return self._trained.read([name])[name]
+        value, (path, _, attribute) = self._base.read(name), name.rpartition(".")
+        if path in self._skeleton.quantized and attribute == "weight":
+            value = nf4.as_quantized(self._base.model.get_submodule(path), value)
+        return self._merged(*self._adapters[name], attribute, value) if name in self._adapters else value
+
+    @torch.no_grad()
+    def _merged(self, path: str, layer: LoraLayer, attribute: str, value: torch.Tensor) -> torch.Tensor:
+        assert isinstance(layer, nn.Module)
+        names = {
+            name: stored_name(f"{path}.{name}")
+            for name, _ in layer.named_parameters()
+            if name.startswith("lora_")
+        }
+        found = self._trained.read(list(names.values()))
+        layer.load_state_dict(
+            {name: found[stored] for name, stored in names.items()}, strict=False, assign=True
+        )
+        base = layer.get_base_layer()
+        setattr(base, attribute, nn.Parameter(value.to(torch.float32, copy=True), requires_grad=False))
+        layer.merge()
+        merged: torch.Tensor = getattr(base, attribute).data
+        layer.to("meta")
+        return merged

@@ -1,0 +1,82 @@
+"""Finds the layers that a spec names. Libraries pass over a name that matches nothing; we refuse it."""
+
+from collections.abc import Collection
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from steadytune.errors import did_you_mean
+
+LINEAR = (nn.Linear, Conv1D)
+# What other trainers, and Meta's own code, call the layers of a Llama.
+_ALIASES = {
+    "q_proj": ("wq", "linear_query"),
+    "k_proj": ("wk", "linear_keys"),
+    "v_proj": ("wv", "linear_values"),
+    "o_proj": ("wo", "final_linear", "output_proj"),
+    "gate_proj": ("w1", "w_1"),
+    "down_proj": ("w2", "w_2"),
+    "up_proj": ("w3", "w_3"),
+    "embed_tokens": ("tok_embeddings",),
+    "lm_head": ("output", "generator"),
+}
+
+
+def plain_name(name: str) -> str:
+    """What a layer or weight was called before an adapter wrapped it."""
+    return name.replace(".base_layer", "")
+
+
+def ending_in(names: Collection[str], *endings: str) -> list[str]:
+    return [name for name in names if f".{name}".endswith(tuple(f".{ending}" for ending in endings))]
+
+
+def inside(name: str, parents: Collection[str]) -> bool:
+    return f"{name}.".startswith(tuple(f"{parent}." for parent in parents))
+
+
+def features(layer: nn.Module) -> tuple[int, int]:
+    """A linear layer's inputs and outputs. GPT-2's `Conv1D` is one with its weight transposed."""
+    assert isinstance(layer, LINEAR)
+    rows, columns = layer.weight.shape
+    return (rows, columns) if isinstance(layer, Conv1D) else (columns, rows)
+
+
+def linear_layers(model: PreTrainedModel) -> list[str]:
+    """What `all-linear` stands for."""
+    head = model.get_output_embeddings()
+    return [name for name, each in model.named_modules() if isinstance(each, LINEAR) and each is not head]
+
+
+def blocks(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The repeated layers, by name."""
+    found = {}
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList):
+            found |= {f"{prefix}{name}.{index}": block for index, block in enumerate(child)}
+        else:
+            found |= blocks(child, f"{prefix}{name}.")
+    return found
+
+
+def complain(model: nn.Module, field: str, endings: list[str], fitting: list[str], kind: str) -> list[str]:
+    """A line for the field if some ending matches none of the `fitting` names, which are of that `kind`."""
+    everything = [name for name, _ in model.named_modules()]
+    choices = {last for name in fitting if not (last := name.rpartition(".")[2]).isdecimal()}
+    problems = []
+    for ending in endings:
+        if ending_in(fitting, ending):
+            continue
+        last = ending.rpartition(".")[2]
+        known = next((real for real in choices if last in _ALIASES.get(real, ())), None)
+        if ending_in(everything, ending):
+            problems.append(f"{ending} is not {kind}. {did_you_mean('', choices)}")
+        elif last in choices:
+            problems.append(
+                f"{ending} matches no layer of the model. Names look like {ending_in(fitting, last)[0]}."
+            )
+        else:
+            hint = f"Did you mean {known}?" if known else did_you_mean(last, choices)
+            problems.append(f"{ending} matches no layer of the model. {hint}")
+    return [f"{field}: {' '.join(problems)}"] if problems else []

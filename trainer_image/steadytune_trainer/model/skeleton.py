@@ -1,0 +1,110 @@
+"""The model with its adapter and no weights. Every check of a spec against its model happens here."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from accelerate import init_empty_weights
+from peft import LoraConfig
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from steadytune.errors import BadInput
+from steadytune.spec import ALL_LINEAR, JobSpec, Quantization
+from steadytune_trainer.model import layers, lora
+from steadytune_trainer.model.grid import Grid
+from steadytune_trainer.model.parallel import Splits, choose_splits
+from steadytune_trainer.model.tokenizer import load_config, unusable
+from steadytune_trainer.model.weights import BaseWeights
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    module: PreTrainedModel
+    weights: BaseWeights | None
+    adapter: LoraConfig | None
+    extras: list[str]
+    """The layers that are trained in full beside the adapter."""
+    quantized: list[str]
+    splits: Splits
+
+    @classmethod
+    def build(cls, folder: Path, spec: JobSpec, with_weights: bool) -> Self:
+        """`with_weights` also holds the model against the headers of its files."""
+        Grid.of(spec, spec.training.sharding == "hybrid")
+        model, quantization = bare_model(folder, spec.model.trust_remote_code), spec.model.quantization
+        weights = BaseWeights(folder, model) if with_weights else None
+        if weights and spec.lora:
+            model = deepcopy(model)
+        problems = lora.problems(model, spec.lora) if spec.lora else []
+        if quantization and quantization.targets != [ALL_LINEAR]:
+            linear = [name for name, each in model.named_modules() if isinstance(each, layers.LINEAR)]
+            field = "spec.model.quantization.targets"
+            problems += layers.complain(model, field, quantization.targets, linear, "a linear layer")
+        if spec.training.activation_checkpointing and not model.supports_gradient_checkpointing:
+            problems.append(
+                "spec.training.activationCheckpointing: this model does not support it. Remove it."
+            )
+        if problems:
+            raise BadInput("\n".join(problems))
+
+        extras = lora.extra_modules(model, spec.lora) if spec.lora else []
+        quantized = _quantized(model, quantization, extras) if quantization else []
+        splits = choose_splits(model, spec.training.tensor_parallel)
+        adapter = lora.add_adapter(model, spec.lora, extras) if spec.lora else None
+        return cls(model, weights, adapter, extras, quantized, splits)
+
+    @property
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """By their names in a checkpoint. A tied weight is here once."""
+        return {
+            stored_name(name): each for name, each in self.module.named_parameters() if each.requires_grad
+        }
+
+
+def stored_name(name: str) -> str:
+    return name.replace(".default", "")
+
+
+def bare_model(folder: Path, trust_code: bool) -> PreTrainedModel:
+    """Its weights are on the meta device. Buffers, such as rotary frequencies, are real and exact."""
+    config = load_config(folder, trust_code)
+    if getattr(config, "quantization_config", None):
+        raise BadInput(
+            "spec.model.name: this model is quantized. Name its unquantized original; for QLoRA, also set "
+            "spec.model.quantization."
+        )
+    # The default kernel cannot cap attention logits, and would train another model than the one described.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    options = {"attn_implementation": "eager"} if capped else {}
+    try:
+        with init_empty_weights(include_buffers=False):
+            model: PreTrainedModel = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=trust_code, **options
+            )
+    except (ValueError, ImportError, OSError) as error:
+        raise unusable("architecture as a causal language model", error) from None
+    model.tie_weights()
+    return model
+
+
+def _quantized(model: PreTrainedModel, quantization: Quantization, extras: list[str]) -> list[str]:
+    linear = layers.linear_layers(model)
+    if quantization.targets == [ALL_LINEAR]:
+        return [name for name in linear if not layers.inside(name, extras)]
+    every = [name for name, each in model.named_modules() if isinstance(each, layers.LINEAR)]
+    names = layers.ending_in(every, *quantization.targets)
+    embedding = model.get_input_embeddings().weight
+    for name in names:
+        if layers.inside(name, extras) or model.get_submodule(name).weight is embedding:
+            why = (
+                "is trained in full"
+                if layers.inside(name, extras)
+                else "shares its weight with the embeddings"
+            )
+            raise BadInput(
+                f"spec.model.quantization.targets: {name} {why}, so it cannot be quantized. Remove it."
+            )
+    return names

@@ -1,0 +1,101 @@
+"""Where an attempt begins: at its run's newest checkpoint, at another run's, or at step 0."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+import torch
+
+from steadytune.errors import BadInput
+from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.manifest import LossScale, Score
+from steadytune.store.record import RunRecord
+from steadytune_trainer.checkpoint import resume, seed
+from steadytune_trainer.checkpoint.read import OPTIMIZER_PREFIX
+from steadytune_trainer.checkpoint.resume import Origin
+from steadytune_trainer.data.batches import Batches
+from steadytune_trainer.link import Link
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.wire import Assignment
+from steadytune_trainer.worker.course import Course
+from steadytune_trainer.worker.group import Group
+
+
+@dataclass(frozen=True)
+class Start:
+    own: Origin | None = None
+    seed: Origin | None = None
+    """The other run's checkpoint, which is used only while this run has none."""
+    step: int = 0
+    with_optimizer: bool = True
+    scores: list[Score] = field(default_factory=list)
+
+    @classmethod
+    def find(
+        cls, assignment: Assignment, record: RunRecord, batches: Batches, group: Group, link: Link
+    ) -> Self:
+        """Collective. Of this run's own checkpoints."""
+        spec = record.spec
+        link.enter("loading", "Verifying the newest checkpoint.")
+        if spec.checkpoint.enabled:
+            own = resume.find(assignment, record, group, link)
+        else:
+            own = group.from_leader(partial(resume.find_unexported, assignment, record, link))
+            if own and not Course(spec, batches, own.manifest.loop.scores).ends_at(own.manifest.step):
+                own = None
+        if own is None:
+            return cls()
+        _check_length(own.manifest.step, batches, "the run is already at", "choose a new folder")
+        return cls(own=own, step=own.manifest.step, scores=own.manifest.loop.scores)
+
+    @classmethod
+    def from_other_run(
+        cls,
+        assignment: Assignment,
+        record: RunRecord,
+        batches: Batches,
+        skeleton: Skeleton,
+        group: Group,
+        link: Link,
+    ) -> Self:
+        """Collective."""
+        link.enter("loading", "Verifying the checkpoint to start from.")
+        start_from = record.spec.start_from
+        assert start_from
+
+        def choose() -> Origin:
+            check, warn = partial(Checkpoint.verify, on_block=link.tick), partial(link.event, "warning")
+            checkpoint, other = seed.find(record.spec, assignment.root, skeleton.trainable, check, warn)
+            seed.check_contents(record, other)
+            return Origin(checkpoint, checkpoint.read_manifest())
+
+        origin = group.from_leader(choose)
+        resume.await_shards(origin, link)
+        step = origin.manifest.step if start_from.restore == "all" else 0
+        _check_length(step, batches, "spec.startFrom begins at", "restore only the optimizer")
+        if group.is_leader:
+            message = f"Starting from step {origin.manifest.step} of {start_from.run} (restore: {start_from.restore})."
+            link.event("startFrom", message, **start_from.plain() | {"step": origin.manifest.step})
+        return cls(seed=origin, step=step, with_optimizer=start_from.restore != "weights")
+
+    @property
+    def source(self) -> Origin | None:
+        return self.own or self.seed
+
+    @property
+    def loss_scale(self) -> LossScale | None:
+        return self.source.manifest.loop.loss_scale if self.source and self.with_optimizer else None
+
+    def restore(self, state: dict[str, torch.Tensor], link: Link) -> None:
+        if self.source:
+            link.enter("loading", f"Loading the checkpoint at step {self.source.manifest.step}.")
+            wanted = [name for name in state if self.with_optimizer or not name.startswith(OPTIMIZER_PREFIX)]
+            resume.load(self.source, {name: state[name] for name in wanted}, link)
+
+
+def _check_length(step: int, batches: Batches, subject: str, alternative: str) -> None:
+    if step > batches.total_steps:
+        raise BadInput(
+            f"spec.training: {subject} step {step}, past the {batches.total_steps} steps now asked for. "
+            f"Raise epochs or maxSteps, or {alternative}."
+        )

@@ -1,0 +1,67 @@
+"""The checks of `steadytune validate`, in the pods and against the hardware that they really have."""
+
+import shutil
+
+import torch
+
+from steadytune.errors import BadInput
+from steadytune.status import Trouble
+from steadytune.store import checkpoints
+from steadytune.units import show_bytes
+from steadytune_trainer import memory
+from steadytune_trainer.data.tokens import Tokens
+from steadytune_trainer.link import Link
+from steadytune_trainer.model.build import precision_of
+from steadytune_trainer.model.grid import Grid
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.plan import advice, end_token
+from steadytune_trainer.plan.estimate import estimate
+from steadytune_trainer.wire import Assignment
+from steadytune_trainer.worker.group import Group
+
+SAMPLED_EXAMPLES = 100
+
+
+def check(
+    assignment: Assignment, skeleton: Skeleton, tokens: Tokens, fresh: bool, group: Group, link: Link
+) -> Grid:
+    """Collective. Returns the layout to use. Only a `fresh` start reads weights, or logs what it finds."""
+    spec, on_gpu = assignment.launch.spec, group.device.type == "cuda"
+    precision = precision_of(spec, group.device.type)
+    if on_gpu and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise BadInput(f"spec.training.precision: the {torch.cuda.get_device_name()} has no bf16. Use fp16.")
+    gpu = min(group.gather(torch.cuda.get_device_properties(group.device).total_memory)) if on_gpu else None
+
+    def on_leader() -> Grid:
+        plan = advice.choose_layout(
+            spec, gpu, lambda grid: estimate(skeleton, spec, grid, tokens.lengths, precision, on_gpu)
+        )
+        folder = assignment.claim.folder
+        disk = shutil.disk_usage(folder.path)
+        room = disk.free + len(checkpoints.committed(folder)) * plan.checkpoint_bytes
+        host = memory.limit_bytes() * spec.workers_per_node // assignment.ranks_on_host
+        # Object stores report a size of zero.
+        found = advice.warnings(
+            spec, skeleton, plan, advice.Capacity(gpu, host, room if disk.total else None)
+        )
+        if fresh:
+            sample = (tokens[index] for index in range(min(len(tokens), SAMPLED_EXAMPLES)))
+            found += filter(None, [end_token.warning(skeleton, sample)])
+            link.event(
+                "plan",
+                f"Training {plan.trainable:,} of {plan.parameters:,} parameters in {precision}, {plan.grid.describe()}"
+                + (
+                    f"; a checkpoint takes {show_bytes(plan.checkpoint_bytes)}."
+                    if spec.checkpoint.enabled
+                    else "."
+                ),
+                trainable=plan.trainable,
+                parameters=plan.parameters,
+                checkpointBytes=plan.checkpoint_bytes,
+            )
+            for message in found:
+                link.event("warning", message)
+        link.set_trouble(Trouble.PLAN_WARNING, " ".join(found))
+        return plan.grid
+
+    return group.from_leader(on_leader)
