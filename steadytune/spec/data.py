@@ -6,25 +6,46 @@ from pydantic import Field, model_validator
 
 from steadytune.spec.section import Section, Text, require
 
+_BOUND = r"(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?"
+_PART = rf"[A-Za-z0-9_.-]+(\[{_BOUND}:{_BOUND}\])?"
+SPLIT_PATTERN = rf"^{_PART}( ?\+ ?{_PART})*$"
+Split = Annotated[str, Field(pattern=SPLIT_PATTERN, max_length=256)]
+
 
 class Columns(Section):
-    """Which fields of a row to read. Default: detected from the first row."""
+    """Which fields of a row to read, in any letter case. Default: detected from each file's first row."""
 
     messages: Text | None = None
-    """The field that holds a list of `{role, content}` turns."""
+    """The field that holds a list of turns, in OpenAI's or ShareGPT's form."""
     prompt: Text | None = None
     """The field that holds the prompt."""
     completion: Text | None = None
     """The field that holds the response."""
+    text: Text | None = None
+    """The field that holds plain text, which is trained without a chat template."""
+    system: Text | None = None
+    """The field that holds a system message."""
+    input: Text | None = None
+    """A field whose text follows the prompt, after a blank line."""
+    history: Text | None = None
+    """The field that holds the exchanges before the prompt, as `[prompt, response]` pairs."""
 
-    _SHAPE: ClassVar = "set either messages, or both prompt and completion"
+    _SHAPE: ClassVar = "set either messages, or text, or both prompt and completion"
+    _WITH_PROMPT: ClassVar = "input and history need prompt and completion"
+    _NO_SYSTEM: ClassVar = "plain text has no system message; remove system"
     cel: ClassVar = {
-        "has(self.prompt) == has(self.completion) && has(self.messages) != has(self.prompt)": _SHAPE
+        "has(self.prompt) == has(self.completion) && "
+        "[has(self.messages), has(self.prompt), has(self.text)].exists_one(isSet, isSet)": _SHAPE,
+        "has(self.prompt) || !(has(self.input) || has(self.history))": _WITH_PROMPT,
+        "!(has(self.text) && has(self.system))": _NO_SYSTEM,
     }
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        require(bool(self.prompt) == bool(self.completion) != bool(self.messages), self._SHAPE)
+        shapes = sum(map(bool, (self.messages, self.prompt, self.text)))
+        require(bool(self.prompt) == bool(self.completion) and shapes == 1, self._SHAPE)
+        require(self.prompt or not (self.input or self.history), self._WITH_PROMPT)
+        require(not (self.text and self.system), self._NO_SYSTEM)
         return self
 
 
@@ -32,25 +53,56 @@ class Data(Section):
     """What to train on."""
 
     train: Text
-    """A JSON or JSONL file."""
+    """A file, a glob, a folder, or `hf://owner/name`, which may go on with `@revision` and `/path`."""
+    subset: Text | None = None
+    """Which subset (configuration) of a hub data set `train` is. Default: its default one."""
+    split: Split | None = None
+    """Which rows of `train` to use, such as `train[:25%]` or `train[100:]+test`. Default: `train`."""
     eval: Text | None = None
-    """A file of the same shape to measure the loss on. It is never trained on."""
+    """A source like `train` to measure the loss on. It is never trained on."""
+    eval_subset: Text | None = None
+    """The subset of `eval`. Default: `subset` if both name one data set, else its default one."""
+    eval_split: Split | None = None
+    """Which rows of `eval` to use. Default: its validation split, else its test split, else all."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share of `train` to hold out for evaluation, in place of `eval`."""
     columns: Columns | None = None
+    text_rows: Literal["line", "paragraph", "file"] = "line"
+    """What one row of a `.txt` file is."""
+    quoted_cells: bool = True
+    """Whether quotes enclose cells of CSV and TSV files. If not, a quote is an ordinary character."""
+    response_marker: Text | None = None
+    """In plain text, the text after which the response begins. Default: all of the text is trained."""
+    prompt_marker: Text | None = None
+    """In plain text with several responses, the text at which each one but the last ends."""
+    merge_system: bool = False
+    """Put the system message before the first user message's text, for templates that have no system turn."""
     train_on: Literal["responses", "all"] = "responses"
     """Which tokens count in the loss."""
     max_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
-    """Tokens per example; longer ones are cut. Default: 2048, or the model's limit if that is lower."""
+    """Tokens per example. Default: 2048, or the model's limit if that is lower."""
+    long_rows: Literal["truncate", "drop", "fail"] = "truncate"
+    """What happens to a row above `maxLength`. `truncate` splits plain text into several examples."""
     shuffle: bool = True
     """Use a new order of examples in each epoch."""
 
     _ONE_EVAL: ClassVar = "set eval or evalFraction, not both"
-    cel: ClassVar = {"!(has(self.eval) && has(self.evalFraction))": _ONE_EVAL}
+    _NEEDS_EVAL: ClassVar = "evalSplit and evalSubset need eval; name the source there, even if it is train's"
+    _NEEDS_MARKER: ClassVar = "promptMarker needs responseMarker"
+    _UNUSED_MARKER: ClassVar = "responseMarker has no effect with trainOn: all; remove one of the two"
+    cel: ClassVar = {
+        "!(has(self.eval) && has(self.evalFraction))": _ONE_EVAL,
+        "has(self.eval) || !(has(self.evalSplit) || has(self.evalSubset))": _NEEDS_EVAL,
+        "has(self.responseMarker) || !has(self.promptMarker)": _NEEDS_MARKER,
+        "!has(self.responseMarker) || self.trainOn != 'all'": _UNUSED_MARKER,
+    }
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         require(not (self.eval and self.eval_fraction), self._ONE_EVAL)
+        require(self.eval or not (self.eval_split or self.eval_subset), self._NEEDS_EVAL)
+        require(self.response_marker or not self.prompt_marker, self._NEEDS_MARKER)
+        require(not self.response_marker or self.train_on != "all", self._UNUSED_MARKER)
         return self
 
     @property

@@ -1,9 +1,12 @@
 """How a run knows its input files, and the tokens made from them, by their content."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
+from pydantic import AwareDatetime
+
+from steadytune.data_summary import DataSummary
 from steadytune.records import Record, digest
 from steadytune.store import files
 
@@ -15,17 +18,33 @@ class FileId(Record):
 
     @classmethod
     def of(cls, path: Path, known: Self | None, on_block: Callable[[], None]) -> Self:
-        stat = path.stat()
-        stamp = digest([stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns])
+        return cls.of_all([path], known, on_block)
+
+    @classmethod
+    def of_all(cls, paths: Sequence[Path], known: Self | None, on_block: Callable[[], None]) -> Self:
+        """One identity for the contents of several files, in their order and whatever their names."""
+        stats = (path.stat() for path in paths)
+        stamp = _joined([digest([s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns]) for s in stats])
         if known and known.stamp == stamp:
             return known
-        return cls(xxh3=files.hash_file(path, on_block), stamp=stamp)
+        return cls(xxh3=_joined([files.hash_file(path, on_block) for path in paths]), stamp=stamp)
+
+
+def _joined(hashes: list[str]) -> str:
+    return hashes[0] if len(hashes) == 1 else digest(hashes)
 
 
 class TokenizedData(Record):
     source: FileId
+    commit: str | None = None
+    """What a hub data set's revision was at the first start."""
     path: str
     """The Arrow file, from the run folder."""
     file: FileId
     fingerprint: str
     """Of the tokens and their masks."""
+    rendered_at: AwareDatetime | None = None
+    """The time that the chat template was told. With it, damaged tokens can be made again on another day."""
+    chat_template: str | None = None
+    """The built-in template, if the model has none and it was used. Inference needs the same one."""
+    summary: DataSummary | None = None

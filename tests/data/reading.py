@@ -1,10 +1,19 @@
 """Reads rows through a real file, and shows the result as text with the trained parts in ⟦⟧."""
 
 import json
+from datetime import UTC, datetime
 from itertools import groupby
 
 from steadytune import spec
-from steadytune_trainer.data.examples import read_examples
+from steadytune_trainer.data.examples import ExampleMaker, Tally
+from steadytune_trainer.data.preparation import read_examples, with_holdout
+from steadytune_trainer.data.sources import Request, find
+
+NOW = datetime(2001, 2, 3, tzinfo=UTC)
+
+
+def system(content):
+    return {"role": "system", "content": content}
 
 
 def user(content, **more):
@@ -19,15 +28,25 @@ def chat(*messages, **more):
     return {"messages": list(messages), **more}
 
 
-def read_file(path, tokenizer, max_length=2048, summary=None, **options):
+def read_file(path, tokenizer, max_length=2048, summaries=None, seed=0, **options):
+    """`path` may also be a folder or a glob. The summary is appended to `summaries`."""
     data = spec.Data.model_validate({"train": path.name, **options})
-    return list(read_examples(path, "spec.data.train", data, tokenizer, max_length, summary))
+    source, tally = find(path.parent, data, Request.train(data)), Tally()
+    maker = with_holdout(ExampleMaker(tokenizer, data, max_length, NOW), source, seed, print)
+    examples = list(read_examples(source, maker, tally))
+    if summaries is not None:
+        summaries.append(maker.summarize(tally, source))
+    return examples
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def read(folder, rows, tokenizer, **options):
-    path = folder / "train.jsonl"
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return read_file(path, tokenizer, **options)
+    return read_file(write_rows(folder / "train.jsonl", rows), tokenizer, **options)
 
 
 def show(example, tokenizer):

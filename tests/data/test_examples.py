@@ -1,19 +1,29 @@
-"""Shapes, long rows, bad rows and the summary."""
+"""Plain text, long rows, and rows with nothing to train."""
 
 import json
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from steadytune import spec
+from steadytune.data_summary import Lengths
 from steadytune.errors import BadInput
-from steadytune_trainer.data.examples import DataSummary, read_examples
-from tests.data.reading import assistant, chat, read, read_file, show, shown, user
-from tests.tiny import build_tokenizer
+from steadytune_trainer.data.examples import ExampleMaker, Tally
+from steadytune_trainer.data.preparation import read_examples
+from steadytune_trainer.data.sources import Request, find
+from tests.data.reading import NOW, assistant, chat, read, read_file, show, shown, user
+from tests.data.templates import with_bos
+from tests.tiny import WORDS, build_tokenizer
 
 CHAT = chat(user("red"), assistant("42"))
-PAIR = {"prompt": "red", "completion": "42"}
-EXPECTED = "<|start|>user\nred<|end|>\n<|start|>assistant\n⟦42<|end|>⟧\n"
+UNEVEN = [
+    {"prompt": "red", "completion": " cat dog"},
+    {"prompt": "red", "completion": " cat dog fox runs"},
+    {"prompt": "red green blue cat", "completion": " dog fox runs here"},
+    {"prompt": "red", "completion": " "},
+]
 
 
 @pytest.fixture(scope="module")
@@ -21,111 +31,104 @@ def tokenizer():
     return build_tokenizer()
 
 
+@pytest.fixture(scope="module")
+def base():
+    return build_tokenizer(None)
+
+
 @pytest.mark.parametrize(
-    ("row", "columns"),
+    ("text", "options", "expected"),
     [
-        (CHAT, None),
-        (PAIR, None),
-        ({"question": "red", "answer": 42}, None),
-        ({"q": "red", "a": "42", "prompt": "x", "completion": "y"}, {"prompt": "q", "completion": "a"}),
-        ({"turns": CHAT["messages"]}, {"messages": "turns"}),
-        (chat({"role": "User", "content": "red"}, {"role": " ASSISTANT", "content": "42"}), None),
-        (chat(user([{"type": "text", "text": "red"}]), assistant("42", tool_calls=None), tools=None), None),
+        ("red cat", {}, "red⟦ cat<|end|>⟧"),
+        ("Q: red A: cat", {"responseMarker": "A:"}, "Q: red A:⟦ cat<|end|>⟧"),
+        ("Q:a A:b Q:c A:d", {"responseMarker": "A:", "promptMarker": "Q:"}, "Q:a A:⟦b ⟧Q:c A:⟦d<|end|>⟧"),
+        ("Q:a A:b Q:c", {"responseMarker": "A:", "promptMarker": "Q:"}, "Q:a A:⟦b ⟧Q:c<|end|>"),
     ],
 )
-def test_every_shape_gives_the_same_example(tmp_path, tokenizer, row, columns):
-    assert shown(tmp_path, row, tokenizer, columns=columns) == EXPECTED
+def test_plain_text_takes_no_template(tmp_path, tokenizer, text, options, expected):
+    assert shown(tmp_path, {"text": text, "id": 1}, tokenizer, **options) == expected
 
 
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"conversations": []}, "ShareGPT data, which is not supported"),
-        ({"instruction": "a", "output": "b"}, "Alpaca data, which is not supported"),
-        ({"text": "a"}, "plain-text data, which is not supported"),
-        ({"q": "a", "a": "b"}, r"\(q, a\) are not a known shape.*spec\.data\.columns"),
-        (CHAT | PAIR, r"messages and prompt/completion\. Choose in spec\.data\.columns"),
+        ({"text": "Q:a A:b Q:c A:d"}, r"more than once.*spec\.data\.promptMarker"),
+        ({"text": "Q:a B:b"}, 'has a response after "A:"'),
+        (CHAT, "responseMarker is for plain text"),
     ],
 )
-def test_other_shapes_are_refused(tmp_path, tokenizer, row, message):
+def test_a_marker_that_does_not_fit_the_rows_is_an_error(tmp_path, tokenizer, row, message):
     with pytest.raises(BadInput, match=message):
-        read(tmp_path, [row], tokenizer)
+        read(tmp_path, [row], tokenizer, responseMarker="A:")
 
 
-@pytest.mark.parametrize(
-    ("good", "bad", "message"),
-    [
-        (PAIR, "red", 'the row is "red"'),
-        (PAIR, {"prompt": "a", "Completion": "b"}, "no field completion.*Did you mean Completion"),
-        (PAIR, {"prompt": "a", "completion": None}, "completion is null, not text"),
-        (PAIR, {"prompt": "a", "completion": 1.5}, "completion is 1.5, not text"),
-        (PAIR, {"prompt": [user("a")], "completion": "b"}, "one list named messages"),
-        (PAIR, {"prompt": "\ud83d", "completion": "b"}, "half of a character"),
-        (PAIR, PAIR | {"context": "the story"}, "context looks like part of the prompt"),
-        (CHAT, CHAT | {"system": "Be brief."}, "system looks like part of the prompt"),
-        (CHAT, CHAT | {"tools": ["weather"]}, "tools is"),
-        (CHAT, chat(), r"the messages are \[\]"),
-        (CHAT, chat(user("a"), "b"), 'message 2 is "b"'),
-        (CHAT, chat({"role": "bot", "content": "a"}), 'message 1 has the role "bot"'),
-        (CHAT, chat({"from": "human", "value": "a"}), "ShareGPT"),
-        (CHAT, chat(user("a"), assistant(None)), "message 2 has no content"),
-        (CHAT, chat(user([{"type": "image_url", "image_url": "a.png"}])), "only text"),
-        (CHAT, chat(assistant("a", function_call={"name": "f"})), "Write it as tool_calls"),
-        (CHAT, chat(assistant("a", weight=0.5)), "the weight 0.5"),
-        (CHAT, chat(assistant("", tool_calls=[{"name": "f", "arguments": "{"}])), "JSON object as arguments"),
-        (CHAT, chat(assistant("", tool_calls=[{"name": "f", "args": {"a": 1}}])), "JSON object as arguments"),
-    ],
-)
-def test_a_bad_row_is_named_by_field_file_and_line(tmp_path, tokenizer, good, bad, message):
-    with pytest.raises(BadInput, match=rf"^spec\.data\.train: .*train\.jsonl, line 2: .*{message}"):
-        read(tmp_path, [good, bad], tokenizer)
+@pytest.mark.parametrize("build", [build_tokenizer, with_bos])
+def test_long_text_is_split_and_each_token_is_trained_once(tmp_path, build):
+    tokenizer = build(None)
+
+    @settings(derandomize=True, max_examples=40, deadline=None, database=None)
+    @given(st.lists(st.sampled_from(WORDS), min_size=1, max_size=30).map(" ".join), st.integers(2, 9))
+    def check(text, limit):
+        summaries, whole = [], [*tokenizer.encode(text), tokenizer.eos_token_id]
+        pieces = read(tmp_path, [{"text": text}], tokenizer, max_length=limit, summaries=summaries)
+        assert [token for piece in pieces for token in piece.tokens[1:]] == whole[1:]
+        for piece in pieces:
+            assert len(piece.tokens) <= limit
+            assert piece.trained == [False] + [True] * (len(piece.tokens) - 1)
+            assert tokenizer.bos_token_id in (None, piece.tokens[0])
+        assert (summaries[0].split, summaries[0].examples) == (len(whole) > limit, len(pieces))
+
+    check()
 
 
-def test_naming_an_alpaca_instruction_does_not_lose_its_input(tmp_path, tokenizer):
-    rows = [{"instruction": "Sort.", "input": text, "output": "a b"} for text in ("", "b a")]
-    with pytest.raises(BadInput, match="line 2: the field input belongs to the instruction"):
-        read(tmp_path, rows, tokenizer, columns={"prompt": "instruction", "completion": "output"})
-
-
-def test_unused_fields_of_any_row_are_reported(tmp_path, tokenizer):
-    summary = DataSummary()
-    rows = [CHAT | {"id": 1}, chat(user("a"), assistant("b", score=3), context="left out on purpose")]
-    read(tmp_path, rows, tokenizer, summary=summary, columns={"messages": "messages"})
-    assert summary.unused_fields == ["id", "context", "messages[].score"]
-    assert summary.describe().endswith("Note: fields not used: id, context, messages[].score.")
-
-
-def test_long_rows_are_cut_and_those_left_without_a_target_are_dropped(tmp_path):
-    tokenizer, summary = build_tokenizer(None), DataSummary()
-    rows = [
-        {"prompt": "red", "completion": " cat dog"},
-        {"prompt": "red", "completion": " cat dog fox runs"},
-        {"prompt": "red green blue cat", "completion": " dog fox runs here"},
-    ]
-    examples = read(tmp_path, rows, tokenizer, max_length=4, summary=summary)
-    assert [show(example, tokenizer) for example in examples] == ["red⟦ cat dog<|end|>⟧", "red⟦ cat dog fox⟧"]
-    assert summary.rows == 3
-    assert summary.describe() == (
+def test_long_rows_are_cut_and_those_without_a_target_are_dropped(tmp_path, base):
+    summaries = []
+    examples = read(tmp_path, UNEVEN, base, max_length=4, summaries=summaries)
+    assert [show(example, base) for example in examples] == ["red⟦ cat dog<|end|>⟧", "red⟦ cat dog fox⟧"]
+    assert summaries[0].rows == 4
+    assert summaries[0].describe() == (
         "2 examples (prompt/completion) with 8 tokens, 6 of them trained; the longest row has 9. "
-        "Note: 1 example cut to spec.data.maxLength; 1 row dropped with nothing to train on."
+        "Note: 1 example cut to spec.data.maxLength; 2 rows dropped with nothing to train on."
     )
 
 
+def test_long_rows_can_be_dropped_or_be_an_error(tmp_path, base):
+    summaries = []
+    (example,) = read(tmp_path, UNEVEN, base, max_length=4, longRows="drop", summaries=summaries)
+    assert show(example, base) == "red⟦ cat dog<|end|>⟧"
+    assert (summaries[0].too_long, summaries[0].dropped, summaries[0].truncated) == (2, 1, 0)
+    with pytest.raises(BadInput, match=r"line 2: the row has 6 tokens, and spec\.data\.maxLength is 4"):
+        read(tmp_path, UNEVEN, base, max_length=4, longRows="fail")
+
+
+def test_the_percentiles_of_the_lengths(tmp_path, base):
+    summaries = []
+    read(tmp_path, [{"text": " cat" * words} for words in range(100, 0, -1)], base, summaries=summaries)
+    assert summaries[0].lengths == Lengths(min=2, median=51, p90=91, p99=100, max=101)
+
+
 @pytest.mark.parametrize(
-    ("rows", "message"),
-    [([], "has no rows"), ([chat(user("a"))], "has a response"), ([CHAT], r"Raise spec\.data\.maxLength")],
+    ("rows", "options", "message"),
+    [
+        ([], {}, "has no rows"),
+        ([CHAT], {"split": "train[1:]"}, r"no rows in train\[1:\]\. Widen spec\.data\.split"),
+        ([chat(user("a")), chat(user("a"), assistant(""))], {}, "has a response"),
+        ([CHAT], {}, r"begins after the first 4 tokens.*Raise spec\.data\.maxLength"),
+        ([CHAT], {"longRows": "drop"}, "more than 4 tokens, and is dropped"),
+    ],
 )
-def test_nothing_left_is_an_error_with_its_cause(tmp_path, tokenizer, rows, message):
+def test_nothing_left_is_an_error_with_its_cause(tmp_path, tokenizer, rows, options, message):
     with pytest.raises(BadInput, match=rf"^spec\.data\.train: .*{message}"):
-        read(tmp_path, rows, tokenizer, max_length=4)
+        read(tmp_path, rows, tokenizer, max_length=4, **options)
 
 
 def test_rows_are_read_only_as_they_are_asked_for(tmp_path, tokenizer):
-    path, summary = tmp_path / "eval.jsonl", DataSummary()
-    path.write_text(json.dumps(CHAT) + "\nbroken\n")
-    examples = read_examples(path, "spec.data.eval", spec.Data(train="other"), tokenizer, 64, summary)
-    assert show(next(examples), tokenizer) == EXPECTED
-    assert summary.rows == 1
+    (tmp_path / "eval.jsonl").write_text(json.dumps(CHAT) + "\nbroken\n")
+    data, tally = spec.Data(train="other", eval="eval.jsonl"), Tally()
+    source = find(tmp_path, data, Request.eval(data))
+    examples = read_examples(source, ExampleMaker(tokenizer, data, 64, NOW), tally)
+    assert show(next(examples), tokenizer).endswith("⟦42<|end|>⟧\n")
+    assert tally.counts["rows"] == 1
     with pytest.raises(BadInput, match=r"^spec\.data\.eval: .*line 2"):
         next(examples)
 

@@ -3,64 +3,29 @@
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, processors
+from tokenizers import AddedToken
 
 from steadytune.errors import BadInput
-from steadytune_trainer.data.examples import DataSummary
-from tests.data.reading import assistant, chat, read, show, shown, user
+from tests.data.reading import assistant, chat, read, show, shown, system, user
+from tests.data.templates import (
+    CALL,
+    CALLED,
+    NEVER_THINKS,
+    RESULT,
+    THINKS,
+    TOOLS,
+    TRIMS,
+    template,
+    tool_template,
+    trained,
+    with_bos,
+)
 from tests.tiny import CHAT_TEMPLATE, build_tokenizer
 
-PROMPT = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 
-
-def template(body="{{ m.content }}", end="<|end|>\n", before="", after=PROMPT):
-    return (
-        before
-        + "{% for m in messages %}<|start|>{{ m.role }}{{ '\\n' }}"
-        + body
-        + end
-        + "{% endfor %}"
-        + after
-    )
-
-
-def tool_template(arguments="{{ c.function.arguments | tojson }}", end="<|end|>\n"):
-    calls = (
-        "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }} " + arguments + "</call>{% endfor %}"
-    )
-    tools = "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}"
-    return template("{{ m.content }}" + calls, end, before=tools)
-
-
-TRIMS = template("{{ m.content | trim }}")
-# Only the last turn keeps its reasoning, so no rendering is the start of a longer one.
-THINKS = template(
-    "{% set parts = m.content.split('</think>') %}{% if loop.last and m.role == 'assistant' %}<think>"
-    "{{ m.reasoning_content or (parts[0].split('<think>')[-1].strip() if parts[1:] else '') }}</think>"
-    "{% endif %}{{ parts[-1] }}"
-)
-TOOLS = [{"type": "function", "function": {"name": "weather"}}]
-CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Tromsø"}'}}
-RESULT = {"role": "tool", "tool_call_id": "1", "content": "snow"}
-CALLED = '<call>weather {"city": "Tromsø"}</call>'
-
-
-def with_bos(chat_template):
-    tokenizer = build_tokenizer(chat_template)
-    tokenizer.add_special_tokens({"bos_token": "<s>"})
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        single="<s> $A", special_tokens=[("<s>", tokenizer.bos_token_id)]
-    )
-    return tokenizer
-
-
-def trained(folder, row, tokenizer, **options):
-    return re.findall("⟦(.*?)⟧", shown(folder, row, tokenizer, **options), re.DOTALL)
-
-
-def test_every_response_and_its_end_token_are_trained_though_pad_is_eos(tmp_path):
+def test_every_response_and_its_end_token_are_trained(tmp_path):
     row = chat(
         {"role": "system", "content": "red"}, user("red"), assistant("red"), user("?"), assistant("猫é")
     )
@@ -81,6 +46,7 @@ def test_any_text_gives_the_inference_tokens_and_trains_just_the_responses(tmp_p
     @settings(derandomize=True, max_examples=60, deadline=None, database=None)
     @given(st.lists(st.tuples(text, text), min_size=1, max_size=3))
     def check(pairs):
+        assume(any(answer.strip() for _, answer in pairs))
         messages = [turn for question, answer in pairs for turn in (user(question), assistant(answer))]
         (example,) = read(tmp_path, [chat(*messages)], tokenizer)
         assert example.tokens == tokenizer.apply_chat_template(messages)["input_ids"]
@@ -117,23 +83,16 @@ def test_an_end_mark_of_ordinary_text_is_trained_to_its_last_character(tmp_path)
 
 
 def test_a_template_without_an_end_token_is_reported(tmp_path):
-    summary = DataSummary()
+    summaries = []
     row = chat(user("a"), assistant("cat"), user("b"), assistant("dog"))
-    assert trained(tmp_path, row, build_tokenizer(template(end="\n")), summary=summary) == ["cat", "dog"]
-    assert "will not learn to stop" in summary.describe()
+    assert trained(tmp_path, row, build_tokenizer(template(end="\n")), summaries=summaries) == ["cat", "dog"]
+    assert "will not learn to stop" in summaries[0].describe()
 
 
 def test_a_role_token_that_swallows_space_is_not_trained(tmp_path):
     tokenizer = build_tokenizer("{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>{% endfor %}")
     tokenizer.add_tokens([AddedToken("<assistant>", rstrip=True)])
     assert trained(tmp_path, chat(user("a"), assistant(" cat")), tokenizer) == ["cat<|end|>"]
-
-
-def test_neither_bos_nor_the_end_token_is_doubled(tmp_path):
-    tokenizer = with_bos(template(before="{{ bos_token }}"))
-    assert shown(tmp_path, {"prompt": "a", "completion": "cat<|end|>"}, tokenizer) == (
-        "<s><|start|>user\na<|end|>\n<|start|>assistant\n⟦cat<|end|>⟧\n"
-    )
 
 
 def test_an_end_token_inside_a_message_does_not_end_the_turn(tmp_path):
@@ -203,7 +162,12 @@ def test_a_result_that_repeats_the_name_of_a_later_call_is_not_trained(tmp_path)
         (CHAT_TEMPLATE, chat(user("weather"), assistant("cat"), tools=TOOLS), "row's tools"),
         (CHAT_TEMPLATE, chat(user("a"), assistant("cat", thinking="cat")), "reasoning of message 2"),
         (tool_template(""), chat(user("a"), assistant("", tool_calls=[CALL])), "arguments of message 2"),
-        (THINKS, chat(user("a"), assistant("<think>hm</think>cat"), user("b")), "tagged text of message 2"),
+        (
+            NEVER_THINKS,
+            chat(user("a"), assistant("<think>hm</think>cat"), user("b")),
+            "reasoning of message 2",
+        ),
+        (THINKS, chat(user("a</think>b"), assistant("cat")), "tagged text of message 1"),
         (template("{{ m.content[:20] }}"), chat(user("a" * 30), assistant("cat")), "text of message 1"),
         (
             template("{{ m.content if m.role != 'system' }}"),
@@ -211,7 +175,7 @@ def test_a_result_that_repeats_the_name_of_a_later_call_is_not_trained(tmp_path)
             r"text of message 1 \(system\)",
         ),
     ],
-    ids=["call", "tools", "reasoning", "arguments", "earlier reasoning", "shortened", "system"],
+    ids=["call", "tools", "reasoning", "arguments", "all reasoning", "tagged", "shortened", "system"],
 )
 def test_what_the_template_drops_is_an_error(tmp_path, chat_template, row, lost, train_on):
     with pytest.raises(BadInput, match=rf"line 1: .* leaves out .*{lost}.*spec\.model\.chatTemplate"):
@@ -237,7 +201,6 @@ def test_a_template_that_rewrites_text_is_not_guessed_at(tmp_path):
         ("red ", "cat", "red ⟦cat<|end|>⟧"),
         ("red", " cat<|end|>", "red⟦ cat<|end|>⟧"),
         ("", "red cat", "red⟦ cat<|end|>⟧"),
-        ("red", "", "red⟦<|end|>⟧"),
     ],
 )
 def test_without_a_template_it_is_prompt_completion_and_eos(tmp_path, prompt, completion, expected):
@@ -254,9 +217,65 @@ def test_without_a_template_bos_is_added_once_if_the_tokenizer_adds_it(tmp_path)
     assert shown(tmp_path, {"prompt": "red", "completion": " cat"}, adds_none) == "red⟦ cat<|end|>⟧"
 
 
-@pytest.mark.parametrize(
-    "row", [chat(user("a"), assistant("b")), {"prompt": "a", "completion": "b", "tools": TOOLS}]
-)
-def test_messages_and_tools_need_a_template(tmp_path, row):
-    with pytest.raises(BadInput, match=r"need a chat template.*spec\.model\.chatTemplate"):
-        read(tmp_path, [row], build_tokenizer(None))
+def test_without_a_template_a_conversation_gets_the_built_in_one(tmp_path):
+    tokenizer, summaries = with_bos(None), []
+    turns = [system("Be brief."), user("a"), assistant(None, tool_calls=[CALL]), RESULT, assistant("cold")]
+    (example,) = read(tmp_path, [chat(*turns, tools=TOOLS)], tokenizer, summaries=summaries)
+    assert show(example, tokenizer) == (
+        '<s>### Tools:\n{"type": "function", "function": {"name": "weather"}}\n\n'
+        "### System:\nBe brief.\n\n### User:\na\n\n### Assistant:\n"
+        '⟦<tool_call>{"name": "weather", "arguments": {"city": "Tromsø"}}</tool_call><|end|>⟧\n\n'
+        "### Tool:\nsnow\n\n### Assistant:\n⟦cold<|end|>⟧\n\n"
+    )
+    assert summaries[0].built_in_template
+    assert shown(tmp_path, {"instruction": "a", "output": "cat"}, build_tokenizer(None)) == (
+        "### User:\na\n\n### Assistant:\n⟦cat<|end|>⟧\n\n"
+    )
+
+
+def test_without_a_template_a_file_is_not_rendered_in_two_ways(tmp_path):
+    pair = {"prompt": "a", "completion": "b"}
+    with pytest.raises(BadInput, match=r"line 2: .*need a chat template.*spec\.model\.chatTemplate"):
+        read(tmp_path, [pair, pair | {"system": "Be brief."}], build_tokenizer(None))
+
+
+@pytest.mark.parametrize("first", [assistant("<think>\nhm\n</think>cat"), assistant("cat", thinking="hm")])
+def test_earlier_reasoning_goes_as_at_inference_and_is_counted(tmp_path, first):
+    row, summaries = chat(user("a"), first, user("b"), assistant("<think>so</think>dog")), []
+    assert trained(tmp_path, row, build_tokenizer(THINKS), summaries=summaries) == [
+        "cat<|end|>",
+        "<think>so</think>dog<|end|>",
+    ]
+    assert "in 1 row the chat template leaves out the reasoning of earlier" in summaries[0].describe()
+
+
+def test_a_system_turn_can_be_merged_for_a_template_that_refuses_it(tmp_path):
+    tokenizer = build_tokenizer(template("{{ raise_exception('No') if m.role == 'system' else m.content }}"))
+    row = chat(system("Be brief."), user("a"), assistant("fox", weight=0), user("b"), assistant("cat"))
+    with pytest.raises(BadInput, match=r"set spec\.data\.mergeSystem to true"):
+        read(tmp_path, [row], tokenizer)
+    assert shown(tmp_path, row, tokenizer, mergeSystem=True) == (
+        "<|start|>user\nBe brief.\n\na<|end|>\n<|start|>assistant\nfox<|end|>\n"
+        "<|start|>user\nb<|end|>\n<|start|>assistant\n⟦cat<|end|>⟧\n"
+    )
+
+
+def test_a_template_that_prints_the_date_is_told_one(tmp_path):
+    tokenizer = build_tokenizer(template(before="{{ strftime_now('%d %b %Y') }}"))
+    assert shown(tmp_path, chat(user("a"), assistant("cat")), tokenizer).startswith("03 Feb 2001<|start|>")
+
+
+def test_a_cut_row_has_the_mask_of_the_whole_row(tmp_path):
+    tokenizer = build_tokenizer(tool_template())
+    row = chat(*[user("a"), assistant(None, tool_calls=[CALL]), RESULT, assistant("cold")] * 2)
+    (whole,) = read(tmp_path, [row], tokenizer)
+    for limit in range(whole.trained.index(True) + 1, len(whole.tokens), 3):
+        (cut,) = read(tmp_path, [row], tokenizer, max_length=limit)
+        assert (cut.tokens, cut.trained) == (whole.tokens[:limit], whole.trained[:limit])
+
+
+def test_truncation_and_padding_saved_with_a_tokenizer_have_no_effect(tmp_path):
+    tokenizer = build_tokenizer()
+    tokenizer.backend_tokenizer.enable_truncation(4)
+    tokenizer.backend_tokenizer.enable_padding(length=64)
+    assert shown(tmp_path, chat(user("a"), assistant("cat")), tokenizer).endswith("\n⟦cat<|end|>⟧\n")

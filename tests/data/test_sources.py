@@ -1,92 +1,123 @@
-import json
+"""Files, folders, globs and splits."""
+
 import os
 import subprocess
 import sys
 
 import pytest
 
+from steadytune import spec
 from steadytune.errors import BadInput
-from steadytune_trainer.data.sources import locate, read_rows
+from steadytune_trainer.data.rows import read_items
+from steadytune_trainer.data.sources import Request, check_paths, find
+from tests.data.reading import write_rows
 
-ROWS = [{"prompt": "a\u2028b\x85c", "completion": "é\r\n"}, {"prompt": "[d]", "completion": "猫"}]
-LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
-
-
-@pytest.mark.parametrize("name", ["train.jsonl", "train.json", "TRAIN.JSONL"])
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\n".join(LINES),
-        "\ufeff" + "\r\n".join(LINES) + "\r\n",
-        "\n \n" + "\n\t\n".join(LINES) + "\n\n",
-        json.dumps(ROWS),
-        "\ufeff\r\n " + json.dumps(ROWS, indent=2, ensure_ascii=False).replace("\n", "\r\n"),
-    ],
-    ids=["plain", "windows", "blank lines", "array", "windows array"],
-)
-def test_files_as_people_save_them_give_the_same_rows(tmp_path, name, text):
-    (tmp_path / name).write_bytes(text.encode())
-    assert [row for _, row in read_rows(locate(tmp_path, name, "field"), "field")] == ROWS
+FOLDER = ["b/part-2.jsonl", "b/part-1.jsonl", "latest.jsonl", "test-00000.jsonl", "valid/x.jsonl"]
 
 
-def test_rows_are_placed_by_line_or_by_position_in_the_array(tmp_path):
-    path = tmp_path / "train.json"
-    for text, places in [("{}\n\n{}", ["line 1", "line 3"]), ("\n[{},\n\n{}]", ["row 1", "row 2"])]:
-        path.write_text(text)
-        assert [place for place, _ in read_rows(path, "field")] == places
+@pytest.fixture
+def root(tmp_path):
+    """Each row's text is its file's name. The folder's own name must not count as a split's or a glob."""
+    root = tmp_path / "test [1]"
+    for name in [*FOLDER, ".hidden.jsonl", "state.json", "README.txt", "plot.png"]:
+        write_rows(root / "data" / name, [{"text": name}])
+    return root
+
+
+def texts(root, request=Request.train, **fields):
+    data = spec.Data.model_validate(fields)
+    return [item.row["text"] for item in read_items(find(root, data, request(data)), data, print)]
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("fields", "names"),
     [
-        (b'{}\n\n{"a": \n{}\n', "line 3: not valid JSON at column 6"),
-        (b"\n[{},\n{}\n{}]", "line 4: not valid JSON"),
-        (b'{\n"a": 1\n}', "line 1: .*one whole object per line"),
-        ('{}\n{"a": "é"}'.encode("cp1252"), "line 2: .*Save the file as UTF-8"),
-        ("{}".encode("utf-16"), "line 1: .*Save the file as UTF-8"),
+        ({"train": "data"}, ["b/part-1.jsonl", "b/part-2.jsonl", "latest.jsonl"]),
+        ({"train": "data/", "split": "test+train[1:2]"}, ["test-00000.jsonl", "b/part-2.jsonl"]),
+        ({"train": "data/*"}, ["latest.jsonl", "test-00000.jsonl"]),
+        ({"train": "data/**/part-?.jsonl"}, ["b/part-1.jsonl", "b/part-2.jsonl"]),
+        ({"train": "data/test-00000.jsonl"}, ["test-00000.jsonl"]),
+        ({"train": "data/b/*", "eval": "data/b/../b/part-1.jsonl"}, ["b/part-2.jsonl"]),
     ],
 )
-def test_a_broken_file_is_reported_with_its_line(tmp_path, content, message):
-    path = tmp_path / "train.jsonl"
-    path.write_bytes(content)
-    with pytest.raises(BadInput, match=rf"^spec\.data\.train: .*train\.jsonl, {message}"):
-        list(read_rows(path, "spec.data.train"))
+def test_which_files_are_trained_on(root, fields, names):
+    assert texts(root, **fields) == names
+
+
+def test_a_folder_serves_its_held_out_split_for_evaluation_and_lists_what_it_leaves(root):
+    assert texts(root, Request.eval, train="data", eval="data") == ["valid/x.jsonl"]
+    assert texts(root, Request.eval, train="data", eval="data", evalSplit="test") == ["test-00000.jsonl"]
+    data = spec.Data(train="data")
+    unused = find(root, data, Request.train(data)).unused_files
+    assert unused == ["README.txt", "plot.png", "state.json", "test-00000.jsonl", "valid/x.jsonl"]
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("split", "numbers"),
     [
-        ("data/trian.jsonl", r"does not exist\. Did you mean train\.jsonl"),
-        ("other/train.jsonl", "does not exist.*a relative one starts at"),
-        ("data/train.jsonl/more.json", "does not exist"),
-        ("data", "is a folder"),
-        ("data/table.csv", r"not supported\. Convert it to a \.jsonl file"),
-        ("data/*.jsonl", "globs and splits are not supported"),
-        ("hf://owner/name", "hub data sets and URLs are not supported"),
+        ("train", range(22)),
+        ("train[:25%]", range(6)),
+        ("train[25%:]", range(6, 22)),
+        ("train[-10%:]", range(20, 22)),
+        ("train[:-10%]", range(20)),
+        ("train[9:13]", range(9, 13)),
+        ("train[-99:3]", range(3)),
+        ("train[20:99] + train[:4.5%]", [20, 21, 0]),
     ],
 )
-def test_what_cannot_be_read_is_refused_with_a_fix(tmp_path, name, message):
-    (tmp_path / "data").mkdir()
-    (tmp_path / "data/train.jsonl").touch()
-    (tmp_path / "data/table.csv").touch()
-    with pytest.raises(BadInput, match=rf"^spec\.data\.eval: .*{message}"):
-        locate(tmp_path, name, "spec.data.eval")
+def test_a_slice_counts_rows_across_files(tmp_path, split, numbers):
+    write_rows(tmp_path / "a.jsonl", [{"text": str(n)} for n in range(11)])
+    (tmp_path / "b.csv").write_text("text\n\n" + "".join(f"{n}\n" for n in range(11, 22)))
+    assert texts(tmp_path, train="*", split=split) == list(map(str, numbers))
+
+
+def test_notes_in_a_folder_of_conversations_are_not_trained_on(tmp_path):
+    write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b", "text": ""}])
+    (tmp_path / "notes.txt").write_text("To do\n")
+    with pytest.raises(BadInput, match=r"notes\.txt, line 1: this is plain text, but .*a\.jsonl is prompt"):
+        texts(tmp_path, train=".")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"train": "data/latset.jsonl"}, r"train: .*does not exist\. Did you mean latest\.jsonl"),
+        ({"eval": "other/train.jsonl"}, "eval: .*does not exist.*a relative one starts at"),
+        ({"train": "data/latest.jsonl/more.json"}, "train: .*does not exist"),
+        ({"train": "data/plot.png"}, r"train: .*not supported\. Save it as \.jsonl"),
+        ({"train": "data/*.png"}, "train: .*has no data file"),
+        ({"train": "data/*.csv"}, "train: .*matches no file"),
+        ({"train": "data/latest.jsonl[:25%]"}, r"train: .*A slice goes in spec\.data\.split"),
+        ({"train": "s3://bucket/name"}, "train: .*neither a path nor a hub data set"),
+        ({"split": "tets"}, r"split: the source has no split tets\. Did you mean test"),
+        ({"eval": "data/latest.jsonl", "evalSplit": "test"}, "evalSplit: .*Choose from: train"),
+        ({"subset": "main"}, "subset: only hub data sets have subsets"),
+        ({"train": "data/b", "eval": "data/b"}, r"train: every file .* is also in spec\.data\.eval"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_with_a_fix(root, fields, message):
+    with pytest.raises(BadInput, match=rf"^spec\.data\.{message}"):
+        check_paths(root, spec.Data.model_validate({"train": "data"} | fields))
 
 
 def test_an_absolute_path_ignores_the_root(tmp_path):
-    path = tmp_path / "train[1].jsonl"
-    path.touch()
-    assert locate(tmp_path / "elsewhere", str(path), "field") == path
+    path = write_rows(tmp_path / "train[1].jsonl", [{"text": "a"}])
+    assert texts(tmp_path / "elsewhere", train=str(path)) == ["a"]
+    assert texts(tmp_path / "elsewhere", train=f"{tmp_path}/*.jsonl") == ["a"]
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root can read any file")
-def test_an_unreadable_file_is_refused(tmp_path):
+@pytest.mark.parametrize("name", ["train.jsonl", "."])
+def test_an_unreadable_file_is_refused(tmp_path, name):
     (tmp_path / "train.jsonl").touch(mode=0)
-    with pytest.raises(BadInput, match=r"cannot read .*Permission denied"):
-        locate(tmp_path, "train.jsonl", "field")
+    with pytest.raises(BadInput, match=r"cannot read .*train\.jsonl \(Permission denied"):
+        check_paths(tmp_path, spec.Data(train=name))
 
 
-def test_paths_are_checked_without_heavy_imports():
-    code = "import sys, steadytune_trainer.data.sources; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "transformers", "pyarrow"} & set(modules)
+def test_paths_are_checked_without_heavy_imports(root):
+    code = (
+        "import pathlib, sys; from steadytune.spec import Data; from steadytune_trainer.data import sources;"
+        "sources.check_paths(pathlib.Path(), Data(train='data', eval='hf://owner/name')); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=root).split()
+    assert not {"torch", "transformers", "pyarrow", "datasets", "numpy"} & set(modules)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -56,3 +59,12 @@ def test_the_fingerprint_follows_tokens_masks_order_and_boundaries(tmp_path):
         [Example(a.tokens + b.tokens, a.trained + b.trained)],
     ]
     assert len({write_tokens(examples, tmp_path / "t") for examples in variants}) == len(variants)
+
+
+def test_token_files_do_not_cost_the_import_of_pandas(tmp_path):
+    code = (
+        "import pathlib, sys; from steadytune_trainer.data.tokens import *; path = pathlib.Path('t');"
+        "write_tokens([Example([1], [True])], path); Tokens(path)[0]; print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path).split()
+    assert not {"pandas", "datasets", "torch"} & set(modules)

@@ -5,6 +5,7 @@ from steadytune.errors import BadInput
 from steadytune.jobfile import parse_spec, read_job
 from steadytune.units import seconds
 from tests import spec_cases
+from tests.data import spec_cases as data_cases
 from tests.runs import merged
 
 JOB = """\
@@ -24,19 +25,19 @@ def spec_with(changes):
     return parse_spec(merged(spec_cases.MINIMAL, changes))
 
 
-@pytest.mark.parametrize(("changes", "words"), spec_cases.INVALID)
+@pytest.mark.parametrize(("changes", "words"), spec_cases.INVALID + data_cases.INVALID)
 def test_invalid_specs(changes, words):
     with pytest.raises(BadInput, match=r"^spec") as error:
         spec_with(changes)
     assert words in str(error.value)
 
 
-@pytest.mark.parametrize("changes", spec_cases.VALID)
+@pytest.mark.parametrize("changes", spec_cases.VALID + data_cases.VALID)
 def test_valid_specs_survive_being_sent(changes):
     assert parse_spec(spec_with(changes).plain()) == spec_with(changes)
 
 
-@pytest.mark.parametrize(("changes", "allowed"), spec_cases.EDITS)
+@pytest.mark.parametrize(("changes", "allowed"), spec_cases.EDITS + data_cases.EDITS)
 def test_what_changes_the_recipe(changes, allowed):
     assert (recipe.differences(spec_with({}), spec_with(changes)) == []) == allowed
 

@@ -1,117 +1,159 @@
-"""Turns a conversation into token ids, and says for each whether it is trained."""
+"""Turns a conversation or a plain text into token ids, and says for each whether it is trained."""
 
-from collections.abc import Sequence
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune_trainer.data.marks import Span
-from steadytune_trainer.data.masks import render_chat
+from steadytune_trainer.data.masks import Chat
 from steadytune_trainer.data.messages import Conversation
-from steadytune_trainer.data.templates import Template
+from steadytune_trainer.data.templates import Template, first_tokens
+from steadytune_trainer.data.values import brief
 
-Encoded = tuple[list[int], list[bool]]
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    trained: list[bool]
+    """It is right for the first `max_length` tokens, and for all of a text without a marker."""
+    has_response: bool = True
+    omits_reasoning: bool = False
 
 
-class ChatEncoder:
-    """The whole conversation in one piece, as at inference. The template writes any BOS itself."""
+class Encoder:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, data: spec.Data, max_length: int, now: datetime
+    ) -> None:
+        if not tokenizer.is_fast:
+            raise BadInput(
+                "the tokenizer of spec.model.name cannot map tokens to text. "
+                "Use a model with a tokenizer.json."
+            )
+        self._tokenizer, self._data, self._max_length = tokenizer, data, max_length
+        self._responses_only = data.train_on == "responses"
+        self.template = Template(tokenizer, now)
+        self.has_template = bool(tokenizer.chat_template)
+        # This call also clears any truncation or padding that the tokenizer was saved with.
+        self.bos = first_tokens(tokenizer)
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, *, responses_only: bool) -> None:
-        self._tokenizer, self._responses_only = tokenizer, responses_only
-        self._template = Template(tokenizer)
-        self.ends_turns = bool(self._template.end_marks)
-
-    def encode(self, conversation: Conversation) -> Encoded:
+    def chat(self, conversation: Conversation) -> Encoded:
+        """The whole conversation in one piece, as at inference. The template writes any BOS itself."""
         if conversation.untrained and not self._responses_only:
             raise BadInput("a message has weight 0, but spec.data.trainOn is all. Remove one of the two.")
-        chat = render_chat(conversation, self._template, responses_only=self._responses_only)
-        tokens, offsets = _tokenize(self._tokenizer, chat.text)
-        return tokens, _within(chat.trained, offsets, chat.text) if self._responses_only else [True] * len(
-            tokens
-        )
+        if not self.has_template:
+            _ = self._eos
+        if self._data.merge_system:
+            conversation = conversation.with_system_merged()
+        chat = Chat(conversation, self.template)
+        encoding = self._tokenize(chat.text)
+        tokens = encoding.ids
+        if not self._responses_only:
+            return Encoded(tokens, [True] * len(tokens), omits_reasoning=bool(chat.omitted))
+        is_long = len(tokens) > self._max_length
+        until = encoding.token_to_chars(self._max_length)[1] if is_long else len(chat.text)
+        trained = _within(chat.responses(until), encoding, chat.text)
+        return Encoded(tokens, trained, conversation.has_response, bool(chat.omitted))
 
-
-class PlainEncoder:
-    """Prompt, completion and EOS, for a model that has no chat template."""
-
-    ends_turns = True
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, *, responses_only: bool) -> None:
-        self._tokenizer, self._responses_only = tokenizer, responses_only
-        if tokenizer.eos_token_id is None:
+    def pair(self, conversation: Conversation) -> Encoded:
+        """Prompt, completion and EOS with nothing between them, for a model that has no chat template."""
+        if conversation.tools or len(conversation.messages) != 2 or conversation.context:
             raise BadInput(
-                "the tokenizer of spec.model.name has neither a chat template nor an end token. "
-                "Set spec.model.chatTemplate to a Jinja file."
+                "this row has tools or further turns, which need a chat template, and the file's first row "
+                "has none. Give all rows the same fields, or set spec.model.chatTemplate to a Jinja file."
             )
-        # Having a BOS token does not mean using it: GPT-2 has one and adds none.
-        first = tokenizer.encode("a")[:1]
-        self._bos = first if first == [tokenizer.bos_token_id] else []
-
-    def encode(self, conversation: Conversation) -> Encoded:
-        if conversation.tools:
-            raise BadInput("tools need a chat template. Set spec.model.chatTemplate to a Jinja file.")
         prompt, completion = (message["content"] for message in conversation.messages)
         tokens, trained = self._join(prompt, completion)
-        if tokens[:1] != self._bos:
-            tokens, trained = self._bos + tokens, [False] * len(self._bos) + trained
-        if not completion.endswith(self._tokenizer.eos_token):
-            tokens, trained = [*tokens, self._tokenizer.eos_token_id], [*trained, True]
-        return tokens, trained if self._responses_only else [True] * len(tokens)
+        if not self._responses_only:
+            trained = [True] * len(tokens)
+        return self._framed(
+            tokens, trained, completion, conversation.has_response or not self._responses_only
+        )
 
-    def _join(self, prompt: str, completion: str) -> Encoded:
+    def text(self, text: str) -> Encoded:
+        """BOS, the text and EOS. No template has a part in it."""
+        marker = self._data.response_marker
+        spans = self._marked_responses(text, marker) if marker else [Span(0, len(text))]
+        encoding = self._tokenize(text)
+        trained = _within(spans, encoding, text) if marker else [True] * len(encoding)
+        has_response = any(text[start:end].strip() for start, end in spans)
+        framed = self._framed(encoding.ids, trained, text.rstrip(), has_response)
+        if not (spans and spans[-1].end == len(text)):
+            framed.trained[-1] = False  # The text ends in a prompt, and that is no place to learn to stop.
+        return framed
+
+    def _marked_responses(self, text: str, marker: str) -> list[Span]:
+        spans: list[Span] = []
+        closing = self._data.prompt_marker
+        for found in re.finditer(re.escape(marker), text):
+            if spans and not closing:
+                raise BadInput(
+                    f"the text has {brief(marker)} more than once, so a prompt may lie between them. "
+                    "Set spec.data.promptMarker to the text with which a prompt begins."
+                )
+            if not spans or found.start() >= spans[-1].end:
+                end = text.find(closing, found.end()) if closing else -1
+                spans.append(Span(found.end(), len(text) if end < 0 else end))
+        return spans
+
+    def _framed(self, tokens: list[int], trained: list[bool], ending: str, has_response: bool) -> Encoded:
+        """Adds BOS and EOS, unless the text brought its own."""
+        eos = self._eos
+        if tokens[: len(self.bos)] != self.bos:
+            tokens, trained = self.bos + tokens, [False] * len(self.bos) + trained
+        if not ending.rstrip().endswith(self._tokenizer.eos_token):
+            tokens, trained = [*tokens, eos], [*trained, True]
+        return Encoded(tokens, trained, has_response)
+
+    @cached_property
+    def _eos(self) -> int:
+        if self._tokenizer.eos_token_id is None:
+            raise BadInput(
+                "the tokenizer of spec.model.name has no end token. Give it one; "
+                "or train on conversations, and set spec.model.chatTemplate to a Jinja file."
+            )
+        return int(self._tokenizer.eos_token_id)
+
+    def _join(self, prompt: str, completion: str) -> tuple[list[int], list[bool]]:
         text = prompt + completion
-        tokens, offsets = _tokenize(self._tokenizer, text)
-        head, _ = _tokenize(self._tokenizer, prompt)
+        encoding, head = self._tokenize(text), self._tokenize(prompt).ids
+        tokens = encoding.ids
         if tokens[: len(head)] != head:
             # A token spans the seam. At inference the prompt is tokenized alone, so keep it that way,
             # unless the tokenizer would put a space before the completion.
-            apart = head + _tokenize(self._tokenizer, completion)[0]
+            apart = head + self._tokenize(completion).ids
             if self._tokenizer.decode(apart) != self._tokenizer.decode(tokens):
-                return tokens, _within([Span(len(prompt), len(text))], offsets, text)
+                return tokens, _within([Span(len(prompt), len(text))], encoding, text)
             tokens = apart
-        return tokens, [position >= len(head) for position in range(len(tokens))]
+        return tokens, [False] * len(head) + [True] * (len(tokens) - len(head))
+
+    def _tokenize(self, text: str) -> Any:
+        """Straight to the Rust tokenizer: the Python layer around it costs as much again on a short row."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            half = ascii(text[error.start])
+            raise BadInput(
+                f"the text holds {half}, which is half of a character. Remove or complete it."
+            ) from None
+        return self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
 
 
-def choose_encoder(
-    tokenizer: PreTrainedTokenizerBase, *, is_chat: bool, responses_only: bool
-) -> ChatEncoder | PlainEncoder:
-    if not tokenizer.is_fast:
-        raise BadInput(
-            "the tokenizer of spec.model.name cannot map tokens to text. Use a model with a tokenizer.json."
-        )
-    if tokenizer.chat_template:
-        return ChatEncoder(tokenizer, responses_only=responses_only)
-    if is_chat:
-        raise BadInput(
-            "chat messages need a chat template, and the model has none. "
-            "Set spec.model.chatTemplate to a Jinja file, or use an instruction-tuned model."
-        )
-    return PlainEncoder(tokenizer, responses_only=responses_only)
-
-
-def _tokenize(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = ascii(text[error.start])
-        raise BadInput(
-            f"the text holds {half}, which is half of a character. Remove or complete it."
-        ) from None
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    return encoded["input_ids"], encoded["offset_mapping"]
-
-
-def _within(spans: Sequence[Span], offsets: Sequence[tuple[int, int]], text: str) -> list[bool]:
+def _within(spans: Iterable[Span], encoding: Any, text: str) -> list[bool]:
     """Which tokens overlap a span."""
-    trained = []
-    remaining = iter(spans)
-    span = next(remaining, None)
-    for start, end in offsets:
-        while span and start >= span.end:
-            span = next(remaining, None)
-        if span is None or end <= span.start:
-            trained.append(False)
-        else:
+    positions, characters = range(len(encoding)), encoding.token_to_chars
+    trained = [False] * len(positions)
+    for span in spans:
+        first = bisect_right(positions, span.start, key=lambda token: characters(token)[1])
+        stop = bisect_left(positions, span.end, key=lambda token: characters(token)[0])
+        if first < stop:
+            start, end = characters(first)
             # A role token that swallows the space after it is still the header.
-            trained.append(not (text[start : span.start].strip() and text[span.start : end].isspace()))
+            first += bool(text[start : span.start].strip() and text[span.start : end].isspace())
+            trained[first:stop] = [True] * (stop - first)
     return trained

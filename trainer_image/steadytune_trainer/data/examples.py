@@ -1,21 +1,22 @@
-"""Reads a data file as the examples that the model will see."""
+"""Makes of each row the examples that the model will see, and keeps count of what became of the rows."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from itertools import accumulate
 
-from pydantic import Field
 from transformers import PreTrainedTokenizerBase
 
 from steadytune import spec
+from steadytune.data_summary import LISTED_NAMES, DataSummary, Lengths
 from steadytune.errors import BadInput
-from steadytune.records import Record
-from steadytune_trainer.data.encoding import choose_encoder
-from steadytune_trainer.data.messages import brief
-from steadytune_trainer.data.shapes import choose_shape
-from steadytune_trainer.data.sources import read_rows
-
-_UNUSED_FIELDS_LISTED = 20
+from steadytune_trainer.data.encoding import Encoded, Encoder
+from steadytune_trainer.data.messages import Conversation
+from steadytune_trainer.data.rows import File, Holdout, Item
+from steadytune_trainer.data.sources import Source
+from steadytune_trainer.data.values import brief
 
 
 @dataclass(frozen=True)
@@ -25,100 +26,152 @@ class Example:
     """For each token, whether predicting it counts in the loss. Never the first: nothing predicts it."""
 
 
-class DataSummary(Record):
-    """What became of a file's rows."""
+@dataclass
+class Tally:
+    """Counts that can be added up across processes. Their size does not grow with the rows."""
 
-    shape: str = ""
-    unused_fields: list[str] = Field(default_factory=list)
-    rows: int = 0
-    examples: int = 0
-    tokens: int = 0
-    trained_tokens: int = 0
-    truncated: int = 0
-    """Examples that were cut, and kept."""
-    dropped: int = 0
-    """Rows with no token to train, after any cut."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """By the names of `DataSummary`'s fields, and `responses` for the rows that had one."""
+    lengths: Counter[int] = field(default_factory=Counter)
     longest: int = 0
-    """Tokens in the longest row, before any cut."""
-    ends_turns: bool = True
-    """Whether responses have an end token to learn. Some chat templates write none."""
+    files: dict[str, File] = field(default_factory=dict)
+    unused_fields: dict[str, None] = field(default_factory=dict)
 
-    def describe(self) -> str:
-        notes = []
-        if self.truncated:
-            notes.append(f"{_count(self.truncated, 'example')} cut to spec.data.maxLength")
-        if self.dropped:
-            notes.append(f"{_count(self.dropped, 'row')} dropped with nothing to train on")
-        if self.unused_fields:
-            notes.append(f"fields not used: {', '.join(self.unused_fields)}")
-        if not self.ends_turns:
-            notes.append(
-                "the chat template ends responses with no token, so the model will not learn to stop"
-            )
-        return (
-            f"{_count(self.examples, 'example')} ({self.shape}) with {self.tokens:,} tokens, "
-            f"{self.trained_tokens:,} of them trained; the longest row has {self.longest:,}."
-        ) + (f" Note: {'; '.join(notes)}." if notes else "")
+    def add(self, other: "Tally") -> None:
+        self.counts.update(other.counts)
+        self.lengths.update(other.lengths)
+        self.longest = max(self.longest, other.longest)
+        self.files |= other.files
+        if len(self.unused_fields) < LISTED_NAMES:
+            self.unused_fields |= other.unused_fields
+
+    def percentile(self, percent: int) -> int:
+        lengths, wanted = sorted(self.lengths), self.lengths.total() * percent / 100
+        reached = accumulate(self.lengths[length] for length in lengths)
+        return next((length for length, count in zip(lengths, reached, strict=True) if count >= wanted), 0)
 
 
-def read_examples(
-    path: Path,
-    field: str,
-    data: spec.Data,
-    tokenizer: PreTrainedTokenizerBase,
-    max_length: int,
-    summary: DataSummary | None = None,
-) -> Iterator[Example]:
-    """The examples in file order, read as they are asked for. `summary` covers the rows read so far."""
-    summary = DataSummary() if summary is None else summary
-    shape = encoder = None
-    any_kept = any_response = False
-    for place, row in read_rows(path, field):
+@dataclass
+class ExampleMaker:
+    """All that decides a row's examples. Each tokenizing process has a copy."""
+
+    tokenizer: PreTrainedTokenizerBase
+    data: spec.Data
+    max_length: int
+    now: datetime
+    holdout: Holdout | None = None
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, self.data, self.max_length, self.now)
+
+    def make(self, item: Item, tallies: tuple[Tally, Tally]) -> tuple[bool, list[Example]]:
+        """Whether the row is held out, and its examples. It is counted in the first tally, or the second."""
         try:
-            if not isinstance(row, dict):
-                raise BadInput(f'the row is {brief(row)}. Write an object, such as {{"messages": [...]}}.')
-            if shape is None or encoder is None:
-                shape = choose_shape(row, data.columns)
-                responses_only = data.train_on == "responses"
-                encoder = choose_encoder(tokenizer, is_chat=shape.is_chat, responses_only=responses_only)
-                summary.shape, summary.ends_turns = shape.describe(), encoder.ends_turns
-            tokens, trained = encoder.encode(shape.read(row))
+            content = item.file.shape.read(item.row)
+            held_out = bool(self.holdout and self.holdout.takes(content))
+            tally = tallies[held_out]
+            examples = self._fit(self._encode(content, item.file), isinstance(content, str), tally)
         except BadInput as error:
-            raise BadInput(f"{field}: {path}, {place}: {error}") from None
+            raise item.blame(error) from None
+        tally.files[item.file.path] = item.file
+        if len(tally.unused_fields) < LISTED_NAMES:
+            tally.unused_fields |= dict.fromkeys(item.file.shape.unused(item.row, content))
+        for example in examples:
+            tally.lengths[len(example.tokens)] += 1
+            tally.counts["trained_tokens"] += example.trained.count(True)
+        return held_out, examples
 
-        example = Example(tokens[:max_length], [False, *trained[1:max_length]])
-        _tally(summary, example, len(tokens), shape.unused(row))
-        any_response |= any(trained[1:])
-        if any(example.trained):
-            any_kept = True
-            yield example
+    def _encode(self, content: Conversation | str, file: File) -> Encoded:
+        if isinstance(content, str):
+            return self._encoder.text(content)
+        return self._encoder.chat(content) if self._is_templated(file) else self._encoder.pair(content)
 
-    if shape is None:
-        raise BadInput(f"{field}: {path} has no rows. Add some, or name another file.")
-    if not any_response:
-        raise BadInput(
-            f"{field}: no row of {path} has a response to train on. "
-            "Add assistant messages, or set spec.data.trainOn to all."
+    def _is_templated(self, file: File) -> bool:
+        return file.shape.kind != "plain text" and (self._encoder.has_template or not file.bare)
+
+    def _fit(self, row: Encoded, is_text: bool, tally: Tally) -> list[Example]:
+        length, limit, counts = len(row.tokens), self.max_length, tally.counts
+        counts["rows"] += 1
+        counts["responses"] += row.has_response
+        counts["reasoning_omitted"] += row.omits_reasoning
+        tally.longest = max(tally.longest, length)
+        if row.has_response and length > limit:
+            if self.data.long_rows == "fail":
+                raise BadInput(
+                    f"the row has {length:,} tokens, and spec.data.maxLength is {limit:,}. "
+                    "Raise that, or set spec.data.longRows to truncate or drop."
+                )
+            if self.data.long_rows == "drop":
+                counts["too_long"] += 1
+                return []
+            if is_text and not self.data.response_marker:
+                counts["split"] += 1
+                return list(self._pieces(row.tokens))
+        example = Example(row.tokens[:limit], [False, *row.trained[1:limit]])
+        if not (row.has_response and any(example.trained)):
+            counts["dropped"] += 1
+            return []
+        counts["truncated"] += length > limit
+        return [example]
+
+    def _pieces(self, tokens: list[int]) -> Iterator[Example]:
+        """Each begins with BOS, or else with the token before it, so that every token is trained once."""
+        for start in range(1, len(tokens), self.max_length - 1):
+            body = tokens[start : start + self.max_length - 1]
+            yield Example((self._encoder.bos or [tokens[start - 1]]) + body, [False] + [True] * len(body))
+
+    def summarize(self, tally: Tally, source: Source) -> DataSummary:
+        files = tally.files.values()
+        templated = any(map(self._is_templated, files))
+        least, median, p90, p99, most = map(tally.percentile, (0, 50, 90, 99, 100))
+        counts = {name: count for name, count in tally.counts.items() if name != "responses"}
+        return DataSummary.model_validate(
+            {
+                **counts,
+                "shape": "; ".join(dict.fromkeys(file.shape.describe() for file in files)),
+                "unused_fields": list(tally.unused_fields),
+                "files": len(files),
+                "unused_files": list(source.unused_files),
+                "examples": tally.lengths.total(),
+                "tokens": sum(length * count for length, count in tally.lengths.items()),
+                "title_rows": sum(file.title_rows for file in files),
+                "longest": tally.longest,
+                "lengths": Lengths(min=least, median=median, p90=p90, p99=p99, max=most),
+                "ends_turns": not templated or bool(self._encoder.template.end_marks),
+                "built_in_template": templated and not self._encoder.has_template,
+            }
         )
-    if not any_kept:
-        raise BadInput(
-            f"{field}: every response in {path} begins after the first {max_length:,} tokens, where rows are "
-            f"cut. Raise spec.data.maxLength (the longest has {summary.longest:,}), or shorten the prompts."
-        )
 
-
-def _tally(summary: DataSummary, example: Example, full_length: int, unused: list[str]) -> None:
-    summary.rows += 1
-    summary.longest = max(summary.longest, full_length)
-    summary.unused_fields = list(dict.fromkeys([*summary.unused_fields, *unused]))[:_UNUSED_FIELDS_LISTED]
-    if not any(example.trained):
-        summary.dropped += 1
-        return
-    summary.examples += 1
-    summary.tokens += len(example.tokens)
-    summary.trained_tokens += sum(example.trained)
-    summary.truncated += full_length > len(example.tokens)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    def require_examples(self, tally: Tally, source: Source, *, held_out: bool = False) -> None:
+        """Nothing left is an error, with its cause."""
+        if tally.lengths:
+            return
+        request, limit = source.request, self.max_length
+        where = f"the held-out part of {source.label}" if held_out else source.label
+        raise_it = f"Raise spec.data.maxLength (the longest has {tally.longest:,})"
+        if not tally.counts["rows"] and request.split:
+            problem = f"{where} has no rows in {request.split}. Widen {request.option('split')}."
+        elif not tally.counts["rows"]:
+            problem = f"{where} has no rows. Add some, or name another file."
+        elif not tally.counts["responses"] and self.data.response_marker:
+            problem = (
+                f"no row of {where} has a response after {brief(self.data.response_marker)}. Correct "
+                "spec.data.responseMarker; if an example spans lines of a .txt file, set spec.data.textRows."
+            )
+        elif not tally.counts["responses"]:
+            problem = (
+                f"no row of {where} has a response to train on. "
+                "Add assistant messages or completions that are not empty, or set spec.data.trainOn to all."
+            )
+        elif tally.counts["too_long"]:
+            problem = (
+                f"every row of {where} has more than {limit:,} tokens, and is dropped. "
+                f"{raise_it}, or set spec.data.longRows to truncate."
+            )
+        else:
+            problem = (
+                f"every response in {where} begins after the first {limit:,} tokens, where rows are cut. "
+                f"{raise_it}, or shorten the prompts."
+            )
+        raise BadInput(f"{'spec.data.evalFraction' if held_out else request.field}: {problem}")

@@ -6,7 +6,9 @@ follows it. Marks survive both, and a missing one shows that the template droppe
 """
 
 import re
+from bisect import bisect_left
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from steadytune_trainer.data.messages import Conversation, Message
@@ -53,6 +55,10 @@ class Marked:
         self.messages = [self._message(index, message) for index, message in enumerate(conversation.messages)]
         self.tools = [tool if faithful else self._tool(i, tool) for i, tool in enumerate(conversation.tools)]
 
+    @cached_property
+    def _asked(self) -> list[Piece]:
+        return [p for p in self.pieces if p.message >= 0 and self.messages[p.message]["role"] == "user"]
+
     def find(self, rendered: str) -> Rendering:
         starts: dict[Piece, int] = {}
         spans: dict[Piece, Span] = {}
@@ -74,8 +80,8 @@ class Marked:
         """Templates name a result by its call's id. Where ids are reused, that can be a later call."""
         if not self._faithful or piece.kind != "tool call":
             return False
-        earlier = (other for other in self.pieces if other.message < piece.message)
-        return any(other not in seen for other in earlier if self.messages[other.message]["role"] == "user")
+        asked = bisect_left(self._asked, piece.message, key=lambda other: other.message)
+        return asked > 0 and self._asked[asked - 1] not in seen
 
     def _message(self, index: int, message: Message) -> Message:
         # Some templates read switches such as /no_think out of the system message.
@@ -93,8 +99,14 @@ class Marked:
         filled = [part for part in range(0, len(parts), 2) if parts[part].strip()]
         if not filled and not calls and message["role"] == "assistant":
             filled = [len(parts) - 1]  # An empty response still has an end token to find.
+        thinks_until = (
+            parts.index("</think>") if message["role"] == "assistant" and "</think>" in parts else 0
+        )
         for part in filled:
-            parts[part] = self._wrap(parts[part], Piece(index, kind, part))
+            is_thought = part < thinks_until and ("<think>" in parts[:part] or "<think>" not in parts)
+            # Parts count from 1 here, as 0 is the message's own field for reasoning.
+            piece = Piece(index, "reasoning", part + 1) if is_thought else Piece(index, kind, part)
+            parts[part] = self._wrap(parts[part], piece)
         return marked | {"content": "".join(parts)}
 
     def _call(self, index: int, part: int, call: dict[str, Any]) -> dict[str, Any]:

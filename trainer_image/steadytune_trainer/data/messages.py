@@ -1,17 +1,29 @@
-"""Checks chat messages in OpenAI's form, and brings them to the one form that templates expect."""
+"""Checks chat messages in OpenAI's or ShareGPT's form, and brings them to the one that templates expect."""
 
 import json
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from steadytune.errors import BadInput
+from steadytune_trainer.data.values import MAX_MESSAGES, as_text, brief, decoded, folded
 
 Message = dict[str, Any]
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
-REASONING = ("reasoning_content", "thinking", "reasoning")
+_CALL = "function_call"
+_ROLES = {
+    **{role: role for role in ("system", "developer")},
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("tool_response", "function_response"), "tool"),
+    **dict.fromkeys((_CALL, "tool_call"), _CALL),
+}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_WEIGHTS = ("weight", "train", "loss")
 _PASSED_ON = ("name", "tool_call_id")
-_READ = {"role", "content", "tool_calls", "weight", *REASONING, *_PASSED_ON}
+_READ = {"role", "content", "tool_calls", _CALL, *_WEIGHTS, *_REASONING, *_PASSED_ON}
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
 @dataclass(frozen=True)
@@ -22,67 +34,173 @@ class Conversation:
     tools: list[dict[str, Any]] = field(default_factory=list)
     untrained: frozenset[int] = frozenset()
     """Indices of the messages with `weight: 0`."""
+    context: int = 0
+    """How many first messages are the prompt, whoever speaks in them."""
+    unused_keys: tuple[str, ...] = ()
+
+    def trains(self, index: int) -> bool:
+        is_response = self.messages[index]["role"] == "assistant"
+        return is_response and index >= self.context and index not in self.untrained
+
+    @property
+    def has_response(self) -> bool:
+        return any(
+            self.trains(index) and (m["content"].strip() or "tool_calls" in m or "reasoning_content" in m)
+            for index, m in enumerate(self.messages)
+        )
+
+    def with_system_merged(self) -> "Conversation":
+        first, *rest = self.messages
+        if first["role"] not in ("system", "developer") or not rest:
+            return self
+        if rest[0]["role"] != "user":
+            return replace(self, messages=[first | {"role": "user"}, *rest])
+        text = "\n\n".join(filter(None, (first["content"], rest[0]["content"])))
+        return replace(
+            self,
+            messages=[rest[0] | {"content": text}, *rest[1:]],
+            untrained=frozenset(index - 1 for index in self.untrained),
+            context=max(0, self.context - 1),
+        )
 
 
-def read_conversation(turns: object, tools: object = None) -> Conversation:
+def looks_like_turns(value: object) -> bool:
+    return not _first_keys(value).isdisjoint(("role", "from"))
+
+
+def is_sharegpt(value: object) -> bool:
+    return _first_keys(value) & {"role", "from"} == {"from"}
+
+
+def read_conversation(
+    turns: object, tools: object = None, functions: object = None, *, system: str = "", context: int = 0
+) -> Conversation:
+    """`functions` is the older form of `tools`. The first `context` turns are not trained."""
     if not isinstance(turns, list) or not turns:
         raise BadInput(f"the messages are {brief(turns)}. Write a list of {{role, content}} objects.")
-    messages = []
+    if len(turns) > MAX_MESSAGES:
+        raise BadInput(f"the row has more than the limit of {MAX_MESSAGES:,} messages. Split it.")
+    reading = _Reading(system)
+    prompt_messages = 0
     for number, turn in enumerate(turns, 1):
         try:
-            messages.append(_message(turn))
+            reading.add(turn, is_first=number == 1, may_join=number != context + 1)
         except BadInput as error:
             raise BadInput(f"message {number} {error}") from None
-    untrained = frozenset(index for index, turn in enumerate(turns) if turn.get("weight") == 0)
-    return Conversation(messages, _tools(tools), untrained)
+        if number == context:
+            prompt_messages = len(reading.messages)
+    definitions = _tools(tools, wrap=is_sharegpt(turns)) if tools else []
+    definitions += _tools(functions, wrap=True) if functions else []
+    return Conversation(
+        reading.messages, definitions, frozenset(reading.untrained), prompt_messages, tuple(reading.unused)
+    )
 
 
-def unused_keys(turns: list[Message]) -> list[str]:
-    return [key for turn in turns for key in turn if key not in _READ]
+class _Reading:
+    """The older forms have no call ids. Some templates need them, so each call and its result get one."""
 
+    def __init__(self, system: str) -> None:
+        self.messages: list[Message] = [{"role": "system", "content": system}] if system.strip() else []
+        self.untrained: set[int] = set()
+        self.unused: dict[str, None] = {}
+        self._unanswered: list[dict[str, Any]] = []
 
-def brief(value: object) -> str:
-    """A value as JSON, short enough for an error message."""
-    text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
-    return text if len(text) <= 60 else text[:57] + "..."
+    def add(self, written: object, *, is_first: bool, may_join: bool) -> None:
+        turn = _with_usual_keys(written)
+        self.unused |= {key: None for key in turn if key not in _READ}
+        role = _ROLES.get(folded(str(turn["role"])))
+        if role is None:
+            raise BadInput(f"has the role {brief(turn['role'])}. Use one of: {', '.join(_ROLES)}.")
+        trained = _is_trained(turn)
+        message = self._message(turn, role)
+        if is_first and self.messages and role == "system":
+            if message["content"] != self.messages[0]["content"]:
+                raise BadInput("is a system message, but the row's system field holds another. Keep one.")
+        elif role == _CALL and may_join and self._continues_response(trained):
+            self.messages[-1]["tool_calls"] = self.messages[-1].get("tool_calls", []) + message["tool_calls"]
+        else:
+            if not trained:
+                self.untrained.add(len(self.messages))
+            self.messages.append(message)
 
-
-def _message(turn: object) -> Message:
-    if isinstance(turn, dict) and {"from", "value"} <= turn.keys() and "role" not in turn:
-        raise BadInput(
-            "is in ShareGPT's from/value form, which is not supported. Convert it to role/content."
+    def _continues_response(self, trained: bool) -> bool:
+        last = len(self.messages) - 1
+        return (
+            last >= 0 and self.messages[last]["role"] == "assistant" and (last in self.untrained) != trained
         )
-    if not isinstance(turn, dict) or "role" not in turn:
-        raise BadInput(f"is {brief(turn)}. Write an object with role and content.")
-    role = str(turn["role"]).strip().lower()
-    if role not in ROLES:
-        raise BadInput(f"has the role {brief(turn['role'])}. Use one of: {', '.join(ROLES)}.")
-    if turn.get("function_call"):
-        raise BadInput("has a function_call, which templates do not read. Write it as tool_calls.")
-    if turn.get("weight") not in (None, 0, 1):
-        raise BadInput(f"has the weight {brief(turn['weight'])}. Use 0 (not trained) or 1.")
 
-    message: Message = {"role": role} | {key: turn[key] for key in _PASSED_ON if turn.get(key) is not None}
-    if calls := turn.get("tool_calls"):
-        if role != "assistant" or not isinstance(calls, list):
-            raise BadInput("has misplaced tool_calls. Write them as a list, in an assistant message.")
-        message["tool_calls"] = [_call(call) for call in calls]
-    if reasoning := next((turn[key] for key in REASONING if turn.get(key)), None):
-        message["reasoning_content"] = _text(reasoning)
-    if turn.get("content") is None and not calls:
-        raise BadInput("has no content. Add its text, or remove the message.")
-    message["content"] = "" if turn.get("content") is None else _text(turn["content"])
-    return message
+    def _message(self, turn: Message, role: str) -> Message:
+        content, calls, older = turn.get("content"), decoded(turn.get("tool_calls")), turn.get(_CALL)
+        if role == _CALL:
+            role, content, older = "assistant", None, content
+        message: Message = {"role": role} | {key: turn[key] for key in _PASSED_ON if key in turn}
+        if calls or older:
+            if role != "assistant" or not isinstance(calls or [], list):
+                raise BadInput("has misplaced tool_calls. Write them as a list, in an assistant message.")
+            message["tool_calls"] = list(map(_call, calls)) if isinstance(calls, list) else []
+            older = decoded(older) or []
+            message["tool_calls"] += map(self._numbered, older if isinstance(older, list) else [older])
+        if role == "user":
+            self._unanswered.clear()
+        if role == "tool":
+            if self._unanswered:
+                call = self._unanswered.pop(0)
+                message = {"name": call["function"]["name"], "tool_call_id": call["id"]} | message
+            if isinstance(content, dict | list) and not _is_text_parts(content):
+                content = json.dumps(content, ensure_ascii=False, default=str)
+        if reasoning := next((turn[key] for key in _REASONING if turn.get(key)), None):
+            message["reasoning_content"] = _text(reasoning)
+        if content is None and not message.get("tool_calls"):
+            raise BadInput("has no content. Add its text, or remove the message.")
+        message["content"] = "" if content is None else _text(content)
+        return message
+
+    def _numbered(self, written: object) -> dict[str, Any]:
+        # Nine letters and digits, as Mistral's templates insist.
+        call = {"id": f"c{len(self.messages):05}{len(self._unanswered):03}"} | _call(written)
+        self._unanswered.append(call)
+        return call
 
 
-def _text(content: object) -> str:
-    match content:
-        case str():
-            return content
-        case int() if not isinstance(content, bool):
-            return str(content)
-        case list() if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            return "".join(part["text"] for part in content)
+def _first_keys(value: object) -> set[str]:
+    turns = decoded(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    is_list = isinstance(turns, list) and turns and isinstance(turns[0], dict)
+    return set(map(folded, turns[0])) if isinstance(turns, list) and is_list else set()
+
+
+def _with_usual_keys(written: object) -> Message:
+    turn = {}
+    if isinstance(written, dict):
+        turn = {folded(str(key)): value for key, value in written.items() if value is not None}
+    for key, usual in _SHAREGPT_KEYS.items():
+        if key in turn and usual not in turn:
+            turn[usual] = turn.pop(key)
+    if "role" not in turn:
+        raise BadInput(f"is {brief(written)}. Write an object with role and content, or from and value.")
+    return turn
+
+
+def _is_trained(turn: Message) -> bool:
+    for key in _WEIGHTS:
+        if key in turn:
+            if turn[key] not in (0, 1):
+                raise BadInput(f"has the {key} {brief(turn[key])}. Use 0 (not trained) or 1.")
+            return bool(turn[key])
+    return True
+
+
+def _is_text_parts(content: object) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) and part.get("type") in _TEXT_PARTS
+        for part in content
+    )
+
+
+def _text(content: Any) -> str:
+    if (text := as_text(content)) is not None:
+        return text
+    if _is_text_parts(content):
+        return "".join(part["text"] for part in content)
     raise BadInput(f"holds {brief(content)}, but only text can be trained on. Write a string.")
 
 
@@ -90,7 +208,7 @@ def _call(call: object) -> dict[str, Any]:
     if not isinstance(call, dict) or not _named(function := call.get("function", call)):
         raise BadInput(f"has the tool call {brief(call)}. Write {{function: {{name, arguments}}}}.")
     # OpenAI stores arguments as JSON text, which a template's `tojson` would encode a second time.
-    arguments = _decoded(function.get("arguments") or {})
+    arguments = decoded(function.get("arguments") or {})
     if not isinstance(arguments, dict) or function.keys() - {"name", "arguments", "id", "type", "index"}:
         raise BadInput(
             f"has the tool call {brief(function)}. Give it a name, and a JSON object as arguments."
@@ -99,20 +217,14 @@ def _call(call: object) -> dict[str, Any]:
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _tools(value: object) -> list[dict[str, Any]]:
-    tools = _decoded(value or [])
-    if isinstance(tools, list) and all(isinstance(t, dict) and _named(t.get("function", t)) for t in tools):
-        return tools
+def _tools(value: object, *, wrap: bool) -> list[dict[str, Any]]:
+    tools = decoded(value) or []
+    if isinstance(tools, list):
+        tools = cast(list[Any], list(map(decoded, tools)))
+        if all(isinstance(tool, dict) and _named(tool.get("function", tool)) for tool in tools):
+            return [{"type": "function", "function": t} if wrap and "function" not in t else t for t in tools]
     raise BadInput(f"tools is {brief(value)}. Write a list of {{type: function, function: {{name, ...}}}}.")
 
 
 def _named(function: object) -> bool:
     return isinstance(function, dict) and isinstance(name := function.get("name"), str) and bool(name.strip())
-
-
-def _decoded(value: object) -> object:
-    """What a string of JSON holds. Anything else is left for the caller to judge."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError:
-        return value

@@ -1,104 +1,163 @@
-"""Decides which fields of a row hold its text, and reads them."""
+"""Reads a row as a conversation or as plain text, and knows which of its fields that leaves unused."""
 
+import json
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from itertools import islice
+from typing import Any, Literal
 
-from steadytune import spec
+from steadytune.data_summary import LISTED_NAMES, printable
 from steadytune.errors import BadInput, did_you_mean
-from steadytune_trainer.data.messages import Conversation, brief, read_conversation, unused_keys
+from steadytune_trainer.data.messages import Conversation, looks_like_turns, read_conversation
+from steadytune_trainer.data.values import as_text, brief, decoded, folded
 
 Row = dict[str, Any]
+Fields = dict[str, str]
+"""A field's name by what it holds, as in `spec.data.columns`."""
+Kind = Literal["chat messages", "ShareGPT", "Alpaca", "prompt/completion", "plain text"]
 
-_DETECTED = (("messages",), ("prompt", "completion"), ("question", "answer"))
-_UNSUPPORTED = {
-    "conversations": "ShareGPT",
-    "instruction": "Alpaca",
-    "chosen": "preference",
-    "text": "plain-text",
-}
+_REQUIRED = ("messages", "prompt", "completion", "text")
 # A response that depends on one of these would be trained as if it followed from the prompt alone.
 _PART_OF_THE_PROMPT = {
     *("system", "system_prompt", "instruction", "input", "context", "passage", "history"),
     *("choices", "options", "documents", "functions", "image", "images", "chat_template_kwargs"),
 }
-_NAME_THEM = "spec.data.columns, as {messages: FIELD} or {prompt: FIELD, completion: FIELD}"
 
 
 @dataclass(frozen=True)
 class Shape:
-    fields: tuple[str, ...]
-    """The field with the messages, or those with the prompt and the completion."""
+    kind: Kind
+    fields: tuple[tuple[str, str], ...]
     detected: bool
 
-    @property
-    def is_chat(self) -> bool:
-        return len(self.fields) == 1
-
     def describe(self) -> str:
-        kind = "chat messages" if self.is_chat else "prompt/completion"
-        return kind if self.fields in _DETECTED[:2] else f"{kind} from {' and '.join(self.fields)}"
+        names = [name for _, name in self.fields]
+        if all(role == folded(name) for role, name in self.fields):
+            return self.kind
+        return f"{self.kind} from {' and '.join(names)}"
 
-    def read(self, row: Row) -> Conversation:
-        for name in self.fields:
-            if name not in row:
-                raise BadInput(
-                    f"the row has no field {name}. Give all rows the same fields, or correct "
-                    f"spec.data.columns. {did_you_mean(name, row) if row else ''}".rstrip()
-                )
-        self._refuse_lost_text(row)
-        if self.is_chat:
-            return read_conversation(row[self.fields[0]], row.get("tools"))
-        turns = [
-            {"role": role, "content": _text(row, name)}
-            for role, name in zip(("user", "assistant"), self.fields, strict=True)
-        ]
-        return read_conversation(turns, row.get("tools"))
+    def read(self, row: Row) -> Conversation | str:
+        found, unused = _lay_out(self, tuple(row))
+        for name in unused if self.detected else ():
+            if row[name] and folded(name) in _PART_OF_THE_PROMPT:
+                raise self._lost_text(name)
+        if "text" in found:
+            return _text(row, found["text"])
+        system, tools, functions = (row.get(found.get(role, "")) for role in ("system", "tools", "functions"))
+        if "messages" in found:
+            turns, context = decoded(row[found["messages"]]), 0
+        else:
+            turns, context = _exchange(row, found)
+        system = _text(row, found["system"]) if "system" in found and system is not None else ""
+        return read_conversation(turns, tools, functions, system=system, context=context)
 
-    def unused(self, row: Row) -> list[str]:
-        """The fields that `read` passed over."""
-        names = [name for name in row if name not in (*self.fields, "tools")]
-        if self.is_chat:
-            names += [f"{self.fields[0]}[].{key}" for key in unused_keys(row[self.fields[0]])]
-        return names
+    def is_bare(self, row: Row) -> bool:
+        """Whether the row is just two texts, which a model without a chat template takes as they are."""
+        found, _ = _lay_out(self, tuple(row))
+        return (
+            self.kind == "prompt/completion"
+            and found.keys() <= {"prompt", "completion", "input"}
+            and not any(isinstance(row[name], list) for name in found.values())
+        )
 
-    def _refuse_lost_text(self, row: Row) -> None:
-        for name, value in row.items():
-            if name in self.fields or not value:
-                continue
-            if self.detected and name.lower() in _PART_OF_THE_PROMPT:
-                raise BadInput(
-                    f"the field {name} looks like part of the prompt, but would not be read. Move it into "
-                    f"{self.fields[0]}; or, to train without it, name the fields in {_NAME_THEM}."
-                )
-            if name == "input" and self.fields[0] == "instruction":
-                raise BadInput(
-                    "the field input belongs to the instruction, but Alpaca rows are not supported. "
-                    "Join the two in one field, and name it in spec.data.columns.prompt."
-                )
+    def unused(self, row: Row, content: Conversation | str) -> Iterable[str]:
+        """The fields that `read` passed over when it made `content`."""
+        found, unused = _lay_out(self, tuple(row))
+        if isinstance(content, str) or not content.unused_keys:
+            return unused
+        return [*unused, *(f"{found.get('messages', 'messages')}[].{key}" for key in content.unused_keys)]
+
+    def _lost_text(self, name: str) -> BadInput:
+        fields = dict(self.fields)
+        fix = "Move it into the messages"
+        if "prompt" in fields:
+            fix = f"To add it to the prompt, write {columns_line(fields | {'input': name})}"
+        return BadInput(
+            f"the field {name} looks like part of the prompt, but would not be read. {fix}; "
+            f"or, to train without it, confirm that in spec.data.columns: {columns_line(fields)}"
+        )
 
 
-def choose_shape(first: Row, columns: spec.Columns | None) -> Shape:
-    if columns:
-        named = (columns.messages, columns.prompt, columns.completion)
-        return Shape(tuple(name for name in named if name), detected=False)
-    found = [fields for fields in _DETECTED if all(name in first for name in fields)]
-    if len(found) == 1:
-        return Shape(found[0], detected=True)
-    if found:
-        choices = " and ".join("/".join(fields) for fields in found)
-        raise BadInput(f"the row has {choices}. Choose in {_NAME_THEM}.")
-    kind = next((kind for name, kind in _UNSUPPORTED.items() if name in first), None)
-    problem = f"look like {kind} data, which is not supported" if kind else "are not a known shape"
-    raise BadInput(
-        f"the fields ({', '.join(first) or 'none'}) {problem}. Write rows with messages, prompt/completion "
-        f"or question/answer, or name the fields in {_NAME_THEM}."
-    )
+def field_named(name: str, names: Collection[str]) -> str | None:
+    """The field as this row spells it."""
+    return name if name in names else next((each for each in names if folded(each) == folded(name)), None)
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(printable(name, 60) for name in islice(names, LISTED_NAMES)) or "none"
+
+
+def columns_line(fields: Fields) -> str:
+    """The YAML that names these fields."""
+
+    def scalar(name: str) -> str:
+        plain = re.fullmatch(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z_]\w*", name)
+        return name if plain else json.dumps(name[:100], ensure_ascii=False)
+
+    return f"`columns: {{{', '.join(f'{role}: {scalar(name)}' for role, name in fields.items())}}}`"
+
+
+@lru_cache(maxsize=256)
+def _lay_out(shape: Shape, names: tuple[str, ...]) -> tuple[Fields, list[str]]:
+    """Where a row with these fields has each thing, and which fields are left."""
+    fields = dict(shape.fields)
+    found = {}
+    for role, name in shape.fields:
+        if (actual := field_named(name, names)) is not None:
+            found[role] = actual
+        elif role in _REQUIRED:
+            hint = did_you_mean(name, names[:LISTED_NAMES]) if names else ""
+            raise BadInput(f"the row has no field {name}. Give all rows of a file the same fields. {hint}")
+
+    beside = [] if "text" in fields else [("tools", "tools"), ("functions", "functions")]
+    if is_alpaca := folded(fields.get("prompt", "")) == "instruction":
+        beside.append(("input", "input"))
+    if shape.detected and "text" not in fields:
+        beside += [("system", "system"), ("system", "system_prompt")]
+        beside += [("history", "history")] * ("prompt" in fields) + [("input", "context")] * is_alpaca
+    for role, name in beside:
+        actual = field_named(name, names)
+        if actual and role not in found | fields and actual not in found.values():
+            found[role] = actual
+    return found, [name for name in names if name not in found.values()]
+
+
+def _exchange(row: Row, found: Fields) -> tuple[list[Any], int]:
+    """A prompt and its completion as turns, and how many of those are only context."""
+    turns = _history(row, found["history"]) if "history" in found else []
+    prompt, completion = row[found["prompt"]], row[found["completion"]]
+    addition = _text(row, found["input"]) if "input" in found and row[found["input"]] is not None else ""
+    context = 0
+    if isinstance(prompt, list) and looks_like_turns(prompt) and not addition:
+        turns += prompt
+        context = len(turns)
+    else:
+        text = _text(row, found["prompt"])
+        if addition.strip():
+            text = f"{text}\n\n{addition}" if text.strip() else addition
+        turns.append({"role": "user", "content": text})
+    if isinstance(completion, list) and looks_like_turns(completion):
+        return turns + completion, context
+    return [*turns, {"role": "assistant", "content": _text(row, found["completion"])}], context
+
+
+def _history(row: Row, name: str) -> list[Any]:
+    history = decoded(row[name]) or []
+    if isinstance(history, list):
+        if looks_like_turns(history):
+            return list(history)
+        if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            return [
+                {"role": role, "content": content}
+                for pair in history
+                for role, content in zip(("user", "assistant"), pair, strict=True)
+            ]
+    raise BadInput(f"the field {name} is {brief(history)}. Write a list of [prompt, response] pairs.")
 
 
 def _text(row: Row, name: str) -> str:
-    value = row[name]
-    # A whole number has one spelling. 1.50 and true have lost theirs by now.
-    if isinstance(value, str) or type(value) is int:
-        return str(value)
-    fix = "Put chat turns in one list named messages." if isinstance(value, list) else "Write a string."
-    raise BadInput(f"the field {name} is {brief(value)}, not text. {fix}")
+    if (text := as_text(row[name])) is None:
+        raise BadInput(f"the field {name} is {brief(row[name])}, not text. Write a string.")
+    return text

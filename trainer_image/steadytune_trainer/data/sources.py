@@ -1,97 +1,179 @@
-"""Finds a data file and reads its rows. It imports nothing heavy, so paths can be checked at once."""
+"""Finds the files that a job's data is in. It imports nothing heavy, so paths can be checked at once."""
 
 import difflib
-import json
-from collections.abc import Iterable, Iterator
-from itertools import chain
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
+from urllib.parse import unquote
 
 from steadytune import spec
 from steadytune.errors import BadInput
+from steadytune_trainer.data.splits import TRAIN, Slice, choose_slices, split_of
 
-SUFFIXES = (".jsonl", ".json", ".ndjson")
-_ONE_FILE = "Name one .jsonl or .json file."
+TEXT_SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".txt")
+ARROW_SUFFIXES = (".parquet", ".arrow")
+FORMATS = f"{', '.join(TEXT_SUFFIXES)} (each also as .gz), {' or '.join(ARROW_SUFFIXES)}"
+
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_infos?|dataset_dict|state)\.json", re.I)
+_HUB = re.compile(r"hf://(?:datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?")
+
+
+class HubName(NamedTuple):
+    repository: str
+    revision: str
+    path: str
+    """Of a file, a folder or a glob in the repository; or empty."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the spec says about one source."""
+
+    for_eval: bool
+    name: str
+    subset: str | None
+    split: str | None
+
+    @classmethod
+    def train(cls, data: spec.Data) -> Self:
+        return cls(False, data.train, data.subset, data.split)
+
+    @classmethod
+    def eval(cls, data: spec.Data) -> Self | None:
+        if not data.eval:
+            return None
+        inherited = data.subset if data.eval == data.train else None
+        return cls(True, data.eval, data.eval_subset or inherited, data.eval_split)
+
+    @property
+    def field(self) -> str:
+        return "spec.data.eval" if self.for_eval else "spec.data.train"
+
+    def option(self, name: str) -> str:
+        """The field that holds this source's `split` or `subset`."""
+        return f"spec.data.eval{name.title()}" if self.for_eval else f"spec.data.{name}"
+
+    @property
+    def hub(self) -> HubName | None:
+        if "://" not in self.name:
+            return None
+        if not (match := _HUB.fullmatch(self.name)):
+            raise BadInput(
+                f"{self.field}: {self.name} is neither a path nor a hub data set. Download it to the volume, "
+                "or write hf://owner/name, which may go on with @revision and /path."
+            )
+        return HubName(match[1], unquote(match[2] or "main"), match[3] or "")
+
+    def slices(self, splits: Iterable[str]) -> list[Slice]:
+        return choose_slices(self.split, list(splits), self.option("split"), for_eval=self.for_eval)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The files of a request, all on this machine."""
+
+    request: Request
+    label: str
+    """The source as messages name it."""
+    parts: list[tuple[Slice, list[Path]]]
+    unused_files: Sequence[str] = ()
+    commit: str | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for _, paths in self.parts for path in paths]
 
 
 def check_paths(root: Path, data: spec.Data) -> None:
     """The checks that take no time."""
-    locate(root, data.train, "spec.data.train")
-    if data.eval:
-        locate(root, data.eval, "spec.data.eval")
+    for request in filter(None, (Request.train(data), Request.eval(data))):
+        if not request.hub:
+            find(root, data, request)
 
 
-def locate(root: Path, name: str, field: str) -> Path:
-    """The readable data file that the spec's `field` names, with relative names starting at `root`."""
-    if "://" in name:
+def find(root: Path, data: spec.Data, request: Request, commit: str | None = None) -> Source:
+    """Relative names start at `root`. A hub data set is downloaded, at `commit` if that is given."""
+    if hub_name := request.hub:
+        from steadytune_trainer.data import hub  # It imports `datasets`, which takes a second or two.
+
+        return hub.download(request, hub_name, commit)
+    if request.subset:
         raise BadInput(
-            f"{field}: {name} is not a file; hub data sets and URLs are not supported. {_ONE_FILE}"
+            f"{request.option('subset')}: only hub data sets have subsets. "
+            f"Remove the field, and name the subset's files in {request.field}."
         )
-    path = root / name
     try:
-        if path.is_dir():
-            raise BadInput(f"{field}: {path} is a folder, and folders are not supported. {_ONE_FILE}")
-        if not path.exists():
-            if any(character in name for character in "*?["):
-                raise BadInput(
-                    f"{field}: {name} is not a file; globs and splits are not supported. {_ONE_FILE}"
-                )
-            raise BadInput(f"{field}: {path} does not exist. {_hint(root, path)}")
-        if path.suffix.lower() not in SUFFIXES or not path.is_file():
-            raise BadInput(
-                f"{field}: the format of {path} is not supported. "
-                "Convert it to a .jsonl file, with one JSON object on each line."
-            )
-        path.open("rb").close()
+        held_out = Request.eval(data)
+        # An evaluation file that lies among the training files is not one of them.
+        if held_out and not (request.for_eval or held_out.hub or held_out.split):
+            return _find_local(root, request, {path.resolve() for path in find(root, data, held_out).files})
+        return _find_local(root, request, set())
     except OSError as error:
-        raise _unreadable(path, field, error) from None
-    return path
+        raise unreadable(request.field, error.filename or root / request.name, error) from None
 
 
-def read_rows(path: Path, field: str) -> Iterator[tuple[str, object]]:
-    """Each row with its place, such as `line 3`. The content, not the name, tells an array from JSONL."""
-    try:
-        # Bad bytes are kept until their line is known.
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            lines = _checked_lines(file, f"{field}: {path}")
-            for index, (number, line) in enumerate(pair for pair in lines if pair[1].strip()):
-                if index == 0 and line.lstrip().startswith("["):
-                    text = "".join(chain([line], (rest for _, rest in lines)))
-                    rows = _parse(text, number, f"{field}: {path}")
-                    assert isinstance(rows, list)
-                    yield from ((f"row {n}", row) for n, row in enumerate(rows, 1))
-                else:
-                    yield f"line {number}", _parse(line.rstrip(), number, f"{field}: {path}")
-    except OSError as error:
-        raise _unreadable(path, field, error) from None
+def suffix_of(path: Path) -> str | None:
+    """The suffix that tells a file's format, if it is one that can be read."""
+    name = path.name.lower()
+    suffix = Path(name.removesuffix(".gz")).suffix
+    return suffix if suffix in TEXT_SUFFIXES or name.endswith(ARROW_SUFFIXES) else None
 
 
-def _checked_lines(file: Iterable[str], source: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(file, 1):
-        try:
-            line.encode()
-        except UnicodeEncodeError:
-            raise BadInput(
-                f"{source}, line {number}: this is not UTF-8 text. Save the file as UTF-8."
-            ) from None
-        yield number, line
-
-
-def _parse(text: str, first_line: int, source: str) -> object:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise BadInput(
-            f"{source}, line {first_line + error.lineno - 1}: not valid JSON at column {error.colno} "
-            f"({error.msg.removesuffix(' at')}). Write one whole object per line, or one array of them."
-        ) from None
-
-
-def _hint(root: Path, path: Path) -> str:
-    near = difflib.get_close_matches(path.name, [other.name for other in path.parent.glob("*")], n=1)
-    if near and near[0] != path.name:
-        return f"Did you mean {near[0]}?"
-    return f"Correct the path; a relative one starts at {root.absolute()}."
-
-
-def _unreadable(path: Path, field: str, error: OSError) -> BadInput:
+def unreadable(field: str, path: object, error: OSError) -> BadInput:
     return BadInput(f"{field}: cannot read {path} ({error.strerror}). Check the path and its permissions.")
+
+
+def _find_local(root: Path, request: Request, held_out: set[Path]) -> Source:
+    path, field = root / request.name, request.field
+    if path.is_dir():
+        base, names = path, _matches(path, "**")
+    elif path.exists():
+        if not (suffix_of(path) and path.is_file()):
+            raise BadInput(f"{field}: the format of {path} is not supported. Save it as {FORMATS}.")
+        path.open("rb").close()
+        return Source(request, str(path), [(each, [path]) for each in request.slices([TRAIN])])
+    elif not (names := _matches(base := root, request.name)):
+        raise _missing(root, request)
+
+    splits: dict[str, list[Path]] = defaultdict(list)
+    for name in names:
+        if suffix_of(file := base / name) and not _ABOUT_THE_DATA.fullmatch(file.name):
+            splits[split_of(name) if base == path else TRAIN].append(file)
+    if not splits:
+        raise BadInput(f"{field}: {path} has no data file. Add files that end in {FORMATS}.")
+    parts = [
+        (each, [file for file in splits[each.split] if file.resolve() not in held_out])
+        for each in request.slices(splits)
+    ]
+    used = {file for _, files in parts for file in files}
+    if not used:
+        raise BadInput(
+            f"{field}: every file of {path} is also in spec.data.eval. "
+            "Name other files there, or set spec.data.evalFraction in its place."
+        )
+    for file in used:
+        file.open("rb").close()
+    return Source(request, str(path), parts, [name for name in names if base / name not in used])
+
+
+def _matches(folder: Path, pattern: str) -> list[str]:
+    """Without hidden files, and in an order that is the same on every file system."""
+    names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (Path.glob lists hidden files)
+    return sorted(name for name in names if not (folder / name).is_dir())
+
+
+def _missing(root: Path, request: Request) -> BadInput:
+    path = root / request.name
+    problem = "matches no file" if glob.escape(request.name) != request.name else "does not exist"
+    near = difflib.get_close_matches(path.name, [other.name for other in path.parent.glob("*")], n=1)
+    if re.search(r"\[[^]]*:[^]]*]$", request.name):
+        hint = f"A slice goes in {request.option('split')}, as train[:25%]."
+    elif near and near[0] != path.name:
+        hint = f"Did you mean {near[0]}?"
+    else:
+        hint = f"Correct the path; a relative one starts at {root.absolute()}."
+    return BadInput(f"{request.field}: {path} {problem}. {hint}")

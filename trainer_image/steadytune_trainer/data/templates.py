@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +13,40 @@ from steadytune.errors import BadInput
 from steadytune_trainer.data.messages import Message
 
 OTHER_TEMPLATE = "set spec.model.chatTemplate to a template that"
+MERGE_SYSTEM = "If it has no system turn, set spec.data.mergeSystem to true."
+
+# It needs no token that a base model has not seen: roles are ordinary words, and a response ends with EOS.
+_BUILT_IN = """\
+{%- if tools %}{{ '### Tools:\\n' + tools | map('tojson') | join('\\n') + '\\n\\n' }}{% endif %}
+{%- for message in messages %}
+    {{- '### ' + message.role | capitalize + ':\\n' }}
+    {%- if message.reasoning_content %}{{ '<think>' + message.reasoning_content + '</think>\\n' }}{% endif %}
+    {{- message.content or '' }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '<tool_call>' + call.function | tojson + '</tool_call>' }}
+    {%- endfor %}
+    {{- (eos_token if message.role == 'assistant' else '') + '\\n\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"""
+
+
+def first_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The BOS token, if the tokenizer adds it. Having one does not mean using it: GPT-2 adds none."""
+    first = tokenizer.encode("a")[:1]
+    return first if first == [tokenizer.bos_token_id] else []
+
+
+def built_in_template(tokenizer: PreTrainedTokenizerBase) -> str:
+    """The chat template for a model that has none."""
+    return ("{{ bos_token }}" if first_tokens(tokenizer) else "") + _BUILT_IN
 
 
 class Template:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
+    """A template that prints the date is told `now`, so that all processes and all rows agree on it."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime) -> None:
+        self._tokenizer, self._now = tokenizer, now
+        self._sources: dict[bool, str] = {}
         self.special_tokens = {token.content for token in tokenizer.added_tokens_decoder.values()}
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]], *, prompt: bool = False) -> str:
@@ -69,17 +99,39 @@ class Template:
             return bool(self._apply([question, _with_arguments_as_text(answer)], [], False))
         return False
 
+    def _source(self, tools: list[Any]) -> str:
+        """Some models have a template of its own for rows with tools."""
+        if bool(tools) not in self._sources:
+            source = built_in_template(self._tokenizer)
+            if self._tokenizer.chat_template:
+                source = self._tokenizer.get_chat_template(tools=tools or None)
+            self._sources[bool(tools)] = _with_clock_stopped(source, self._now)
+        return self._sources[bool(tools)]
+
     def _apply(self, messages: list[Message], tools: list[Any], prompt: bool) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False
+                messages,
+                tools=tools or None,
+                chat_template=self._source(tools),
+                add_generation_prompt=prompt,
+                tokenize=False,
             )
         except Exception as error:  # A template is a program, and can raise anything.
-            raise BadInput(
-                f"the chat template fails on this row ({error}). "
-                f"Change the row, or {OTHER_TEMPLATE} accepts it."
-            ) from None
+            fix = f"Change the row, or {OTHER_TEMPLATE} accepts it."
+            if messages[0]["role"] in ("system", "developer"):
+                fix += f" {MERGE_SYSTEM}"
+            raise BadInput(f"the chat template fails on this row ({error!s:.300}). {fix}") from None
         return str(text)
+
+
+def _with_clock_stopped(source: str, now: datetime) -> str:
+    """transformers hands no function to a template, so a macro takes the place of `strftime_now`."""
+    if "strftime_now" not in source:
+        return source
+    codes = sorted(set(re.findall("%[-_0^]?[A-Za-z]", source)))
+    filters = "".join(f" | replace({code!r}, {now.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
 
 
 def shared_length(a: str | list[int], b: str | list[int]) -> int:

@@ -1,10 +1,15 @@
-"""Tokenized examples on disk: one Arrow IPC file, written once and memory-mapped by every rank."""
+"""Tokenized examples on disk: one Arrow IPC file, written once and memory-mapped by every rank.
+
+Arrays cross between NumPy and Arrow as buffers. Arrow's own converters would import pandas.
+"""
 
 import os
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, chain
 from pathlib import Path
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -26,45 +31,93 @@ _SCHEMA = pa.schema(
 )
 
 
-def write_tokens(examples: Iterable[Example], destination: Path) -> str:
-    """Writes the examples durably, and returns a fingerprint of their tokens and masks.
+class Block(NamedTuple):
+    """Examples end to end, which is cheap to send between processes."""
 
-    A failure leaves a partial file, so the file counts only once the caller has recorded it.
-    """
-    fingerprint = xxhash.xxh3_64()
+    lengths: NDArray[np.int64]
+    trained_counts: NDArray[np.int64]
+    tokens: NDArray[np.uint32]
+    trained: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> Self:
+        return cls(
+            np.array([len(example.tokens) for example in examples], np.int64),
+            np.array([example.trained.count(True) for example in examples], np.int64),
+            np.fromiter(chain.from_iterable(example.tokens for example in examples), "<u4"),
+            np.frombuffer(b"".join(bytes(example.trained) for example in examples), np.bool_),
+        )
+
+
+class TokenWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._writer = pa.ipc.new_file(file, _SCHEMA)
+        self._hasher = xxhash.xxh3_64()
+        self._waiting: list[Block] = []
+        self._waiting_tokens = 0
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the tokens and masks so far, however they were divided into blocks."""
+        return self._hasher.hexdigest()
+
+    def add(self, block: Block) -> None:
+        tokens, trained, start = block.tokens.data, block.trained.data, 0
+        for length in block.lengths.tolist():
+            # The length keeps apart the same tokens split into other examples.
+            self._hasher.update(length.to_bytes(4, "little"))
+            self._hasher.update(tokens[start : start + length])
+            self._hasher.update(trained[start : start + length])
+            start += length
+        if start:
+            self._waiting.append(block)
+            self._waiting_tokens += start
+        if self._waiting_tokens >= BATCH_TOKENS:
+            self._flush()
+
+    def close(self) -> None:
+        if self._waiting:
+            self._flush()
+        self._writer.close()
+
+    def _flush(self) -> None:
+        block = Block(*map(np.concatenate, zip(*self._waiting, strict=True)))
+        self._waiting, self._waiting_tokens = [], 0
+        rows, offsets = len(block.lengths), np.concatenate([[0], np.cumsum(block.lengths)])
+        bits = np.packbits(block.trained, bitorder="little")
+        lists = [
+            _array(pa.large_list(type_), rows, offsets, _array(type_, len(block.tokens), values))
+            for type_, values in ((pa.uint32(), block.tokens), (pa.bool_(), bits))
+        ]
+        counts = [_array(pa.int64(), rows, values) for values in (block.lengths, block.trained_counts)]
+        self._writer.write_batch(pa.RecordBatch.from_arrays(counts + lists, schema=_SCHEMA))
+
+
+def _array(type_: pa.DataType, length: int, values: NDArray[Any], *children: pa.Array) -> pa.Array:
+    return pa.Array.from_buffers(type_, length, [None, pa.py_buffer(values)], children=children or None)
+
+
+@contextmanager
+def writing_tokens(destination: Path) -> Iterator[TokenWriter]:
+    """Writes durably. A failure leaves a partial file, so it counts only once the caller has recorded it."""
     with destination.open("wb") as file:
-        with pa.ipc.new_file(file, _SCHEMA) as writer:
-            for batch in _batches(examples):
-                for example in batch:
-                    # The length keeps apart the same tokens split into other examples.
-                    fingerprint.update(np.array([len(example.tokens), *example.tokens], "<u4").tobytes())
-                    fingerprint.update(bytes(example.trained))
-                columns = [
-                    [len(example.tokens) for example in batch],
-                    [sum(example.trained) for example in batch],
-                    [example.tokens for example in batch],
-                    [example.trained for example in batch],
-                ]
-                writer.write_batch(pa.record_batch(columns, schema=_SCHEMA))
+        writer = TokenWriter(file)
+        yield writer
+        writer.close()
         file.flush()
         os.fsync(file.fileno())
-    return fingerprint.hexdigest()
 
 
-def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    batch, size = [], 0
-    for example in examples:
-        batch.append(example)
-        size += len(example.tokens)
-        if size >= BATCH_TOKENS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def write_tokens(examples: Iterable[Example], destination: Path) -> str:
+    """Writes the examples, and returns their fingerprint."""
+    with writing_tokens(destination) as writer:
+        for example in examples:
+            writer.add(Block.of([example]))
+    return writer.fingerprint
 
 
 class Tokens:
-    """The examples of a file from `write_tokens`. An example's pages are read only when it is asked for."""
+    """The examples of a token file. An example's pages are read only when it is asked for."""
 
     def __init__(self, path: Path) -> None:
         with pa.memory_map(str(path)) as source:
@@ -81,8 +134,14 @@ class Tokens:
         index = range(len(self))[index]
         number = bisect_right(self._starts, index) - 1
         batch, row = self._batches[number], index - self._starts[number]
-        tokens, trained = (batch[name][row].values for name in ("tokens", "trained"))
-        return Example(tokens.to_numpy().tolist(), trained.to_numpy(zero_copy_only=False).tolist())
+        _, offsets, _, tokens = batch["tokens"].buffers()
+        start, stop = np.frombuffer(offsets, np.int64, 2, 8 * row).tolist()
+        bits = np.frombuffer(batch["trained"].buffers()[3], np.uint8)[start // 8 : stop // 8 + 1]
+        trained = np.unpackbits(bits, bitorder="little")[start % 8 :][: stop - start]
+        return Example(
+            np.frombuffer(tokens, np.uint32, stop - start, 4 * start).tolist(), trained.view(bool).tolist()
+        )
 
     def _counts(self, name: str) -> NDArray[np.int64]:
-        return np.concatenate([np.empty(0, np.int64), *(batch[name].to_numpy() for batch in self._batches)])
+        parts = (np.frombuffer(batch[name].buffers()[1], np.int64, batch.num_rows) for batch in self._batches)
+        return np.concatenate([np.empty(0, np.int64), *parts])

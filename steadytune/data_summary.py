@@ -1,0 +1,112 @@
+"""What became of a source's rows. It is kept in the run folder, and shown in the log and the status."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from steadytune.records import Record
+
+LISTED_NAMES = 20
+# Control codes, halves of characters, and the marks that reorder a line.
+_UNPRINTABLE = (*range(32), *range(127, 160), *range(0xD800, 0xE000), *range(0x202A, 0x202F))
+_ESCAPES = {code: f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}" for code in _UNPRINTABLE}
+_ESCAPES_IN_LINES = {code: escape for code, escape in _ESCAPES.items() if chr(code) not in "\n\t"}
+
+
+def printable(text: str, limit: int | None = None, *, lines: bool = False) -> str:
+    """Users' text, made unable to steer a terminal. With `lines`, its line breaks and tabs stay."""
+    text = text.translate(_ESCAPES_IN_LINES if lines else _ESCAPES)
+    return text if limit is None or len(text) <= limit else text[: limit - 3] + "..."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _few_and_short(names: list[str]) -> list[str]:
+    return [printable(name, 60) for name in names[:LISTED_NAMES]]
+
+
+Names = Annotated[list[str], AfterValidator(_few_and_short)]
+
+
+class Lengths(Record):
+    """Tokens per example, after any cut."""
+
+    min: int = 0
+    """The shortest example."""
+    median: int = 0
+    """Half of the examples are at most this long."""
+    p90: int = 0
+    """Nine in ten are at most this long."""
+    p99: int = 0
+    """99 in 100 are at most this long."""
+    max: int = 0
+    """The longest example."""
+
+
+class DataSummary(Record):
+    """What became of a source's rows."""
+
+    shape: Annotated[str, AfterValidator(lambda text: printable(text, 300))] = ""
+    """How the rows were read."""
+    unused_fields: Names = Field(default_factory=list)
+    """Fields that were not read; the first 20."""
+    files: int = 0
+    """Files that rows came from."""
+    unused_files: Names = Field(default_factory=list)
+    """Files of the folder or glob that were not read; the first 20."""
+    rows: int = 0
+    """Rows that were read, after the split and the held-out fraction."""
+    examples: int = 0
+    """Examples made from them."""
+    tokens: int = 0
+    """Tokens in all examples."""
+    trained_tokens: int = 0
+    """Tokens that count in the loss."""
+    truncated: int = 0
+    """Examples that were cut to `maxLength`, and kept."""
+    split: int = 0
+    """Rows of plain text that became several examples."""
+    too_long: int = 0
+    """Rows that `longRows: drop` left out."""
+    dropped: int = 0
+    """Rows with no token to train, after any cut."""
+    reasoning_omitted: int = 0
+    """Rows in which the chat template leaves out the reasoning of earlier turns, as it does at inference."""
+    title_rows: int = 0
+    """Rows above the header of a table, which were not read."""
+    longest: int = 0
+    """Tokens in the longest row, before any cut."""
+    lengths: Lengths = Field(default_factory=Lengths)
+    ends_turns: bool = True
+    """Whether responses have an end token to learn. Some chat templates write none."""
+    built_in_template: bool = False
+    """Whether conversations were rendered by the built-in template, as the model has none."""
+
+    def describe(self) -> str:
+        notes = [
+            (self.truncated, f"{counted(self.truncated, 'example')} cut to spec.data.maxLength"),
+            (self.split, f"{counted(self.split, 'row')} split at spec.data.maxLength"),
+            (self.too_long, f"{counted(self.too_long, 'row')} dropped as longer than spec.data.maxLength"),
+            (self.dropped, f"{counted(self.dropped, 'row')} dropped with nothing to train on"),
+            (
+                self.reasoning_omitted,
+                f"in {counted(self.reasoning_omitted, 'row')} the chat template leaves out the reasoning of "
+                "earlier turns, as at inference",
+            ),
+            (self.title_rows, f"{counted(self.title_rows, 'row')} above the header skipped"),
+            (self.unused_fields, f"fields not used: {', '.join(self.unused_fields)}"),
+            (self.unused_files, f"files not used: {', '.join(self.unused_files)}"),
+            (self.built_in_template, "the model has no chat template, so the built-in one is used"),
+            (
+                not self.ends_turns,
+                "the chat template ends responses with no token, so the model will not learn to stop",
+            ),
+        ]
+        said = "; ".join(note for applies, note in notes if applies)
+        files = f" from {self.files:,} files" if self.files > 1 else ""
+        return (
+            f"{counted(self.examples, 'example')} ({self.shape}){files} with {self.tokens:,} tokens, "
+            f"{self.trained_tokens:,} of them trained; the longest row has {self.longest:,}."
+        ) + (f" Note: {said}." if said else "")

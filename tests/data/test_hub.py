@@ -1,0 +1,121 @@
+"""Data sets on the hub. The libraries read its address on import, so they run in other processes."""
+
+import json
+import multiprocessing
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from steadytune import spec
+from steadytune.errors import BadInput
+from steadytune_trainer.data.rows import read_items
+from steadytune_trainer.data.sources import Request, find
+from tests import tiny
+from tests.data.hub import Hub
+from tests.runs import Run, tiny_spec
+
+CARD = """---
+configs:
+- config_name: first
+  data_files: [{split: train, path: first/train-*}, {split: test, path: first/held out.csv}]
+- config_name: second
+  data_files: [{split: train, path: second/*}]
+---
+"""
+
+
+def table(*answers):
+    return "question,answer\n" + "".join(f"red,{answer}\n" for answer in answers)
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with Hub() as hub:
+        first = {
+            "first/train-0.csv": table("007"),
+            "first/train-1.csv": table("NA"),
+            "first/held out.csv": table("t"),
+        }
+        hub.push("lab/two", {"README.md": CARD, **first, "second/rows.csv": table("1.50")})
+        hub.push("lab/plain", {"rows.jsonl": json.dumps({"question": "red", "answer": "2024-01-02"})})
+        hub.push("lab/plain", {"rows.csv": table("old")}, branch="refs/pr/1")
+        hub.push("lab/gated", {"README.md": "", "rows.csv": table("a")})
+        hub.push("lab/pictures", {"README.md": "", "a.png": ""})
+        hub.gated.add("lab/gated")
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def answers(hub, tmp_path_factory):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in hub.environment(tmp_path_factory.mktemp("cache")).items():
+                patch.setenv(name, value)
+            process.submit(int).result()
+
+        def answers(**fields):
+            data = spec.Data.model_validate(fields)
+            source = process.submit(find, Path(), data, Request.eval(data) or Request.train(data)).result()
+            return [item.row["answer"] for item in read_items(source, data, print)]
+
+        yield answers
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"train": "hf://lab/plain"}, ["2024-01-02"]),
+        ({"train": "hf://datasets/lab/plain@refs%2Fpr%2F1"}, ["old"]),
+        ({"train": "hf://lab/two", "subset": "first"}, ["007", "NA"]),
+        ({"train": "hf://lab/two", "subset": "second"}, ["1.50"]),
+        ({"train": "hf://lab/two", "subset": "first", "split": "train[50%:]+test"}, ["NA", "t"]),
+        ({"train": "hf://lab/two", "subset": "first", "eval": "hf://lab/two"}, ["t"]),
+        ({"train": "hf://lab/two/first/train-*"}, ["007", "NA"]),
+        ({"train": "hf://lab/two@main/second"}, ["1.50"]),
+    ],
+)
+def test_subsets_splits_revisions_and_paths(answers, fields, expected):
+    assert answers(**fields) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"train": "hf://lab/none"}, "train: the hub has no data set lab/none.*HF_TOKEN"),
+        ({"train": "hf://lab/gated"}, "train: lab/gated is gated"),
+        ({"train": "hf://lab/plain@v9"}, "train: lab/plain has no revision v9"),
+        ({"train": "hf://lab/plain/row.jsonl"}, r"train: .*no data file at row\.jsonl\. Did you mean rows"),
+        ({"train": "hf://lab/pictures"}, r"train: .*a\.png, a format that is not supported"),
+        ({"train": "hf://lab/two"}, "subset: lab/two has several subsets. Choose from: first, second"),
+        ({"train": "hf://lab/two", "subset": "frist"}, "subset: .*no subset frist. Did you mean first"),
+        ({"train": "hf://lab/two/second", "subset": "first"}, "subset: .*already names files"),
+        ({"train": "hf://lab/plain", "split": "test"}, "split: .*no split test"),
+        ({"train": "hf://lab/plain", "eval": "hf://lab/plain"}, "eval: .*no validation or test split"),
+    ],
+)
+def test_what_the_hub_lacks_is_refused_with_a_fix(answers, fields, message):
+    with pytest.raises(BadInput, match=rf"^spec\.data\.{message}"):
+        answers(**fields)
+
+
+def test_a_run_is_pinned_to_its_commit_and_resumes_without_the_hub_or_its_cache(hub, tmp_path):
+    commit = hub.push("lab/moving", {"train.csv": table(*tiny.WORDS)})
+    data = {"train": "hf://lab/moving", "evalFraction": 0.25}
+    job = tiny_spec(tiny.build_model(tmp_path / "base"), "", nodes=1, training={"epochs": 1})
+    run = Run(tmp_path, job | {"data": data}, environment=hub.environment(tmp_path / "cache"))
+    try:
+        run.start().finish()
+        assert f"hf://lab/moving at {commit[:12]}: 9 examples (prompt/completion from" in run.stderr
+        assert "<|start|>user\\nred<|end|>\\n<|start|>assistant\\n«" in run.events("example")[0]["message"]
+
+        hub.push("lab/moving", {"train.csv": table("changed")})
+        shutil.rmtree(tmp_path / "cache")
+        hub.requests.clear()
+        run.start(training={"epochs": 2}).finish()
+    finally:
+        run.kill()
+    assert hub.requests == []
+    assert run.details("data", "examples") == [9, 3]
+    assert [line["step"] for line in run.metrics() if "evalLoss" in line] == [3, 6]
