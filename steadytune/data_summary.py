@@ -79,6 +79,7 @@ class DataSummary(Record):
     longest: int = 0
     """Tokens in the longest row, before any cut."""
     lengths: Lengths = Field(default_factory=Lengths)
+    """Tokens per example, after any cut."""
     ends_turns: bool = True
     """Whether responses have an end token to learn. Some chat templates write none."""
     built_in_template: bool = False

@@ -1,7 +1,7 @@
 """Reads a job from YAML or from the API server, and words what is wrong with it."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,13 +9,22 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from steadytune.data_summary import printable
 from steadytune.errors import BadInput, did_you_mean
 from steadytune.spec import API_VERSION, KIND, JobSpec
+from steadytune.spec.data import SPLIT_PATTERN
 from steadytune.units import DURATION_PATTERN
+
+_INVISIBLE = {rb"^ *\t": "is indented with a tab", rb"\xc2\xa0": "has a no-break space"}
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads YAML as kubectl does: `1e-4` is a number, a date is text, and a key may not repeat."""
+    """Reads YAML as kubectl does: `1e-4` and `1e3` are numbers, a date is text, and no key may repeat."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> float | int:
+        """On its way through JSON, a whole float becomes an integer."""
+        number = self.construct_yaml_float(node)
+        return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -30,18 +39,44 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_job(path: Path) -> JobSpec:
     """The spec of the one FineTuneJob in a file, which may also hold other resources."""
     try:
-        with path.open("rb") as file:
-            documents = list(yaml.load_all(file, _Loader))
+        content = path.read_bytes()
     except OSError as error:
         raise BadInput(f"Cannot read the job file {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise BadInput(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    try:
+        return _read_job(content, path)
+    except BadInput as error:
+        lines = [str(error), *_invisible_mistakes(content, path)]
+        raise BadInput(printable("\n".join(lines), lines=True)) from None
+
+
+def _invisible_mistakes(content: bytes, path: Path) -> Iterator[str]:
+    for pattern, what in _INVISIBLE.items():
+        if found := re.search(pattern, content, re.MULTILINE):
+            line = content.count(b"\n", 0, found.start()) + 1
+            yield f"Line {line} of {path} {what}. Use ordinary spaces."
+
+
+def _read_job(content: bytes, path: Path) -> JobSpec:
+    try:
+        documents = list(yaml.load_all(content, _Loader))
+    except yaml.reader.ReaderError as error:
+        raise BadInput(
+            f"{path} is not valid YAML: position {error.position} is not text. Save the file as UTF-8."
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        marks = filter(None, (error.context_mark, error.problem_mark))
+        place = " to ".join(dict.fromkeys(f"line {mark.line + 1}" for mark in marks))
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise BadInput(f"{path} is not valid YAML at {place}: {cause}.") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid YAML: {error!s:.200}.") from None
     jobs = [each for each in documents if isinstance(each, dict) and each.get("kind") == KIND]
     if len(jobs) != 1:
         raise BadInput(f"{path} must hold exactly one document with `kind: {KIND}`; it has {len(jobs)}.")
@@ -59,6 +94,10 @@ def parse_spec(value: object) -> JobSpec:
         raise BadInput(
             "spec.lora is empty. Write `lora: {}` for the defaults, or remove it to train all weights."
         )
+    data = value.get("data") if isinstance(value, dict) else None
+    for name in ("responseMarker", "promptMarker"):
+        if isinstance(data, dict) and data.get(name, "") is None:
+            raise BadInput(f"spec.data.{name} is empty. Put its text in quotes, as # begins a comment.")
     try:
         return JobSpec.model_validate(_without_nulls(value, JobSpec))
     except ValidationError as error:
@@ -95,6 +134,12 @@ def _describe(error: ErrorDetails) -> str:
         return f"{field}: must be a mapping with fields among {names}."
     if context.get("pattern") == DURATION_PATTERN:
         return f"{field}: {error['input']!r} is not a duration; write one like 30s, 10m or 1h30m."
+    if context.get("pattern") == SPLIT_PATTERN:
+        return (
+            f"{field}: {error['input']!r:.80} is not a split; write one like train[:25%] or train[10:]+test."
+        )
+    if error["type"] == "string_type" and isinstance(error["input"], int | float):
+        return f"{field}: must be a valid string, but YAML reads it as {error['input']}. Put it in quotes."
     return f"{field}: {error['msg'].replace('Input should', 'must')}, not {error['input']!r:.80}."
 
 

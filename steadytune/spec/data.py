@@ -61,7 +61,7 @@ class Data(Section):
     eval: Text | None = None
     """A source like `train` to measure the loss on. It is never trained on."""
     eval_subset: Text | None = None
-    """The subset of `eval`. Default: `subset` if both name one data set, else its default one."""
+    """The subset of `eval`. Default: `subset` if `eval` is the same as `train`, else its default one."""
     eval_split: Split | None = None
     """Which rows of `eval` to use. Default: its validation split, else its test split, else all."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None

@@ -140,3 +140,9 @@ def test_the_example_data_is_whole_and_its_evaluation_is_held_out(tokenizer):
     )
     assert (len(train), len(held_out)) == (64, 6)
     assert not any(example in train for example in held_out)
+
+
+def test_long_text_with_a_marker_keeps_the_pieces_that_have_a_response(tmp_path, base):
+    row = {"text": "red green blue here now cat dog fox runs"}
+    examples = read(tmp_path, [row], base, max_length=4, responseMarker="now")
+    assert [show(example, base) for example in examples] == [" here now⟦ cat dog⟧", " dog⟦ fox runs<|end|>⟧"]

@@ -279,3 +279,9 @@ def test_truncation_and_padding_saved_with_a_tokenizer_have_no_effect(tmp_path):
     tokenizer.backend_tokenizer.enable_truncation(4)
     tokenizer.backend_tokenizer.enable_padding(length=64)
     assert shown(tmp_path, chat(user("a"), assistant("cat")), tokenizer).endswith("\n⟦cat<|end|>⟧\n")
+
+
+def test_a_generation_prompt_that_opens_another_tag_takes_nothing_from_the_response(tmp_path):
+    tokenizer = build_tokenizer(tool_template() + "{{ '<cogitate>' if add_generation_prompt }}")
+    row = chat(user("a"), assistant(None, tool_calls=[CALL]))
+    assert trained(tmp_path, row, tokenizer) == [f"{CALLED}<|end|>"]

@@ -186,9 +186,9 @@ def test_helpers_give_the_same_tokens_and_the_same_first_error(tmp_path, monkeyp
     path.write_text(path.read_text() + json.dumps({"prompt": "red"}) + "\n" + json.dumps(ROWS[0]) + "\n{\n")
     source, maker = find(tmp_path, data, Request.train(data)), ExampleMaker(tokenizer, data, 256, NOW)
 
-    with pytest.raises(BadInput, match="line 41: the row has no field completion"):
-        with writing_tokens(tmp_path / "parallel") as writer:
-            preparation.prepare(source, maker, [writer.add], print, processes=2)
+    first_error = pytest.raises(BadInput, match="line 41: the row has no field completion")
+    with writing_tokens(tmp_path / "parallel") as writer, first_error:
+        preparation.prepare(source, maker, [writer.add], print, processes=2)
     assert writer.fingerprint == write_tokens(read(tmp_path, ROWS[:39], tokenizer), tmp_path / "alone")
 
 

@@ -37,6 +37,10 @@ def texts(root, request=Request.train, **fields):
         ({"train": "data/*"}, ["latest.jsonl", "test-00000.jsonl"]),
         ({"train": "data/**/part-?.jsonl"}, ["b/part-1.jsonl", "b/part-2.jsonl"]),
         ({"train": "data/test-00000.jsonl"}, ["test-00000.jsonl"]),
+        (
+            {"train": "data/b", "split": "train[:1]", "eval": "data/b", "evalSplit": "train"},
+            ["b/part-1.jsonl"],
+        ),
         ({"train": "data/b/*", "eval": "data/b/../b/part-1.jsonl"}, ["b/part-2.jsonl"]),
     ],
 )

@@ -17,6 +17,7 @@ spec:
   data: {train: données.jsonl}
   training:
     learningRate: 1e-4
+    maxSteps: 1e3
   checkpoint:
 """
 
@@ -73,6 +74,7 @@ def test_job_files_as_people_save_them(tmp_path, content):
     spec = read_job(tmp_path / "job.yaml")
 
     assert (spec.training.learning_rate, spec.model.revision) == (1e-4, "2024-01-01")
+    assert spec.training.max_steps == 1000
     assert (spec.data.train, spec.checkpoint.keep_last) == ("données.jsonl", 3)
 
 
@@ -83,13 +85,23 @@ def test_job_files_as_people_save_them(tmp_path, content):
         (f"{JOB}---\n{JOB}".encode(), "it has 2"),
         (f"{JOB}  training: {{seed: 1}}\n".encode(), "training is set twice"),
         (f"{JOB}nodes: 2\n".encode(), "Job settings go under spec"),
-        (f"{JOB}\tnodes: 2\n".encode(), "line 10"),
+        (f"{JOB}\tnodes: 2\n".encode(), "line 11"),
         (f"{JOB}  lora:\n".encode(), "spec.lora is empty"),
         (f"{JOB}  lorra:\n".encode(), "Did you mean lora"),
         (JOB.replace("v1alpha1", "v1").encode(), "apiVersion must be"),
         (JOB.replace("1e-4", ".nan").encode(), "spec.training.learningRate"),
-        (JOB.encode("cp1252"), "not valid YAML"),
+        (JOB.encode("cp1252"), "not valid YAML.*Save the file as UTF-8"),
+        (JOB.replace("  training", "\ttraining").encode(), "Line 7 of .* is indented with a tab"),
+        (JOB.replace("  data", "\xa0\xa0data").encode(), "Line 6 of .* has a no-break space"),
+        (JOB.replace("2024-01-01", "007").encode(), "revision: .*reads it as 7. Put it in quotes"),
+        (JOB.replace("jsonl}", "jsonl, columns: {text: no}}").encode(), "text: .*Put it in quotes"),
+        (JOB.replace("jsonl}", "jsonl, split: 25%}").encode(), r"not a split; write one like train\["),
+        (JOB.replace("{train: données.jsonl}", "\n    responseMarker: ### A:").encode(), "begins a comment"),
+        (f'{JOB}  "\\e[2J": 1\n'.encode(), r"spec.\\x1b\[2J: unknown field"),
+        (f"{JOB}  nodes: {'{a: ' * 600}".encode(), "not valid YAML"),
+        (f"{JOB}  nodes: {'9' * 5000}".encode(), "not valid YAML"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_broken_job_files(tmp_path, content, words):
     (tmp_path / "job.yaml").write_bytes(content)

@@ -94,16 +94,16 @@ def _shape(fields: Fields, first: Row, *, detected: bool) -> Shape:
 def _refuse_preferences(first: Row) -> None:
     names = {folded(name): value for name, value in first.items()}
     is_rated = "completion" in names and str(names.get("label")).lower() in ("true", "false")
-    if is_rated or any(map(_PREFERENCE.fullmatch, names)):
-        fix = "Keep only the good rows, and remove their ratings."
-        if chosen := field_named("chosen", first):
-            whole = looks_like_turns(first[chosen]) and len(first[chosen]) > 1
-            prompt = next(filter(None, (field_named(name, first) for name in (*_PROMPTS, "input"))), None)
-            fields = (
-                {"prompt": prompt, "completion": chosen} if prompt and not whole else {"messages": chosen}
-            )
-            fix = f"To train on the chosen responses alone, write under spec.data {columns_line(fields)}"
-        raise BadInput(
-            f"the fields ({listed(first)}) are preference data, as for DPO or KTO, "
-            f"and steadytune does only supervised fine-tuning. {fix}"
-        )
+    if not is_rated and not any(map(_PREFERENCE.fullmatch, names)):
+        return
+    fix = "Keep only the good responses, and name their fields in spec.data.columns."
+    if chosen := field_named("chosen", first):
+        prompt = next(filter(None, (field_named(name, first) for name in (*_PROMPTS, "input"))), None)
+        fields = {"prompt": prompt, "completion": chosen} if prompt else {"text": chosen}
+        if looks_like_turns(first[chosen]) and len(first[chosen]) > 1:
+            fields = {"messages": chosen}
+        fix = f"To train on the chosen responses alone, write under spec.data {columns_line(fields)}"
+    raise BadInput(
+        f"the fields ({listed(first)}) are preference data, as for DPO or KTO, "
+        f"and steadytune does only supervised fine-tuning. {fix}"
+    )

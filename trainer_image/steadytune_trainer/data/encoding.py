@@ -4,7 +4,6 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -21,7 +20,7 @@ from steadytune_trainer.data.values import brief
 class Encoded(NamedTuple):
     tokens: list[int]
     trained: list[bool]
-    """It is right for the first `max_length` tokens, and for all of a text without a marker."""
+    """Of a conversation, only the first `max_length` are sure to be marked."""
     has_response: bool = True
     omits_reasoning: bool = False
 
@@ -41,13 +40,14 @@ class Encoder:
         self.has_template = bool(tokenizer.chat_template)
         # This call also clears any truncation or padding that the tokenizer was saved with.
         self.bos = first_tokens(tokenizer)
+        self._eos: int | None = tokenizer.eos_token_id
 
     def chat(self, conversation: Conversation) -> Encoded:
         """The whole conversation in one piece, as at inference. The template writes any BOS itself."""
         if conversation.untrained and not self._responses_only:
             raise BadInput("a message has weight 0, but spec.data.trainOn is all. Remove one of the two.")
         if not self.has_template:
-            _ = self._eos
+            self._require_eos()
         if self._data.merge_system:
             conversation = conversation.with_system_merged()
         chat = Chat(conversation, self.template)
@@ -103,21 +103,20 @@ class Encoder:
 
     def _framed(self, tokens: list[int], trained: list[bool], ending: str, has_response: bool) -> Encoded:
         """Adds BOS and EOS, unless the text brought its own."""
-        eos = self._eos
+        eos = self._require_eos()
         if tokens[: len(self.bos)] != self.bos:
             tokens, trained = self.bos + tokens, [False] * len(self.bos) + trained
         if not ending.rstrip().endswith(self._tokenizer.eos_token):
             tokens, trained = [*tokens, eos], [*trained, True]
         return Encoded(tokens, trained, has_response)
 
-    @cached_property
-    def _eos(self) -> int:
-        if self._tokenizer.eos_token_id is None:
+    def _require_eos(self) -> int:
+        if self._eos is None:
             raise BadInput(
                 "the tokenizer of spec.model.name has no end token. Give it one; "
                 "or train on conversations, and set spec.model.chatTemplate to a Jinja file."
             )
-        return int(self._tokenizer.eos_token_id)
+        return self._eos
 
     def _join(self, prompt: str, completion: str) -> tuple[list[int], list[bool]]:
         text = prompt + completion

@@ -65,6 +65,10 @@ class ExampleMaker:
     def _encoder(self) -> Encoder:
         return Encoder(self.tokenizer, self.data, self.max_length, self.now)
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy makes its own encoder, which sets up the parts of the tokenizer that are not pickled."""
+        return {name: value for name, value in vars(self).items() if name != "_encoder"}
+
     def make(self, item: Item, tallies: tuple[Tally, Tally]) -> tuple[bool, list[Example]]:
         """Whether the row is held out, and its examples. It is counted in the first tally, or the second."""
         try:
@@ -105,21 +109,23 @@ class ExampleMaker:
             if self.data.long_rows == "drop":
                 counts["too_long"] += 1
                 return []
-            if is_text and not self.data.response_marker:
-                counts["split"] += 1
-                return list(self._pieces(row.tokens))
-        example = Example(row.tokens[:limit], [False, *row.trained[1:limit]])
-        if not (row.has_response and any(example.trained)):
+        is_split = is_text and length > limit
+        examples = (
+            self._pieces(row) if is_split else [Example(row.tokens[:limit], [False, *row.trained[1:limit]])]
+        )
+        kept = [example for example in examples if row.has_response and any(example.trained)]
+        if not kept:
             counts["dropped"] += 1
-            return []
-        counts["truncated"] += length > limit
-        return [example]
+        elif length > limit:
+            counts["split" if is_split else "truncated"] += 1
+        return kept
 
-    def _pieces(self, tokens: list[int]) -> Iterator[Example]:
-        """Each begins with BOS, or else with the token before it, so that every token is trained once."""
-        for start in range(1, len(tokens), self.max_length - 1):
-            body = tokens[start : start + self.max_length - 1]
-            yield Example((self._encoder.bos or [tokens[start - 1]]) + body, [False] + [True] * len(body))
+    def _pieces(self, row: Encoded) -> Iterator[Example]:
+        """Each begins with BOS, or else with the token before it, so that no token misses its prediction."""
+        for start in range(1, len(row.tokens), self.max_length - 1):
+            body = slice(start, start + self.max_length - 1)
+            first = self._encoder.bos or [row.tokens[start - 1]]
+            yield Example(first + row.tokens[body], [False, *row.trained[body]])
 
     def summarize(self, tally: Tally, source: Source) -> DataSummary:
         files = tally.files.values()

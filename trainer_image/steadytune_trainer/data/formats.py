@@ -32,7 +32,7 @@ class FileReader:
             raise bad_row(self._field, self.path, error.place, error.problem) from None
         except MemoryError:
             raise
-        except (OSError, EOFError, zlib.error, pa.ArrowException, ValueError) as error:
+        except (OSError, EOFError, zlib.error, pa.ArrowException, ValueError, OverflowError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise unreadable(self._field, self.path, error) from None
             raise BadInput(
@@ -61,7 +61,7 @@ class FileReader:
                 row
                 for batch in (_parquet_batches if suffix == ".parquet" else _ipc_batches)(file)
                 for start in range(0, batch.num_rows, _BATCH_ROWS)
-                for row in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict")
+                for row in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="lossy")
             )
             for number, row in enumerate(rows, 1):
                 yield f"row {number}", {name: _without_nulls(value) for name, value in row.items()}

@@ -99,13 +99,12 @@ class Marked:
         filled = [part for part in range(0, len(parts), 2) if parts[part].strip()]
         if not filled and not calls and message["role"] == "assistant":
             filled = [len(parts) - 1]  # An empty response still has an end token to find.
-        thinks_until = (
-            parts.index("</think>") if message["role"] == "assistant" and "</think>" in parts else 0
-        )
+        thoughts = range(0)
+        if message["role"] == "assistant" and "</think>" in parts:
+            thoughts = range(parts.index("<think>") if "<think>" in parts else 0, parts.index("</think>"))
         for part in filled:
-            is_thought = part < thinks_until and ("<think>" in parts[:part] or "<think>" not in parts)
             # Parts count from 1 here, as 0 is the message's own field for reasoning.
-            piece = Piece(index, "reasoning", part + 1) if is_thought else Piece(index, kind, part)
+            piece = Piece(index, "reasoning", part + 1) if part in thoughts else Piece(index, kind, part)
             parts[part] = self._wrap(parts[part], piece)
         return marked | {"content": "".join(parts)}
 

@@ -1,5 +1,6 @@
 """Finds the stretches of a rendered conversation that the model must learn to write."""
 
+import re
 from dataclasses import replace
 from itertools import groupby
 
@@ -7,6 +8,8 @@ from steadytune.errors import BadInput
 from steadytune_trainer.data.marks import Marked, Piece, Rendering, Span
 from steadytune_trainer.data.messages import Conversation
 from steadytune_trainer.data.templates import MERGE_SYSTEM, OTHER_TEMPLATE, Template, shared_length
+
+_UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 
 
 class Chat:
@@ -120,12 +123,14 @@ class _Responses:
             return start
         prompt = _render(self._marked, self._template, first.message, prompt=True)
         # Compare from the nearest mark on: earlier turns may be printed differently once more follow.
-        if previous is None:
-            return min(start, shared_length(prompt.text, self._text))
-        if previous not in prompt.spans:
+        if previous and previous not in prompt.spans:
             return start
-        anchor = self._spans[previous].end
-        return anchor + shared_length(prompt.text[prompt.spans[previous].end :], self._text[anchor:start])
+        anchor = self._spans[previous].end if previous else 0
+        header = prompt.text[prompt.spans[previous].end :] if previous else prompt.text
+        shared = shared_length(header, self._text[anchor:start])
+        if shared < len(header):  # A prompt that ends in <think> does not supply the < of <tool_call>.
+            shared = len(_UNFINISHED_TAG.sub("", header[:shared]))
+        return anchor + shared
 
     def _turn_end(self, last: Piece, limit: int) -> int:
         """A tool call may have an end token of its own, so see how the turn ends when nothing follows."""

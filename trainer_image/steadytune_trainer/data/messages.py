@@ -19,9 +19,9 @@ _ROLES = {
     **dict.fromkeys((_CALL, "tool_call"), _CALL),
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_WEIGHTS = ("weight", "train", "loss")
+_SWITCHES = ("train", "loss")
 _PASSED_ON = ("name", "tool_call_id")
-_READ = {"role", "content", "tool_calls", _CALL, *_WEIGHTS, *_REASONING, *_PASSED_ON}
+_READ = {"role", "content", "tool_calls", _CALL, "weight", *_REASONING, *_PASSED_ON}
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 
@@ -110,8 +110,10 @@ class _Reading:
         self.unused |= {key: None for key in turn if key not in _READ}
         role = _ROLES.get(folded(str(turn["role"])))
         if role is None:
-            raise BadInput(f"has the role {brief(turn['role'])}. Use one of: {', '.join(_ROLES)}.")
-        trained = _is_trained(turn)
+            raise BadInput(f"has the role {brief(turn['role'])}. Use system, user, assistant or tool.")
+        if turn.get("weight", 1) not in (0, 1):
+            raise BadInput(f"has the weight {brief(turn['weight'])}. Use 0 (not trained) or 1.")
+        trained = bool(turn.get("weight", 1))
         message = self._message(turn, role)
         if is_first and self.messages and role == "system":
             if message["content"] != self.messages[0]["content"]:
@@ -164,8 +166,10 @@ class _Reading:
 
 def _first_keys(value: object) -> set[str]:
     turns = decoded(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
-    is_list = isinstance(turns, list) and turns and isinstance(turns[0], dict)
-    return set(map(folded, turns[0])) if isinstance(turns, list) and is_list else set()
+    match turns:
+        case [dict() as first, *_]:
+            return {folded(str(key)) for key in first}
+    return set()
 
 
 def _with_usual_keys(written: object) -> Message:
@@ -175,18 +179,12 @@ def _with_usual_keys(written: object) -> Message:
     for key, usual in _SHAREGPT_KEYS.items():
         if key in turn and usual not in turn:
             turn[usual] = turn.pop(key)
+    for key in _SWITCHES:
+        if isinstance(turn.get(key), bool) and "weight" not in turn:
+            turn["weight"] = turn.pop(key)
     if "role" not in turn:
         raise BadInput(f"is {brief(written)}. Write an object with role and content, or from and value.")
     return turn
-
-
-def _is_trained(turn: Message) -> bool:
-    for key in _WEIGHTS:
-        if key in turn:
-            if turn[key] not in (0, 1):
-                raise BadInput(f"has the {key} {brief(turn[key])}. Use 0 (not trained) or 1.")
-            return bool(turn[key])
-    return True
 
 
 def _is_text_parts(content: object) -> bool:

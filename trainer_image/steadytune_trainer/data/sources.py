@@ -107,11 +107,7 @@ def find(root: Path, data: spec.Data, request: Request, commit: str | None = Non
             f"Remove the field, and name the subset's files in {request.field}."
         )
     try:
-        held_out = Request.eval(data)
-        # An evaluation file that lies among the training files is not one of them.
-        if held_out and not (request.for_eval or held_out.hub or held_out.split):
-            return _find_local(root, request, {path.resolve() for path in find(root, data, held_out).files})
-        return _find_local(root, request, set())
+        return _find_local(root, data, request)
     except OSError as error:
         raise unreadable(request.field, error.filename or root / request.name, error) from None
 
@@ -127,7 +123,7 @@ def unreadable(field: str, path: object, error: OSError) -> BadInput:
     return BadInput(f"{field}: cannot read {path} ({error.strerror}). Check the path and its permissions.")
 
 
-def _find_local(root: Path, request: Request, held_out: set[Path]) -> Source:
+def _find_local(root: Path, data: spec.Data, request: Request) -> Source:
     path, field = root / request.name, request.field
     if path.is_dir():
         base, names = path, _matches(path, "**")
@@ -145,6 +141,7 @@ def _find_local(root: Path, request: Request, held_out: set[Path]) -> Source:
             splits[split_of(name) if base == path else TRAIN].append(file)
     if not splits:
         raise BadInput(f"{field}: {path} has no data file. Add files that end in {FORMATS}.")
+    held_out = set() if request.for_eval else _evaluation_files(root, data)
     parts = [
         (each, [file for file in splits[each.split] if file.resolve() not in held_out])
         for each in request.slices(splits)
@@ -158,6 +155,14 @@ def _find_local(root: Path, request: Request, held_out: set[Path]) -> Source:
     for file in used:
         file.open("rb").close()
     return Source(request, str(path), parts, [name for name in names if base / name not in used])
+
+
+def _evaluation_files(root: Path, data: spec.Data) -> set[Path]:
+    """They are no training files, even if they lie among them; unless slices divide the one source."""
+    request = Request.eval(data)
+    if not request or request.hub or (request.split and data.eval == data.train):
+        return set()
+    return {path.resolve() for path in find(root, data, request).files}
 
 
 def _matches(folder: Path, pattern: str) -> list[str]:

@@ -8,6 +8,7 @@ from itertools import count, islice
 from typing import Any
 
 from steadytune import spec
+from steadytune.data_summary import counted
 from steadytune_trainer.data.detection import names_to_look_for
 from steadytune_trainer.data.text_files import BadRow, Rows, TextFile
 from steadytune_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, folded
@@ -42,8 +43,9 @@ class Table:
             if len(cells) < width or any(stripped[width:]):
                 raise BadRow(
                     place,
-                    f"the row has {len(cells)} cells, but the header names {width}. Give each column a name, "
-                    f"and quote a cell that holds {self._dialect['delimiter']!r} or a line break.",
+                    f"the row has {counted(len(cells), 'cell')}, but the header names {width}. "
+                    f"Name each column, and quote a cell that holds {self._dialect['delimiter']!r} "
+                    "or a line break.",
                 )
             named = enumerate(zip(header[:width], cells, strict=False), 1)
             yield place, {name or f"column {number}": cell for number, (name, cell) in named if name or cell}
@@ -77,9 +79,14 @@ def _find_header(head: str, data: spec.Data, usual_separator: str) -> tuple[int,
     best, above, separator, header = (-1, 0, 0), 0, usual_separator, []
     for candidate in usual_separator + _SEPARATORS:
         reader = csv.reader(io.StringIO(head), delimiter=candidate, quoting=quoting)
+        widest = 0
         for index, cells in enumerate(islice(reader, HEADER_ROWS)):
             names = [name for cell in cells if (name := folded(cell).strip('"'))]
-            if names and (rank := (len(wanted.intersection(names)), -index, len(names))) > best:
+            known = len(wanted.intersection(names))
+            if known == 1 and 1 < len(names) <= widest and not data.columns:
+                known = 0  # Under a row as wide, this is data that happens to hold such a word.
+            if names and (rank := (known, -index, len(names))) > best:
                 best, above, separator, header = rank, index, candidate, cells
+            widest = max(widest, len(names))
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     return above, {"delimiter": separator, "quoting": quoting, "skipinitialspace": spaced}

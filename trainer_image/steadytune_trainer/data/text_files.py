@@ -22,6 +22,8 @@ from steadytune_trainer.data.values import (
 Rows = Iterator[tuple[str, object]]
 """Each row with its place, such as `line 3`."""
 
+# The C backend is faster, but turns half of an escaped character into "?" without a word.
+_IJSON = ijson.get_backend("python")
 _BLOCK = 2**16
 _NOT_UTF8 = "is not UTF-8 text. Save the file as UTF-8."
 _JSON_FIX = "Write one whole object per line, or one array of them."
@@ -99,11 +101,11 @@ def _streamed(file: IO[str]) -> Rows:
     number, depth, in_array = 1, 0, False
     builder, feed = ijson.ObjectBuilder(), _Feed(file)
     try:
-        for event, value in ijson.basic_parse(feed, multiple_values=True, buf_size=_BLOCK):
+        for event, value in _IJSON.basic_parse(feed, multiple_values=True, buf_size=_BLOCK):
             if depth == 0 and event == ("end_array" if in_array else "start_array"):
                 in_array = not in_array
                 continue
-            builder.event(event, Number.of(str(value)) if type(value) is Decimal else value)
+            builder.event(event, _number(value) if type(value) is Decimal else value)
             depth += (event in ("start_map", "start_array")) - (event in ("end_map", "end_array"))
             if depth > MAX_DEPTH:
                 raise BadInput(TOO_DEEP)
@@ -113,8 +115,12 @@ def _streamed(file: IO[str]) -> Rows:
     except BadInput as error:
         raise BadRow(f"row {number}", error) from None
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
-        cause = " ".join(str(error).replace("(right here) ------^", "").split())
-        raise BadRow(f"row {number}", f"not valid JSON ({cause:.200}). {_JSON_FIX}") from None
+        raise BadRow(f"row {number}", f"not valid JSON ({error!s:.200}). {_JSON_FIX}") from None
+
+
+def _number(value: Decimal) -> float:
+    """With an exponent, there is no telling how it was written."""
+    return float(value) if "E" in str(value) else Number.of(str(value))
 
 
 class _Feed:

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from transformers import PreTrainedTokenizerBase
 
-from steadytune.data_summary import DataSummary
+from steadytune.data_summary import DataSummary, printable
 from steadytune.errors import BadInput
 from steadytune.store import files
 from steadytune.store.contents import FileId, TokenizedData
@@ -120,7 +120,7 @@ class Tokenizing:
         field = request.field
         if name == "eval" and not request.for_eval:
             label, field = f"Held out of {label}", "spec.data.evalFraction"
-        self._link.event("data", f"{label}: {summary.describe()}", field=field, **summary.plain())
+        self._link.event("data", f"{printable(label)}: {summary.describe()}", field=field, **summary.plain())
 
     def _say(self, activity: str) -> None:
         self._link.enter("preparing", activity)
