@@ -38,7 +38,7 @@ def build_pod(
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        "containers": [_container(spec, image, config)],
+        "containers": [_container(job, image, config)],
         "volumes": [
             {"name": "volume", "persistentVolumeClaim": {"claimName": spec.storage.claim_name}},
             {"name": "tmp", "emptyDir": {}},
@@ -47,7 +47,7 @@ def build_pod(
         ],
     }
     template = spec.pod_template or PodTemplate()
-    _check_template(template)
+    _check_template(template, job)
     # We restart workers ourselves, at once; the kubelet would back off.
     pod_spec = merge(defaults, template.spec or {}) | {"restartPolicy": "Never"}
     ours = {
@@ -63,7 +63,8 @@ def build_pod(
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": _avoiding(pod_spec, avoid_nodes)}
 
 
-def _container(spec: JobSpec, image: str, config: AgentConfig) -> Object:
+def _container(job: Job, image: str, config: AgentConfig) -> Object:
+    spec = job.spec
     environment = {
         # Kubernetes would expand $(NAME) in a user's path.
         CONFIG_VARIABLE: config.model_dump_json(exclude_none=True).replace("$", "$$"),
@@ -74,7 +75,8 @@ def _container(spec: JobSpec, image: str, config: AgentConfig) -> Object:
         "name": CONTAINER,
         "image": spec.image or image,
         "command": ["steadytune-agent"],
-        "env": [{"name": name, "value": value} for name, value in environment.items()],
+        "env": [{"name": name, "value": value} for name, value in environment.items()]
+        + _secrets(job, config.index),
         "ports": [
             {"name": "agent", "containerPort": AGENT_PORT},
             {"name": "store", "containerPort": STORE_PORT},
@@ -100,6 +102,18 @@ def _container(spec: JobSpec, image: str, config: AgentConfig) -> Object:
     }
 
 
+def _secrets(job: Job, index: int) -> list[Object]:
+    """Only the leader's pod runs trackers, and a tracker's missing Secret must not keep it from starting."""
+    return [
+        {
+            "name": each.name,
+            "valueFrom": {"secretKeyRef": each.source.plain() | {"optional": each.for_tracker}},
+        }
+        for each in job.secrets
+        if index == 0 or not each.for_tracker
+    ]
+
+
 def _threads(spec: JobSpec) -> dict[str, str]:
     """torch would count the node's cores, not the pod's."""
     resources = spec.resources
@@ -112,13 +126,22 @@ def _threads(spec: JobSpec) -> dict[str, str]:
         raise BadInput(f"spec.resources: {cpu!r} is not a CPU amount. Write one like 4 or 500m.") from None
 
 
-def _check_template(template: PodTemplate) -> None:
+def _check_template(template: PodTemplate, job: Job) -> None:
     for field in (template.metadata or {}).keys() - {"labels", "annotations"}:
         raise BadInput(
             f"spec.podTemplate.metadata.{field}: only labels and annotations can be set. Remove it."
         )
     if (template.spec or {}).get("restartPolicy", "Never") != "Never":
         raise BadInput("spec.podTemplate.spec.restartPolicy: steadytune does the restarting. Remove it.")
+    variables = _named(_named((template.spec or {}).get("containers")).get(CONTAINER, {}).get("env"))
+    for secret in job.secrets:
+        if secret.name in variables:
+            raise BadInput(f"{secret.field} and spec.podTemplate both set {secret.name}. Remove one of them.")
+
+
+def _named(items: Any) -> dict[str, Object]:
+    """What is malformed is left for the API server to refuse."""
+    return {_identity(item): item for item in items if _identity(item)} if isinstance(items, list) else {}
 
 
 def merge(base: Any, overlay: Any) -> Any:

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from steadytune.protocol import Order, Report
 from steadytune.records import digest
-from steadytune.spec import JobSpec
+from steadytune.spec import JobSpec, SecretKey
 from steadytune.status import CheckpointStatus, FailureKind, JobStatus
 
 
@@ -16,6 +16,16 @@ class Obstacle:
 
     message: str
     fatal: bool
+
+
+@dataclass(frozen=True)
+class SecretVariable:
+    """An environment variable that a pod gets from a Secret."""
+
+    name: str
+    field: str
+    source: SecretKey
+    for_tracker: bool
 
 
 @dataclass(frozen=True)
@@ -34,11 +44,27 @@ class Job:
         return f"{stem}-{index}-{digest([self.uid, serial])[:6]}"
 
     @property
+    def secrets(self) -> list[SecretVariable]:
+        wandb, mlflow = self.spec.tracking.wandb, self.spec.tracking.mlflow
+        possible = [
+            ("HF_TOKEN", "model.tokenSecret", self.spec.model.token_secret),
+            ("WANDB_API_KEY", "tracking.wandb.keySecret", wandb and wandb.key_secret),
+            ("MLFLOW_TRACKING_TOKEN", "tracking.mlflow.tokenSecret", mlflow and mlflow.token_secret),
+            ("MLFLOW_TRACKING_PASSWORD", "tracking.mlflow.passwordSecret", mlflow and mlflow.password_secret),
+        ]
+        return [
+            SecretVariable(name, f"spec.{path}", source, for_tracker=path.startswith("tracking"))
+            for name, path, source in possible
+            if source
+        ]
+
+    @property
     def pod_hash(self) -> str:
         """Of the settings that a pod is built from."""
         spec = self.spec
         parts = [part and part.plain() for part in (spec.resources, spec.pod_template)]
-        return digest([spec.image, *parts, spec.recovery.stop_timeout, spec.workers_per_node])
+        secrets = [[each.name, each.source.plain()] for each in self.secrets]
+        return digest([spec.image, *parts, spec.recovery.stop_timeout, spec.workers_per_node, *secrets])
 
     @property
     def attempt_hash(self) -> str:

@@ -80,6 +80,71 @@ def test_bad_nodes_are_avoided_beside_the_users_own_preferences():
     ]
 
 
+SECRETS = {
+    "model": {"tokenSecret": {"name": "hf"}},
+    "tracking": {
+        "wandb": {"keySecret": {"name": "wandb", "key": "key"}},
+        "mlflow": {"tokenSecret": {"name": "a"}, "username": "me", "passwordSecret": {"name": "b"}},
+    },
+}
+
+
+def test_secrets_go_by_reference_and_a_trackers_cannot_keep_a_pod_from_starting():
+    job = Job("uid", "bot", parse_spec(merged(MINIMAL, SECRETS)))
+    leader, other = (
+        {
+            name: each["valueFrom"]["secretKeyRef"]
+            for name, each in variables(build_pod(job, "team", "p", index, "i", "hash", [])).items()
+            if "valueFrom" in each
+        }
+        for index in (0, 1)
+    )
+
+    assert other == {"HF_TOKEN": {"name": "hf", "key": "token", "optional": False}}
+    assert leader == other | {
+        "WANDB_API_KEY": {"name": "wandb", "key": "key", "optional": True},
+        "MLFLOW_TRACKING_TOKEN": {"name": "a", "key": "token", "optional": True},
+        "MLFLOW_TRACKING_PASSWORD": {"name": "b", "key": "token", "optional": True},
+    }
+
+
+def test_only_an_edited_secret_rebuilds_pods():
+    def pod_hash(changes):
+        return Job("uid", "bot", parse_spec(merged(MINIMAL, changes))).pod_hash
+
+    edits = [
+        {"model": {"tokenSecret": {"key": "other"}}},
+        {"model": {"tokenSecret": None}},
+        {"tracking": {"wandb": {"keySecret": {"name": "other"}}}},
+    ]
+    no_secret = {"model": {"trustRemoteCode": True}, "tracking": {"tensorboard": False, "wandb": {}}}
+
+    assert len({pod_hash(merged(SECRETS, edit)) for edit in [{}, *edits]}) == 4
+    # Running jobs' pods bear this value, and another would restart them when the operator is upgraded.
+    assert pod_hash({}) == pod_hash(no_secret) == "626674d4dff79801"
+
+
+def test_a_token_that_is_given_twice_is_refused():
+    template = {"spec": {"containers": [{"name": "trainer", "env": [{"name": "HF_TOKEN", "value": "x"}]}]}}
+
+    assert variables(pod_for(podTemplate=template))["HF_TOKEN"]["value"] == "x"
+    with pytest.raises(BadInput, match=r"spec\.model\.tokenSecret and spec\.podTemplate both set HF_TOKEN"):
+        pod_for(podTemplate=template, **SECRETS)
+
+
+@pytest.mark.parametrize("words", ['secret "hf" not found', "couldn't find key token in Secret team/hf"])
+def test_a_missing_secret_is_named_while_the_job_waits(words):
+    job = Job("uid", "bot", parse_spec(merged(MINIMAL, SECRETS)))
+    waiting = {"waiting": {"reason": "CreateContainerConfigError", "message": words}}
+    pod = pod_for(**SECRETS) | {"status": {"containerStatuses": [{"name": "trainer", "state": waiting}]}}
+
+    decision = decide(job, JobStatus(pods=["bot-1-abc"]), [read_pod(pod)], datetime.now(UTC))
+
+    assert (decision.status.phase, decision.delete) == ("Pending", [])
+    assert words in decision.status.message
+    assert "spec.model.tokenSecret" in decision.status.message
+
+
 def test_pod_names_are_host_names():
     name = Job("uid", "1." + "a" * 45 + "." + "b" * 200, parse_spec(MINIMAL)).pod_name(1023, 7)
 

@@ -25,8 +25,9 @@ def main(job: Path, output: Path) -> int:
     _check_quickly(spec, job.parent, folder)
     held = hold(folder, uid, "--output")
     with Display() as display:
-        _mention_cluster_fields(spec, display)
-        driver = LocalDriver(Job(uid, "node", spec), job.parent, folder, display)
+        local_job = Job(uid, "node", spec)
+        _mention_cluster_fields(local_job, display)
+        driver = LocalDriver(local_job, job.parent, folder, display)
         asyncio.run(driver.run())
     os.close(held)
 
@@ -56,12 +57,16 @@ def _check_quickly(spec: JobSpec, root: Path, folder: RunFolder) -> None:
     check_settings(folder, spec)
 
 
-def _mention_cluster_fields(spec: JobSpec, display: Display) -> None:
+def _mention_cluster_fields(job: Job, display: Display) -> None:
+    spec = job.spec
     fields = {"storage": spec.storage, "image": spec.image, "podTemplate": spec.pod_template}
     if unused := [name for name, value in fields.items() if value]:
         display.say(f"Used only in a cluster: {', '.join(unused)}.", "dim")
     if spec.resources:
         display.say("Of resources, only the GPU count is used here.", "dim")
+    for secret in job.secrets:
+        login = {"HF_TOKEN": " or the hub login", "WANDB_API_KEY": " or the W&B login"}.get(secret.name, "")
+        display.say(f"In place of {secret.field}, a local run uses {secret.name}{login}.", "dim")
 
 
 def _summary(status: JobStatus, spec: JobSpec, folder: RunFolder) -> str:
