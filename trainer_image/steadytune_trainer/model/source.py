@@ -1,17 +1,10 @@
 """Finds the base model's files, in a folder or on the Hugging Face hub."""
 
 import re
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
-from huggingface_hub.utils import filter_repo_objects
 
 from steadytune import spec
 from steadytune.errors import BadInput
@@ -20,7 +13,9 @@ _SMALL_FILES = [
     *("config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
 ]
-_ALL_FILES = [*_SMALL_FILES, "*.safetensors", "model.safetensors.index.json"]
+_WEIGHTS = ["*.safetensors", "model.safetensors.index.json"]
+_CODE = ["*.py", "*.tiktoken"]
+_NAME_CODE = ("config.json", "tokenizer_config.json")
 # Repositories often hold the weights a second time, in their maker's own layout.
 _NOT = ["*/*", "consolidated*", "adapter*", ".*"]
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -41,41 +36,33 @@ def locate(model: spec.Model, root: Path, weights: bool = True) -> Path | None:
     return None
 
 
-def fetch(model: spec.Model, root: Path, commit: str | None, weights: bool = True) -> tuple[Path, str | None]:
-    """The model's folder and, for a hub model, its commit. With a commit, a full cache needs no network."""
+def fetch(
+    model: spec.Model,
+    root: Path,
+    commit: str | None,
+    weights: bool = True,
+    on_progress: Callable[[str], None] = lambda _: None,
+) -> tuple[Path, str | None]:
+    """The model's folder and, for a hub model, its commit. With a commit, a full cache needs no network.
+
+    `on_progress` gets a sentence, from any thread, whenever a download or a wait for one has advanced.
+    """
     if folder := locate(model, root, weights):
         return folder, None
+    from steadytune_trainer.model import hub  # Its client is slow to import.
+
     not_here = f"spec.model.name: there is no folder {root / model.name}"
+    choose = partial(_choose, weights=weights, code=model.trust_remote_code)
     try:
-        folder = Path(
-            snapshot_download(
-                model.name,
-                revision=commit or model.revision,
-                allow_patterns=_ALL_FILES if weights else _SMALL_FILES,
-                ignore_patterns=_NOT,
-            )
-        )
-    except GatedRepoError:
+        pinned = commit or hub.resolve(model, not_here)
+    except hub.Unavailable as error:
         raise BadInput(
-            f"spec.model.name: {model.name} is gated. Accept its terms on the hub, and set HF_TOKEN "
-            "(in a cluster, under env in spec.podTemplate)."
-        ) from None
-    except RevisionNotFoundError:
-        raise BadInput(f"spec.model.revision: {model.name} has no revision {model.revision}.") from None
-    except RepositoryNotFoundError:
-        raise BadInput(
-            f"{not_here}, and no such model on the hub. Check the name; a private model needs HF_TOKEN."
-        ) from None
-    except (LocalEntryNotFoundError, HfHubHTTPError) as error:
-        if commit:  # It was there before, so this may pass.
-            raise
-        reason = " ".join(str(error.__cause__ or error).split())
-        raise BadInput(
-            f"{not_here}, and the hub did not supply it ({reason:.200}). "
+            f"{not_here}, and the hub did not supply it ({error}). "
             "Check the name, or copy the model into a folder and name that."
         ) from None
+    folder = hub.fill(model, pinned, choose, on_progress, not_here)
     _check_files(folder, model.name, weights)
-    return folder, folder.name
+    return folder, pinned
 
 
 def _check_files(folder: Path, name: str, weights: bool) -> None:
@@ -92,12 +79,23 @@ def _check_files(folder: Path, name: str, weights: bool) -> None:
         )
 
 
-def model_files(folder: Path) -> list[Path]:
-    """The files that make the model what it is."""
-    names = sorted(path.name for path in folder.iterdir() if path.is_file())
-    return [
-        folder / name for name in filter_repo_objects(names, allow_patterns=_ALL_FILES, ignore_patterns=_NOT)
-    ]
+def model_files(folder: Path, code: bool = False) -> list[Path]:
+    """The files that make the model what it is. `code` is `trustRemoteCode`.
+
+    Without it the code does not count, for another job may add it to the cache at any time.
+    """
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    code = code and any(b'"auto_map"' in (folder / name).read_bytes() for name in _NAME_CODE if name in names)
+    return [folder / name for name in _choose(names, weights=True, code=code)]
+
+
+def _choose(names: Iterable[str], weights: bool, code: bool) -> list[str]:
+    patterns = _SMALL_FILES + _WEIGHTS * weights + _CODE * code
+    return sorted(name for name in names if _matches(name, patterns) and not _matches(name, _NOT))
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def locate_template(model: spec.Model, root: Path) -> Path | None:

@@ -1,0 +1,148 @@
+"""Servers on loopback that stand in for the Hugging Face hub and for Weights & Biases."""
+
+import gzip
+import hashlib
+import json
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+
+class StandIn:
+    def __init__(self):
+        self.requests, self.down = [], False
+        outer = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def handle_any(self):
+                self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                self.route = urlsplit(self.path).path
+                outer.requests.append((self.command, self.route))
+                with suppress(ConnectionError):
+                    self.reply({}, 503) if outer.down else outer.answer(self)
+
+            do_GET = do_HEAD = do_POST = do_PUT = handle_any
+
+            def begin(self, size, status=200, headers=None):
+                self.send_response(status)
+                for name, value in {"Content-Length": size, **(headers or {})}.items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+
+            def reply(self, value, status=200, headers=None):
+                content = json.dumps(value).encode()
+                self.begin(len(content), status, {"Content-Type": "application/json", **(headers or {})})
+                if self.command != "HEAD":
+                    self.wfile.write(content)
+
+            def log_message(self, *_):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class Hub(StandIn):
+    """Has one model. While `flowing` is clear, the weights stop just short of their end."""
+
+    NAME, COMMIT, TOKEN = "team/model", "c0ffee" * 6 + "c0ff", "hf_right"
+
+    def __init__(self, files):
+        super().__init__()
+        self.files, self.access, self.flowing = files, "public", threading.Event()
+        self.flowing.set()
+
+    def downloads(self):
+        gets = [route for method, route in self.requests if method == "GET" and "/resolve/" in route]
+        return sorted(route.split(f"{self.COMMIT}/")[1] for route in gets)
+
+    def answer(self, request):
+        route, token = request.route, request.headers.get("Authorization", "").removeprefix("Bearer ")
+        allowed = token == self.TOKEN
+        if token == "hf_revoked":
+            request.reply({}, 401, {"X-Error-Message": "Invalid credentials in Authorization header"})
+        elif self.NAME not in route or (self.access == "private" and not allowed):
+            request.reply({}, 404 if token else 401, {"X-Error-Code": "RepoNotFound"})
+        elif route.endswith("/revision/main"):
+            request.reply({"id": self.NAME, "sha": self.COMMIT})
+        elif self.COMMIT not in route:
+            request.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
+        elif "/tree/" in route:
+            listing = self.files.items()
+            request.reply([{"type": "file", "path": n, "size": len(c), "oid": _oid(c)} for n, c in listing])
+        elif self.access == "gated" and not allowed:
+            request.reply({}, 403 if token else 401, {"X-Error-Code": "GatedRepo"})
+        else:
+            self._send_file(request, route.split(f"{self.COMMIT}/")[1])
+
+    def _send_file(self, request, name):
+        content = self.files[name]
+        request.begin(len(content), headers={"X-Repo-Commit": self.COMMIT, "ETag": f'"{_oid(content)}"'})
+        if request.command == "GET":
+            request.wfile.write(content[:-1])
+            if name.endswith(".safetensors"):
+                self.flowing.wait()
+            request.wfile.write(content[-1:])
+
+
+def _oid(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+class Wandb(StandIn):
+    """Keeps every row that it is sent, so that a doubled step would show."""
+
+    def __init__(self):
+        super().__init__()
+        self.runs, self.refuses_rows = {}, False
+
+    def answer(self, request):
+        packed = request.headers.get("Content-Encoding") == "gzip"
+        body = gzip.decompress(request.body) if packed else request.body
+        if request.route == "/graphql":
+            request.reply({"data": self._query(**json.loads(body))})
+        elif request.route.endswith("/file_stream"):
+            if self.refuses_rows:
+                return request.reply({}, 400)
+            run, news = self.runs[request.route.split("/")[-2]], json.loads(body)
+            run["rows"] += news.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
+            run["exit"] = news.get("exitcode", 0) if news.get("complete") else run["exit"]
+            request.reply({})
+        else:
+            request.reply({}, 404)
+        return None
+
+    def _query(self, query, variables=None, **_):
+        team = {"id": "1", "name": "team"}
+        if "upsertBucket(" in query:
+            name = variables.get("name") or variables["id"]
+            run = self.runs.setdefault(name, {"rows": [], "exit": None})
+            run |= {key: variables[key] for key in ("displayName", "config", "project") if variables.get(key)}
+            project = {"id": "1", "name": run["project"], "entity": team}
+            return {"upsertBucket": {"bucket": run | {"id": name, "name": name, "project": project}}}
+        if "RunResumeStatus" in query:
+            run = self.runs.get(variables["name"])
+            bucket = run and {
+                **dict.fromkeys(("id", "name"), variables["name"]),
+                "historyLineCount": len(run["rows"]),
+                "historyTail": json.dumps(run["rows"][-1:]),
+                "logLineCount": 0,
+                "eventsLineCount": 0,
+                "eventsTail": "[]",
+                "summaryMetrics": "{}",
+                "config": run["config"],
+                "wandbConfig": '{"t": {}}',
+            }
+            return {"model": {"id": "1", "name": variables["project"], "entity": team, "bucket": bucket}}
+        if "createRunFiles(" in query:
+            return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
+        return {"viewer": {"id": "1", "entity": "team"}} if "viewer" in query else {}
