@@ -143,6 +143,10 @@ class Wandb(StandIn):
                 "wandbConfig": '{"t": {}}',
             }
             return {"model": {"id": "1", "name": variables["project"], "entity": team, "bucket": bucket}}
+        if "run(name:" in query:
+            rows = self.runs[name := variables["name"]]["rows"]
+            keys = {"lastStep": json.loads(rows[-1])["_step"]} if rows else None
+            return {"project": {"run": {"id": "1", "name": name, "state": "finished", "historyKeys": keys}}}
         if "createRunFiles(" in query:
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
         return {"viewer": {"id": "1", "entity": "team"}} if "viewer" in query else {}

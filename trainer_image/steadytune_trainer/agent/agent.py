@@ -29,7 +29,9 @@ from steadytune.store import files
 from steadytune.units import seconds
 from steadytune_trainer.agent.crew import Crew
 from steadytune_trainer.agent.process import WorkerProcess
+from steadytune_trainer.agent.trackers import Trackers
 from steadytune_trainer.agent.volume import Volume
+from steadytune_trainer.tracking.brief import Ending
 from steadytune_trainer.wire import Assignment, Heartbeat, Update
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,7 @@ class Agent:
         self.changed = asyncio.Event()
         self.exit_status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self.volume = Volume(config)
+        self.trackers = Trackers(config, self._note, self._announce)
         self._store_socket = store_socket
         self._folder: FolderReport | None = None
         self._doubted_in = 0
@@ -67,6 +70,8 @@ class Agent:
     def report(self) -> Report:
         crew, unstarted = self._crew, self._unstarted
         beats = [member.worker.heartbeat for member in crew.members] if crew else [Heartbeat()]
+        running = crew.running if crew else self._action is Action.RUN and unstarted is None
+        troubles = [*(beat.troubles for beat in beats), self.trackers.troubles]
         return Report(
             version=self.version,
             store_port=self._store_socket.getsockname()[1],
@@ -74,14 +79,14 @@ class Agent:
             leaving=self._leaving,
             attempt=self._attempt,
             action=self._action,
-            running=crew.running if crew else self._action is Action.RUN and unstarted is None,
+            running=running or self.trackers.finishing,
             stalled=bool(crew and crew.stalled),
             outcome=crew.outcome if crew else unstarted if isinstance(unstarted, Outcome) else None,
             failure=crew.failure if crew else unstarted if isinstance(unstarted, Failure) else None,
             workers=crew.reports() if crew else [],
             activity=beats[0].activity,
             progress=beats[0].progress,
-            troubles={trouble: text for beat in beats for trouble, text in beat.troubles.items()},
+            troubles={trouble: text for each in troubles for trouble, text in each.items()},
             commits=list(self._commits),
             notes=list(self._notes),
         )
@@ -101,6 +106,7 @@ class Agent:
         elif self._crew:
             self._background(self._crew.halt())
         if order.action is Action.EXIT:
+            self.trackers.end(Ending.FAILED)  # Unless they have been told that it finished.
             self._exit(0)
         self._announce()
 
@@ -159,6 +165,7 @@ class Agent:
             return fail(kind=FailureKind.STORAGE, message=files.explain(error))
         if order.last_failure:
             self.volume.log_failure(order.last_failure)
+        self.trackers.begin(order.attempt, launch.spec)
         return None
 
     def _assignment(self, order: Order, launch: Launch, place: int) -> Assignment:
@@ -183,14 +190,19 @@ class Agent:
             log.info("%s", update.traceback)
         if update.event is None:
             return
-        log.info("%s", update.event.message)
-        self.volume.log(update.event)
         if update.event.type in ("commit", "start") and self._folder:
             self._folder = self._folder.model_copy(update={"checkpoint": update.checkpoint})
-        if update.event.type == "commit" and update.checkpoint:
-            self._commits.append(update.checkpoint)
+        if update.event.type == "start":
+            self.trackers.follow(update.checkpoint)
+        self._note(update.event, update.checkpoint if update.event.type == "commit" else None)
+
+    def _note(self, event: Event, commit: CheckpointStatus | None = None) -> None:
+        log.info("%s", event.message)
+        self.volume.log(event)
+        if commit:
+            self._commits.append(commit)
         else:
-            self._notes.append(update.event)
+            self._notes.append(event)
         self._announce()
 
     def _keep_file(self, attempt: int, name: str, text: str) -> None:
@@ -236,6 +248,8 @@ class Agent:
 
     def _announce(self) -> None:
         report = self.report()
+        if report.outcome is Outcome.FINISHED:
+            self.trackers.end(Ending.FINISHED)
         if (
             report.failure
             and report.failure.kind is FailureKind.STORAGE

@@ -103,9 +103,11 @@ async def serve(config: AgentConfig) -> None:
     await web.SockSite(runner, listener).start()
 
     status = await agent.exit_status
+    closing = asyncio.create_task(agent.trackers.close())
     with suppress(TimeoutError):
         await asyncio.wait_for(server.farewell(), FAREWELL_SECONDS)
     agent.kill_workers()
+    await closing
     with suppress(TimeoutError):
         await asyncio.wait_for(asyncio.to_thread(agent.volume.sync_events), LOG_SYNC_SECONDS)
     os._exit(status)  # A thread that is stuck on the volume must not keep the pod alive.

@@ -15,7 +15,11 @@ from steadytune.units import show_bytes, show_seconds
 
 LINE_SECONDS = 10
 # The command's closing lines, or the workers' own notes, say these better.
-_TOLD_ELSEWHERE = (*Phase, "Training", "Stopping", "LengthChanged", "CheckpointDamaged", "SaveFailing")
+_TOLD_ELSEWHERE = (
+    *(*Phase, "Training", "Stopping", "LengthChanged"),
+    *("CheckpointDamaged", "SaveFailing", "TrackerFailing"),
+)
+_WARNINGS = ("damaged", "saveFailed", "trackerFailed")
 _PARTS = {"blocked": "blocked by saves", "redone": "redone steps"}
 
 
@@ -36,7 +40,7 @@ class Display:
             transient=True,
         )
         self._task = self._bar.add_task("", total=None)
-        self._noted_until = 0.0
+        self._noted: set[tuple[float, str]] = set()
         self._line = ("", 0.0)
 
     def __enter__(self) -> Self:
@@ -55,9 +59,9 @@ class Display:
     def show(self, decision: Decision, leader: Report | None) -> None:
         status = decision.status
         for note in leader.notes if leader else []:
-            if note.time > self._noted_until:
-                self._noted_until = note.time
-                self.say(note.message, "yellow" if note.type in ("damaged", "saveFailed") else None)
+            if (note.time, note.type) not in self._noted:
+                self._noted.add((note.time, note.type))
+                self.say(note.message, "yellow" if note.type in _WARNINGS else None)
         for commit in [] if self._console.is_terminal else decision.commits:
             cost = commit.timings
             self.say(

@@ -1,0 +1,77 @@
+"""The run in MLflow. Its server chooses run ids, so ours is a tag to find it by."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+
+from steadytune.errors import BadInput
+from steadytune.store.logs import Line
+from steadytune_trainer.tracking.brief import Brief, Ending
+from steadytune_trainer.tracking.feed import unseen
+
+ID_TAG = "steadytune.run"
+_STATUS = {Ending.FINISHED: "FINISHED", Ending.STOPPED: "KILLED", Ending.FAILED: "FAILED"}
+
+
+class Run:
+    def __init__(self, brief: Brief) -> None:
+        settings = brief.spec.tracking.mlflow
+        assert settings
+        uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
+        if not uri:
+            raise BadInput("Set spec.tracking.mlflow.uri, or MLFLOW_TRACKING_URI.")
+        if ":" not in uri and uri != "databricks":
+            uri = (brief.root / uri).as_uri()
+        if settings.username:
+            os.environ["MLFLOW_TRACKING_USERNAME"] = settings.username
+        self._client = client = MlflowClient(uri)
+
+        known = client.get_experiment_by_name(settings.experiment)
+        experiment = known.experiment_id if known else client.create_experiment(settings.experiment)
+        ours, name = brief.run_id(), settings.name or brief.default_name
+        found = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{ours}'", order_by=["start_time"])
+        run = found[0] if found else client.create_run(experiment, tags={ID_TAG: ours}, run_name=name)
+        self._id: str = run.info.run_id
+        self.where = f"{self._id} in the experiment {settings.experiment}"
+        client.update_run(self._id, "RUNNING", settings.name)
+        self._describe(dict(_flatten(brief.config())), run.data.params, run.data.tags)
+        self._last_steps = {
+            key: max(point.step for point in client.get_metric_history(self._id, key))
+            for key in run.data.metrics
+        }
+
+    def _describe(self, config: dict[str, str], params: dict[str, str], tags: dict[str, str]) -> None:
+        """A parameter cannot be changed, so an edited setting's present value goes in a tag."""
+        now = {key: config.get(key, "unset") for key in params}
+        self._client.log_batch(
+            self._id,
+            params=[Param(key, value) for key, value in config.items() if key not in params],
+            tags=[
+                RunTag(f"now.{key}", value)
+                for key, value in now.items()
+                if value != tags.get(f"now.{key}", params[key])
+            ],
+            synchronous=True,
+        )
+
+    def send(self, lines: list[Line]) -> None:
+        metrics = [
+            Metric(key, value, round(line["time"] * 1000), line["step"])
+            for line, new in unseen(lines, self._last_steps)
+            for key, value in new.items()
+        ]
+        self._client.log_batch(self._id, metrics, synchronous=True)
+
+    def end(self, ending: Ending) -> None:
+        self._client.set_terminated(self._id, _STATUS[ending])
+
+
+def _flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", str(value)
