@@ -55,6 +55,7 @@ class Trackers:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._channels: set[asyncio.StreamWriter] = set()
         self._problems: dict[str, str] = {}
+        self._places: dict[str, str] = {}
         self._board: Board | None = None
         self._finish: asyncio.Task[None] | None = None
 
@@ -203,8 +204,9 @@ class Trackers:
             with suppress(ConnectionError):
                 async for line in reader:
                     silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
-                    before, last = last, Answer.model_validate_json(line)
-                    if last.where and not before.where:
+                    last = Answer.model_validate_json(line)
+                    if last.where and last.where != self._places.get(name):
+                        self._places[name] = last.where
                         self._say("tracker", name, f"The run in {_TITLES[name]} is {last.where}")
                     if last.where:
                         self._recover(name)

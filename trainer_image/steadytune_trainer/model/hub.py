@@ -74,6 +74,8 @@ def _is_filled(receipt: Receipt, choose: Choose) -> bool:
 def _fill_under_lock(
     snapshot: Snapshot, model: spec.Model, choose: Choose, tell: Tell, not_here: str
 ) -> None:
+    shown = ("", 0, 0)
+
     def show(doing: str, sizes: dict[str, int]) -> None:
         """The caller takes each message as a sign of progress, so a download that stands still sends none."""
         nonlocal shown
@@ -84,7 +86,6 @@ def _fill_under_lock(
     def show_late() -> None:
         tell(f"Waiting for the volume to show the files of {model.name}.")
 
-    shown = ("", 0, 0)
     with snapshot.locked(
         lambda: show("Waiting for another download of", _wanted(snapshot.receipt(), choose))
     ) as write:

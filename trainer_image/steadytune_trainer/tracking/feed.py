@@ -47,6 +47,6 @@ def unseen(lines: Iterable[Line], last_steps: dict[str, int]) -> Iterator[tuple[
     """Each line with those of its values that lie past their metric's last step, which it moves on."""
     for line in lines:
         new = {name: value for name, value in values(line).items() if line["step"] > last_steps.get(name, -1)}
-        last_steps.update(dict.fromkeys(new, line["step"]))
+        last_steps |= dict.fromkeys(new, int(line["step"]))
         if new:
             yield line, new
