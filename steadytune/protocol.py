@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import Field
 
+from steadytune.data_summary import DataSummary
 from steadytune.records import Record
 from steadytune.spec import JobSpec
 from steadytune.status import CheckpointStatus, Failure, Message, TimeSplit, Trouble
@@ -118,6 +119,8 @@ class Progress(Record):
     loss: float | None = None
     eval_loss: float | None = None
     tokens_per_second: float | None = None
+    data: DataSummary | None = None
+    eval_data: DataSummary | None = None
     saving_step: int | None = None
     saved_fraction: float = 0
     time: TimeSplit = Field(default_factory=TimeSplit)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, AwareDatetime, Field
 
+from steadytune.data_summary import DataSummary
 from steadytune.records import Record
 
 MESSAGE_LIMIT = 1500
@@ -214,6 +215,10 @@ class JobStatus(Record):
     """The last step's loss per trained token."""
     eval_loss: float | None = None
     """The last evaluation's loss per trained token."""
+    data: DataSummary | None = None
+    """What became of the training data's rows."""
+    eval_data: DataSummary | None = None
+    """The same for the evaluation data."""
     restarts: int = 0
     """All attempts after the first, warned stops included."""
     failures_in_a_row: int = 0

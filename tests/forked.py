@@ -71,9 +71,9 @@ def _work(assignment, listener, faults, prepare):
 
 
 class Forked(Folder):
-    def __init__(self, path, spec):
+    def __init__(self, path, spec, root=None):
         super().__init__(path)
-        self.spec = spec
+        self.spec, self._root = spec, root or self.path.parent
 
     def run(self, faults=None, prepare=None, **changes):
         """One attempt. `faults` maps (phase, step) to "stop" or "kill" for the leader, and each rank first
@@ -87,7 +87,7 @@ class Forked(Folder):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             launch = Launch(spec=spec, leader_address="127.0.0.1", store_port=listener.getsockname()[1])
             shared = {"job_uid": "job", "attempt": claim.number, "launch": launch, "store_socket": 0}
-            shared |= {"root": self.path.parent, "run_folder": self.path}
+            shared |= {"root": self._root, "run_folder": self.path}
             ranks = []
             for rank in range(spec.ranks):
                 place = {"rank": rank, "rank_on_host": rank, "ranks": spec.ranks, "ranks_on_host": spec.ranks}

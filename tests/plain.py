@@ -31,11 +31,11 @@ def load(folder, quantized=False):
     return model.train()
 
 
-def load_export(run, folder="model"):
+def load_export(run, folder="model", quietly=True):
     if (run.path / folder / "config.json").exists():
         return load(run.path / folder)
     base = load(run.spec["model"]["name"], "quantization" in run.spec["model"])
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error" if quietly else "ignore"):
         model = PeftModel.from_pretrained(base, run.path / folder)
     base.train()
     return model

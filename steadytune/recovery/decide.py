@@ -54,7 +54,7 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
     plan.move_attempt(AttemptState.ENDED)
     cause, attempt.cause = attempt.cause, None
     if finished:
-        plan.end(Phase.SUCCEEDED, f"Trained for {plan.status.step} steps.")
+        plan.end(Phase.SUCCEEDED, _success(plan.status))
         return
     plan.status.phase = Phase.RESTARTING
     restarts.abandon(plan, lost + alive)
@@ -167,3 +167,9 @@ def _dismiss_other_pods(plan: Plan) -> None:
             plan.decision.delete.append(pod.name)
         elif pod.state is PodState.RUNNING:
             plan.order([pod], Action.EXIT)
+
+
+def _success(status: JobStatus) -> str:
+    if status.step < (status.total_steps or 0):
+        return f"Stopped early at step {status.step}, as the evaluation loss no longer improved."
+    return f"Trained for {status.step} steps."

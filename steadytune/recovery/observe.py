@@ -55,6 +55,7 @@ def _training(plan: Plan, attempt: Attempt, now: Progress) -> None:
     status = plan.status
     if not attempt.trained:
         attempt.trained = True
+        status.data, status.eval_data = now.data, now.eval_data
         _announce(plan, attempt, now)
     status.step, status.total_steps = now.step, now.total_steps
     status.loss = status.loss if now.loss is None else round(now.loss, 4)

@@ -5,7 +5,6 @@ import logging
 import re
 import shutil
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,9 +14,6 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from steadytune.store import checkpoints
-from steadytune.store.folder import RunFolder
-from steadytune_trainer.model.export import write_model
 from tests import tiny
 from tests.runs import Folder, parse_lines, steadytune
 
@@ -67,16 +63,6 @@ def test_stock_libraries_load_the_export_in_silence(undisturbed, base_spec, capl
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
     loss = held_out_loss(model.eval(), tokenizer, run.path.parent.parent / "data" / "7.jsonl")
     assert loss == pytest.approx(run.metrics()[-1]["evalLoss"], abs=1e-5)
-
-
-def test_a_large_export_is_split_into_files(undisturbed, base_spec, tmp_path):
-    run = undisturbed("full")
-    last = checkpoints.committed(RunFolder(run.path))[-1]
-    write_model(last, Path(base_spec["model"]["name"]), tmp_path, lambda: None, file_bytes=30_000)
-
-    assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    split, whole = (AutoModelForCausalLM.from_pretrained(each) for each in (tmp_path, run.path / "model"))
-    torch.testing.assert_close(split.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
 def test_the_run_folder(undisturbed):

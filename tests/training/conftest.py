@@ -1,11 +1,13 @@
 """Fixtures of the tests that train on forked ranks."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from steadytune.records import digest
+from steadytune_trainer import cli
 from tests import tiny
 from tests.forked import Forked
 from tests.runs import merged
@@ -76,3 +78,15 @@ def new_job(tmp_path, small_spec):
         return Forked(tmp_path / f"run-{next(numbers)}", spec)
 
     return make
+
+
+@pytest.fixture
+def command(capsys):
+    """`steadytune`, in this process, which spares its imports."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = cli.main(list(map(str, arguments)))
+        return SimpleNamespace(status=status, **capsys.readouterr()._asdict())
+
+    return call

@@ -84,6 +84,14 @@ def _other_position(what: str) -> BadInput:
     )
 
 
+def check_length(first_step: int, total_steps: int) -> None:
+    if first_step > total_steps:
+        raise BadInput(
+            f"{FIELD}.restore: `all` begins at step {first_step}, past the {total_steps} steps of this job. "
+            "Raise spec.training.epochs or maxSteps, or use `optimizer` to begin at step 0."
+        )
+
+
 def check_contents(record: RunRecord, other: RunRecord) -> None:
     """The part that needs the model's files and the tokens."""
     spec = record.spec

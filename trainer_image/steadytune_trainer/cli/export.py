@@ -7,7 +7,6 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.progress import Progress
-from transformers import PreTrainedTokenizerBase
 
 from steadytune.errors import BadInput
 from steadytune.store import choice, files
@@ -18,7 +17,7 @@ from steadytune.store.manifest import Damaged
 from steadytune.store.record import RunRecord, read_record
 from steadytune.units import show_bytes
 from steadytune_trainer.export.write import ENTRY_FILES, Export
-from steadytune_trainer.model import source, tokenizer
+from steadytune_trainer.model import source
 
 
 def main(
@@ -28,6 +27,10 @@ def main(
     if (record := read_record(run)) is None:
         raise BadInput(
             f"{folder} has no run.json, so its job has not trained yet. Let it save a checkpoint first."
+        )
+    if record.model.chat_template and record.model.chat_template_text is None:
+        raise BadInput(
+            f"{folder} does not hold its job's chat template. Run that job once more, to record it."
         )
     if merge and not record.spec.lora:
         raise BadInput(
@@ -47,7 +50,7 @@ def main(
     if not export.is_at(output):
         _check_output(output)
         base = _find_base(run, record, model, export.reads_base_weights)
-        _write(export, output, base, _load_tokenizer(record, base))
+        _write(export, output, base)
     size = show_bytes(sum(path.stat().st_size for path in output.glob("*.safetensors")))
     kind = "Adapter" if export.is_adapter else "Merged model" if merge else "Model"
     print(f"{kind} of step {checkpoint.step} ({size}, {export.dtype_name}): {output}")
@@ -63,12 +66,12 @@ def _check_output(output: Path) -> None:
         )
 
 
-def _write(export: Export, output: Path, base: Path, loaded: PreTrainedTokenizerBase) -> None:
+def _write(export: Export, output: Path, base: Path) -> None:
     draft, console = output.with_name(f".{output.name}.partial"), Console(stderr=True)
     try:
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task(f"Exporting step {export.checkpoint.step}", total=1)
-            export.write(draft, base, loaded, lambda done: bar.update(task, completed=done))
+            export.write(draft, base, lambda done: bar.update(task, completed=done))
         files.replace_folder(draft, output, draft.with_suffix(".empty"), ENTRY_FILES)
     except PermissionError as error:
         raise BadInput(f"--output: {files.explain(error)} Name a place that you can write to.") from None
@@ -105,12 +108,3 @@ def _find_base(run: RunFolder, record: RunRecord, named: Path | None, weights: b
     raise BadInput(
         f"{place} {problem} the base model that this run began with ({model.name}). Name its folder with --model."
     )
-
-
-def _load_tokenizer(record: RunRecord, base: Path) -> PreTrainedTokenizerBase:
-    model, template = record.spec.model, record.model.chat_template_text
-    if template is None:
-        return tokenizer.of_job(base, model, Path.cwd())
-    loaded = tokenizer.load(base, None, model.trust_remote_code)
-    loaded.chat_template = template
-    return loaded

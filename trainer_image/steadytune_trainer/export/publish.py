@@ -11,7 +11,6 @@ from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint.policy import RETRY_SECONDS
 from steadytune_trainer.export.write import ENTRY_FILES, Export
 from steadytune_trainer.link import Link
-from steadytune_trainer.model import tokenizer
 from steadytune_trainer.wire import Assignment
 
 
@@ -48,7 +47,7 @@ def _publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: 
             continue
         draft, what = scratch / target.name, f"step {checkpoint.step} to {target.name}/"
         show = link.show_progress("exporting", f"Exporting {what}")
-        export.write(draft, base, tokenizer.of_job(base, spec.model, assignment.root), show)
+        export.write(draft, base, show)
         claim.check()
         files.replace_folder(draft, target, scratch / "replaced", ENTRY_FILES)
         for leftover in (draft, scratch / "replaced"):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from steadytune.store import files
 from steadytune.store.checkpoints import Checkpoint
@@ -16,7 +15,7 @@ from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint.header import Entry, header
 from steadytune_trainer.checkpoint.read import WholeTensors, check_fit
 from steadytune_trainer.export.tensors import Adapter, WholeModel
-from steadytune_trainer.model import source
+from steadytune_trainer.model import source, tokenizer
 from steadytune_trainer.model.build import DTYPES
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.model.weights import INDEX, Tensors
@@ -71,7 +70,6 @@ class Export:
         self,
         folder: Path,
         base: Path,
-        tokenizer: PreTrainedTokenizerBase,
         on_progress: OnProgress,
         file_bytes: int = FILE_BYTES,
     ) -> None:
@@ -97,7 +95,11 @@ class Export:
             _write_config(skeleton, DTYPES[self.dtype_name], base, folder)
         if (base / "generation_config.json").exists():
             shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")
-        tokenizer.save_pretrained(folder)
+        loaded = tokenizer.load(base, None, spec.model.trust_remote_code)
+        # The template that the run trained with, if it was the user's or the built-in one.
+        made = self.record.model.chat_template_text or self.record.train.chat_template
+        loaded.chat_template = made or loaded.chat_template
+        loaded.save_pretrained(folder)
         (folder / ORIGIN).write_bytes(self.origin())
         for path in folder.iterdir():
             files.sync(path)
@@ -114,7 +116,7 @@ def _write_config(skeleton: Skeleton, dtype: torch.dtype, base: Path, folder: Pa
         config.dtype = dtype
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    for path in source.model_files(base):
+    for path in source.model_files(base, code=True):
         if path.suffix == ".py":
             shutil.copyfile(path, folder / path.name)
 

@@ -128,6 +128,12 @@ class _Attempt:
         total, pids = self._course.batches.total_steps, group.gather(os.getpid())
         progress = self._progress = Progress(first_step=start.step, step=start.step, total_steps=total)
         progress.eval_loss = start.scores[-1].loss if start.scores else None
+        if group.is_leader:
+            held_out = self._record.eval
+            progress.data, progress.eval_data = (
+                self._record.train.summary,
+                held_out.summary if held_out else None,
+            )
         link.begin_training(progress)
         if group.is_leader:
             begins = f"resumes from step {start.step}" if own else f"starts at step {start.step}"

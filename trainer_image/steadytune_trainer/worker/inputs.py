@@ -3,7 +3,7 @@
 import os
 import shutil
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -63,14 +63,19 @@ class Inputs:
             Skeleton.build(
                 source.fetch(spec, self._root, None, weights=False)[0], self._spec, with_weights=False
             )
-        self._folder, commit = source.fetch(spec, self._root, known.commit if same_name else None)
+        self._folder, commit = source.fetch(
+            spec,
+            self._root,
+            known.commit if same_name else None,
+            on_progress=partial(self._link.enter, "preparing"),
+        )
         place = self._folder.resolve()
         self._link.enter("preparing", "Fingerprinting the base model.")
         model = BaseModelId(
             commit=commit,
             files={
                 path.name: FileId.of(path, known.files.get(path.name), self._link.tick)
-                for path in source.model_files(self._folder)
+                for path in source.model_files(self._folder, spec.trust_remote_code)
             },
             chat_template=template and FileId.of(template, known.chat_template, self._link.tick),
             chat_template_text=template and tokenizer.read_template(template),

@@ -45,7 +45,11 @@ class Start:
                 own = None
         if own is None:
             return cls()
-        _check_length(own.manifest.step, batches, "the run is already at", "choose a new folder")
+        if own.manifest.step > batches.total_steps:
+            raise BadInput(
+                f"spec.training: the run is already at step {own.manifest.step}, past the "
+                f"{batches.total_steps} steps now asked for. Raise epochs or maxSteps, or choose a new folder."
+            )
         return cls(own=own, step=own.manifest.step, scores=own.manifest.loop.scores)
 
     @classmethod
@@ -72,7 +76,7 @@ class Start:
         origin = group.from_leader(choose)
         resume.await_shards(origin, link)
         step = origin.manifest.step if start_from.restore == "all" else 0
-        _check_length(step, batches, "spec.startFrom begins at", "restore only the optimizer")
+        seed.check_length(step, batches.total_steps)
         if group.is_leader:
             message = f"Starting from step {origin.manifest.step} of {start_from.run} (restore: {start_from.restore})."
             link.event("startFrom", message, **start_from.plain() | {"step": origin.manifest.step})
@@ -91,11 +95,3 @@ class Start:
             link.enter("loading", f"Loading the checkpoint at step {self.source.manifest.step}.")
             wanted = [name for name in state if self.with_optimizer or not name.startswith(OPTIMIZER_PREFIX)]
             resume.load(self.source, {name: state[name] for name in wanted}, link)
-
-
-def _check_length(step: int, batches: Batches, subject: str, alternative: str) -> None:
-    if step > batches.total_steps:
-        raise BadInput(
-            f"spec.training: {subject} step {step}, past the {batches.total_steps} steps now asked for. "
-            f"Raise epochs or maxSteps, or {alternative}."
-        )

@@ -45,6 +45,7 @@ def check(
             spec, skeleton, plan, advice.Capacity(gpu, host, room if disk.total else None)
         )
         if fresh:
+            _check_vocabulary(skeleton, tokens)
             sample = (tokens[index] for index in range(min(len(tokens), SAMPLED_EXAMPLES)))
             found += filter(None, [end_token.warning(skeleton, sample)])
             link.event(
@@ -65,3 +66,13 @@ def check(
         return plan.grid
 
     return group.from_leader(on_leader)
+
+
+def _check_vocabulary(skeleton: Skeleton, tokens: Tokens) -> None:
+    """On a GPU, such a token would end the run in an assertion that names nothing."""
+    size = len(skeleton.module.get_input_embeddings().weight)
+    if (largest := tokens.largest_token()) >= size:
+        raise BadInput(
+            f"spec.model.name: its tokenizer gives token {largest}, but the model has embeddings for only "
+            f"{size}. Save the model again after resize_token_embeddings, or use its own tokenizer."
+        )

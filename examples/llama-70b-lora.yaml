@@ -1,0 +1,23 @@
+# LoRA on Llama 3 70B, on two nodes of eight 80 GB GPUs. The model fits one node, so each keeps a copy and only
+# the adapter's gradients cross the network.
+apiVersion: steadytune.dev/v1alpha1
+kind: FineTuneJob
+metadata:
+  name: llama-70b-lora
+spec:
+  model:
+    name: meta-llama/Meta-Llama-3-70B-Instruct
+    tokenSecret: {name: hf, key: token}
+  lora: {rank: 16}
+  data:
+    train: data/instructions.json
+  training:
+    epochs: 1
+    batchSize: 128
+    warmupRatio: 0.03
+    activationCheckpointing: true
+    sharding: hybrid
+  storage: {claimName: training-data}
+  nodes: 2
+  resources:
+    limits: {nvidia.com/gpu: 8, memory: 128Gi}

@@ -1,0 +1,193 @@
+"""`steadytune validate`, whose checks are also the workers'."""
+
+import json
+import re
+
+import pytest
+
+from steadytune.errors import BadInput
+from tests import tiny
+from tests.runs import merged
+
+LLAMA_70B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+}
+
+
+def gpus(nodes, each, **limits):
+    return {"nodes": nodes, "resources": {"limits": {"nvidia.com/gpu": each, **limits}}}
+
+
+@pytest.fixture
+def validate(command, small_spec, tmp_path):
+    def call(changes, *arguments):
+        return command(
+            "validate", tiny.write_job(tmp_path / "job.yaml", merged(small_spec, changes)), *arguments
+        )
+
+    return call
+
+
+@pytest.fixture
+def from_config(validate, tmp_path):
+    def plan(changes, *arguments, **config):
+        (tmp_path / "big").mkdir(exist_ok=True)
+        (tmp_path / "big/config.json").write_text(json.dumps(LLAMA_70B | config))
+        big = {"model": {"name": "big"}, "training": {"batchSize": 64}, "storage": {"claimName": "data"}}
+        result = validate(merged(big, changes), "--json", *arguments)
+        assert result.status == 0, result.err
+        return json.loads(result.out)
+
+    return plan
+
+
+def test_the_plan_is_what_the_run_then_does(validate, new_job):
+    changes = {"lora": {"rank": 4}, "nodes": 2, "export": {"merge": True}, "checkpoint": {"keepLast": 5}}
+    plan, run = json.loads(validate(changes, "--json").out), new_job(changes).run()
+
+    assert (plan["steps"], plan["warnings"]) == (len(run.metrics()), [])
+    assert plan["trainableParameters"] == 2 * 4 * (4 * 64 + 2 * 96 + 3 * 192)
+    assert plan["data"]["trainedTokens"] * 2 == sum(line["tokens"] for line in run.metrics())
+    assert plan["checkpointsKept"] == len(run.checkpoints())
+    on_disk = sum(path.stat().st_size for path in run.path.rglob("*.safetensors"))
+    assert plan["diskBytes"] == pytest.approx(on_disk, rel=0.02)
+    shown = validate(changes).out
+    assert "Trainable:   8,192 parameters" in shown
+    assert "Tokens per example: min" in shown
+
+
+def test_70b_is_planned_from_its_configuration_alone(from_config):
+    plan = from_config(gpus(1, 8, memory="500Gi"))
+
+    assert plan["parameters"] == plan["trainableParameters"] == 70_553_706_496
+    assert plan["checkpointBytes"] == pytest.approx(12 * 70_553_706_496, rel=1e-4)
+    weights, tokenizer, gpu, host = plan["warnings"]
+    assert "has no .safetensors weights" in weights
+    assert "has no tokenizer" in tokenizer
+    assert re.match(r"This may not fit: each GPU needs about 1\d\d\.\d GB and has 85.9 GB", gpu)
+    assert host.startswith("Training will wait for each save")
+
+
+@pytest.mark.parametrize(("gpu_memory", "replicas"), [("80Gi", 4), ("24Gi", 1)])
+def test_nodes_keep_a_copy_each_where_the_model_fits_one(from_config, gpu_memory, replicas):
+    plan = from_config(gpus(4, 2), "--gpu-memory", gpu_memory, hidden_size=4096, num_hidden_layers=4)
+
+    assert plan["layout"] == {"replicas": replicas, "shards": 8 // replicas, "tensor": 1}
+
+
+def test_nf4_needs_four_and_a_half_bits(from_config):
+    sizes = {"num_hidden_layers": 2, "vocab_size": 8}
+    whole, small = (
+        from_config(gpus(1, 1) | {"lora": {"rank": 1}, "model": model}, **sizes)["rankMemory"]["weights"]
+        for model in ({}, {"quantization": {}})
+    )
+    assert small / whole == pytest.approx(4.5 / 16, rel=0.01)
+
+
+def test_a_disk_that_is_too_small_for_the_retention(from_config, tmp_path):
+    changes = gpus(64, 8) | {"training": {"epochs": 10**6}, "checkpoint": {"keepEverySteps": 2}}
+
+    assert "of disk, and there is room for" in " ".join(
+        from_config(changes, "--output", tmp_path / "run", num_hidden_layers=2)["warnings"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "message"),
+    [
+        ("llama", {"training": {"warmupSteps": 4}}, "The warm-up takes 4 steps and the run has 4"),
+        ("llama", {"nodes": 6}, "A step has 5 examples for 6 ranks"),
+        ("llama", {"evaluation": {"earlyStopPatience": 1}}, "2 evaluations, too few for a patience of 1"),
+        ("llama", {"resources": {"limits": {"memory": "100Mi"}}}, "This may not fit: each pod needs"),
+        (
+            "gemma",
+            {"training": {"tensorParallel": 2}, "nodes": 2},
+            "no plan to split k_proj, o_proj, q_proj, v_proj",
+        ),
+        ("mixtral", {"lora": {"dropout": 0.1}}, "all-linear leaves out the experts"),
+        ("mixtral", {"lora": {}, "model": {"quantization": {}}}, "covers linear layers only"),
+    ],
+)
+def test_warnings(validate, model_of, architecture, changes, message):
+    result = validate(merged({"model": {"name": model_of(architecture)}}, changes))
+
+    assert (result.status, result.err.count("warning: ")) == (0, 1)
+    assert message in result.err
+
+
+def test_the_workers_give_the_same_warning(validate, new_job):
+    changes = {"training": {"warmupSteps": 9}}
+
+    (event,) = new_job(changes).run().events("warning")
+    assert validate(changes).err == f"warning: {event['message']}\n"
+
+
+def quantizing(*targets):
+    return {"lora": {}, "model": {"quantization": {"targets": list(targets)}}}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "message"),
+    [
+        (
+            "llama",
+            {"lora": {"targets": ["q_proj", "vproj"]}},
+            "vproj matches no layer of the model. Did you mean v_proj",
+        ),
+        ("llama", {"lora": {"targets": ["mlp"]}}, "mlp is not a linear or embedding layer"),
+        ("llama", {"lora": {"targets": ["attn.q_proj"]}}, "Names look like model.layers.0.self_attn.q_proj."),
+        ("gpt2", {"lora": {"targets": ["query"]}}, "Choose from: c_attn, c_fc, c_proj"),
+        (
+            "llama",
+            {"lora": {"extraModules": ["embeddings"]}},
+            "spec.lora.extraModules: embeddings matches no",
+        ),
+        (
+            "llama",
+            {"lora": {"targets": ["lm_head"], "extraModules": ["embed_tokens"]}},
+            "a layer that is tied to it",
+        ),
+        ("llama", {"lora": {"extraModules": ["layers"]}}, "it leaves no layer to adapt"),
+        ("mixtral", {"lora": {"targets": ["down_proj"], "dropout": 0.1}}, "no dropout for stacked experts"),
+        ("llama", quantizing("lm_head"), "shares its weight with the embeddings"),
+        ("llama", quantizing("embed_tokens"), "embed_tokens is not a linear layer"),
+        ("llama", {"training": {"tensorParallel": 2}, "nodes": 3}, "2 does not divide the job's 3 ranks"),
+        (
+            "llama",
+            {"training": {"tensorParallel": 3}, "nodes": 3},
+            "4 attention heads, which 3 does not divide",
+        ),
+        (
+            "llama",
+            {"training": {"tensorParallel": 2, "sharding": "hybrid"}, "nodes": 2},
+            "hybrid keeps a whole",
+        ),
+        ("llama", {"startFrom": {"run": "nowhere"}}, "nowhere is not a run folder"),
+    ],
+)
+def test_what_cannot_work_is_refused(validate, model_of, architecture, changes, message):
+    result = validate(merged({"model": {"name": model_of(architecture)}}, changes))
+
+    assert (result.status, result.out) == (2, "")
+    assert message in result.err
+
+
+def test_every_stale_name_is_refused_at_once_and_before_any_tokenizing(new_job):
+    run = new_job(quantizing("w_1", "up_proj", "w_2"), lora={"targets": ["linear_values"]})
+
+    with pytest.raises(BadInput) as refusal:
+        run.run()
+    assert str(refusal.value).splitlines() == [
+        "spec.lora.targets: linear_values matches no layer of the model. Did you mean v_proj?",
+        "spec.model.quantization.targets: w_1 matches no layer of the model. Did you mean gate_proj? "
+        "w_2 matches no layer of the model. Did you mean down_proj?",
+    ]
+    assert not (run.path / "tokens").exists()

@@ -1,0 +1,168 @@
+"""`steadytune validate`. It reads the model's configuration and the data, and writes nothing."""
+
+import json as json_format
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.text import Text
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
+
+from steadytune.data_summary import counted, printable
+from steadytune.jobfile import read_job
+from steadytune.spec import JobSpec
+from steadytune.store import checkpoints
+from steadytune.store.folder import RunFolder
+from steadytune.store.record import check_settings
+from steadytune.units import quantity_bytes, show_bytes
+from steadytune_trainer import memory
+from steadytune_trainer.checkpoint import seed
+from steadytune_trainer.data.batches import Batches
+from steadytune_trainer.data.sources import check_paths
+from steadytune_trainer.data.survey import Survey, describe_lengths, survey
+from steadytune_trainer.model import source, tokenizer
+from steadytune_trainer.model.build import precision_of
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.plan import advice
+from steadytune_trainer.plan.estimate import Estimate, estimate
+
+ASSUMED_GPU_BYTES = 80 * 2**30
+
+
+def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> int:
+    spec, root, warnings = read_job(job), job.parent, list[str]()
+    check_paths(root, spec.data)
+    if output:
+        check_settings(RunFolder(output), spec)
+    folder, commit = source.fetch(spec.model, root, None, weights=False)
+    has_weights = not commit and any(path.suffix == ".safetensors" for path in source.model_files(folder))
+    skeleton = Skeleton.build(folder, spec, with_weights=has_weights)
+    if not (commit or has_weights):
+        warnings.append(f"{folder} has no .safetensors weights. They are needed to run the job.")
+    with Console(stderr=True).status("") as status:
+        train, held_out = _survey(spec, root, folder, lambda text: status.update(Text(text)), warnings)
+    if spec.start_from:
+        checkpoint, _ = seed.find(spec, root, skeleton.trainable, lambda _: None, warnings.append)
+        if spec.start_from.restore == "all":
+            seed.check_length(checkpoint.step, Batches(len(train.lengths), spec).total_steps)
+
+    gpu = _gpu_bytes(spec, gpu_memory)
+    precision = precision_of(spec, "cuda" if gpu else "cpu")
+    plan = advice.choose_layout(
+        spec, gpu, lambda grid: estimate(skeleton, spec, grid, train.lengths, precision, bool(gpu))
+    )
+    capacity = advice.Capacity(gpu, _host_bytes(spec), _disk_bytes(spec, output or root, plan, bool(output)))
+    warnings += advice.warnings(spec, skeleton, plan, capacity)
+    if json:
+        print(json_format.dumps(_facts(plan, train, held_out, warnings), indent=1))
+    else:
+        print(_describe(spec, plan, capacity, train, held_out))
+    sys.stdout.flush()
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+    return 0
+
+
+def _survey(
+    spec: JobSpec, root: Path, folder: Path, on_progress: Callable[[str], None], warnings: list[str]
+) -> tuple[Survey, Survey | None]:
+    if any(
+        path.name.startswith(("tokenizer", "vocab")) or path.suffix == ".model"
+        for path in source.model_files(folder)
+    ):
+        loaded = tokenizer.of_job(folder, spec.model, root)
+    else:
+        warnings.append(
+            f"{folder} has no tokenizer, which is needed to run the job. Words stand in for tokens here."
+        )
+        loaded = _word_counter()
+    max_length = tokenizer.max_length(folder, spec.data, spec.model.trust_remote_code)
+    return survey(root, spec.data, loaded, max_length, spec.training.seed, on_progress)
+
+
+def _word_counter() -> PreTrainedTokenizerBase:
+    core = Tokenizer(models.WordLevel({"word": 0}, unk_token="word"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    return TokenizersBackend(tokenizer_object=core, eos_token="</s>")
+
+
+def _gpu_bytes(spec: JobSpec, named: int | None) -> int | None:
+    """None if the job would train on the CPU."""
+    if named or not torch.cuda.is_available():
+        return named or (ASSUMED_GPU_BYTES if spec.gpus_per_node else None)
+    total: int = torch.cuda.get_device_properties(0).total_memory
+    return total
+
+
+def _host_bytes(spec: JobSpec) -> int | None:
+    """A job with a volume is meant for a cluster, of which this machine says nothing."""
+    limit = quantity_bytes((spec.resources.limits or {}).get("memory")) if spec.resources else None
+    return limit or (None if spec.storage else memory.limit_bytes() // spec.nodes)
+
+
+def _disk_bytes(spec: JobSpec, place: Path, plan: Estimate, named: bool) -> int | None:
+    if spec.storage and not named:
+        return None
+    place = place.resolve()
+    used = len(checkpoints.committed(RunFolder(place))) * plan.checkpoint_bytes if place.is_dir() else 0
+    return shutil.disk_usage(next(each for each in (place, *place.parents) if each.exists())).free + used
+
+
+def _describe(
+    spec: JobSpec, plan: Estimate, capacity: advice.Capacity, train: Survey, held_out: Survey | None
+) -> str:
+    def within(need: int, has: int | None) -> str:
+        return show_bytes(need) + (f" of {show_bytes(has)}" if has else "")
+
+    held, device = plan.memory, "GPU" if plan.on_gpu else "CPU"
+    parts = (
+        f"weights {show_bytes(held.weights)}, optimizer {show_bytes(held.optimizer)}, gathered layers "
+        f"{show_bytes(held.gathered)}, activations of {plan.micro_batch_tokens:,} tokens {show_bytes(held.activations)}"
+    )
+    tokens = int(train.lengths.sum()) * plan.steps // plan.steps_per_epoch
+    quantized = " (NF4)" * bool(spec.model.quantization)
+    saved = f"{show_bytes(plan.checkpoint_bytes)} each, up to {plan.checkpoints_kept} on disk at once"
+    rows = {
+        "Model": f"{printable(spec.model.name)}{quantized}: {plan.parameters:,} parameters",
+        "Trainable": f"{plan.trainable:,} parameters ({plan.trainable / plan.parameters:.2%})",
+        "Data": train.summary.describe(),
+        "Evaluation": held_out.summary.describe() if held_out else "none",
+        "Steps": f"{plan.steps:,} ({plan.steps_per_epoch:,} an epoch, {spec.training.warmup(plan.steps):,} of warm-up), about {tokens:,} tokens",
+        "Ranks": f"{counted(spec.nodes, 'pod')} of {counted(spec.workers_per_node, f'{device} rank')}, in {plan.precision}, {plan.grid.describe()}",
+        "GPU memory": f"about {within(plan.gpu_bytes, capacity.gpu)} on each GPU ({parts})"
+        if plan.on_gpu
+        else None,
+        "Host memory": f"about {within(plan.host_bytes, capacity.host)} in each pod (snapshots "
+        f"{show_bytes(plan.snapshot_bytes)}{'' if plan.on_gpu else f'; for each rank, {parts}'})",
+        "Checkpoint": saved if spec.checkpoint.enabled else "none",
+        "Export": show_bytes(plan.export_bytes) if spec.export.enabled else "none",
+        "Disk": within(plan.disk_bytes, capacity.disk) + ", besides the base model",
+    }
+    table = [f"{name + ':':<13}{text}" for name, text in rows.items() if text]
+    return "\n".join([*table, "", describe_lengths(train)])
+
+
+def _facts(plan: Estimate, train: Survey, held_out: Survey | None, warnings: list[str]) -> dict[str, object]:
+    return {
+        "parameters": plan.parameters,
+        "trainableParameters": plan.trainable,
+        "steps": plan.steps,
+        "stepsPerEpoch": plan.steps_per_epoch,
+        "precision": plan.precision,
+        "layout": asdict(plan.grid),
+        "rankMemory": asdict(plan.memory),
+        "gpuBytes": plan.gpu_bytes,
+        "hostBytes": plan.host_bytes,
+        "checkpointBytes": plan.checkpoint_bytes,
+        "checkpointsKept": plan.checkpoints_kept,
+        "exportBytes": plan.export_bytes,
+        "diskBytes": plan.disk_bytes,
+        "data": train.summary.plain(),
+        "evalData": held_out and held_out.summary.plain(),
+        "warnings": warnings,
+    }
