@@ -21,6 +21,8 @@ from tests.data.reading import assistant, chat, read, read_file, show, user
 from tests.data.templates import tool_template
 from tests.tiny import build_tokenizer
 
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+
 PAIRS = [
     ("a, b; c\u2028\x85", "007"),
     ('"d"\n\ne', "NA"),
@@ -206,6 +208,7 @@ BROKEN = [
     ("t.parquet", LINES, " is damaged, or is not what its name says"),
     ("t.jsonl.GZ", LINES, " is damaged, or is not what its name says"),
     ("t.jsonl.GZ", gzip.compress(LINES.encode())[:-20], " is damaged"),
+    ("t.json.GZ", gzip.compress(json.dumps(ROWS * 400).encode())[:-9], " is damaged"),
     ("t.jsonl", f"{nested(MAX_DEPTH)}\n{nested(MAX_DEPTH + 1)}", ", line 2: .*limit of 64 levels"),
     ("t.json", f"[{nested(MAX_DEPTH)}, {nested(MAX_DEPTH + 1)}]", ", row 2: .*limit of 64 levels"),
     ("t.jsonl", nested(100_000), ", line 1: .*limit of 64 levels"),

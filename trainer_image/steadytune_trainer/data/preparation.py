@@ -1,7 +1,7 @@
 """One pass from a source's rows to its examples. Training and `steadytune validate` both go through it."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -42,7 +42,7 @@ def prepare(
     chunks = _chunks(read_items(source, maker.data, on_progress))
     began = reported = time.monotonic()
     on_progress(f"Tokenizing {source.request.field}.")
-    with closing(ordered_map(partial(_encode, maker), chunks, processes)) as results:
+    with closing(chunks), closing(ordered_map(partial(_encode, maker), chunks, processes)) as results:
         for result in results:
             for sink, total, (block, tally) in zip(sinks, tallies, result, strict=False):
                 sink(block)
@@ -65,7 +65,7 @@ def read_examples(source: Source, maker: ExampleMaker, tally: Tally) -> Iterator
     maker.require_examples(tally, source)
 
 
-def _chunks(items: Iterable[Item]) -> Iterator[_Chunk]:
+def _chunks(items: Iterable[Item]) -> Generator[_Chunk, None, None]:
     chunk, size = _Chunk(), 0
     try:
         for item in items:

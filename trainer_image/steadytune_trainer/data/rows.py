@@ -104,8 +104,9 @@ class Holdout:
         if not data.eval_fraction:
             return None
         hashes = array("Q")
-        items = read_items(source, data, on_progress)
-        for item in _reported(items, "Choosing the rows to hold out", on_progress):
+        for item in _reported(
+            read_items(source, data, on_progress), "Choosing the rows to hold out", on_progress
+        ):
             try:
                 hashes.append(_hash(item.file.shape.read(item.row), seed))
             except BadInput as error:

@@ -100,7 +100,7 @@ class Template:
         return False
 
     def _source(self, tools: list[Any]) -> str:
-        """Some models have a template of its own for rows with tools."""
+        """Some models have a second template for rows with tools."""
         if bool(tools) not in self._sources:
             source = built_in_template(self._tokenizer)
             if self._tokenizer.chat_template:

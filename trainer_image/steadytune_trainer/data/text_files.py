@@ -2,14 +2,15 @@
 
 import io
 import json
+import zlib
 from collections.abc import Iterator
+from contextlib import closing
 from decimal import Decimal
 from itertools import groupby
 from typing import IO
 
 import ijson
 
-from steadytune.errors import BadInput
 from steadytune_trainer.data.values import (
     MAX_DEPTH,
     MAX_ROW_CHARACTERS,
@@ -98,24 +99,26 @@ def _line_by_line(text: TextFile) -> Rows:
 
 def _streamed(file: IO[str]) -> Rows:
     """An array of rows, or rows that span lines. Built from events, so that the limits hold meanwhile."""
-    number, depth, in_array = 1, 0, False
+    depth, in_array = 0, False
     builder, feed = ijson.ObjectBuilder(), _Feed(file)
     try:
-        for event, value in _IJSON.basic_parse(feed, multiple_values=True, buf_size=_BLOCK):
-            if depth == 0 and event == ("end_array" if in_array else "start_array"):
-                in_array = not in_array
-                continue
-            builder.event(event, _number(value) if type(value) is Decimal else value)
-            depth += (event in ("start_map", "start_array")) - (event in ("end_map", "end_array"))
-            if depth > MAX_DEPTH:
-                raise BadInput(TOO_DEEP)
-            if depth == 0:
-                yield f"row {number}", builder.value
-                number, builder, feed.in_row = number + 1, ijson.ObjectBuilder(), 0
-    except BadInput as error:
-        raise BadRow(f"row {number}", error) from None
-    except (ijson.JSONError, ValueError, ArithmeticError) as error:
-        raise BadRow(f"row {number}", f"not valid JSON ({error!s:.200}). {_JSON_FIX}") from None
+        with closing(_IJSON.basic_parse(feed, multiple_values=True, buf_size=_BLOCK)) as events:
+            for event, value in events:
+                if depth == 0 and event == ("end_array" if in_array else "start_array"):
+                    in_array = not in_array
+                    continue
+                builder.event(event, _number(value) if type(value) is Decimal else value)
+                depth += (event in ("start_map", "start_array")) - (event in ("end_map", "end_array"))
+                if depth > MAX_DEPTH:
+                    raise BadRow(feed.place, TOO_DEEP)
+                if depth == 0:
+                    yield feed.place, builder.value
+                    builder = ijson.ObjectBuilder()
+                    feed.begin_row()
+    except (ijson.JSONError, ValueError) as error:
+        raise feed.refusal or BadRow(feed.place, f"not valid JSON ({error!s:.200}). {_JSON_FIX}") from None
+    if feed.refusal:
+        raise feed.refusal
 
 
 def _number(value: Decimal) -> float:
@@ -124,21 +127,38 @@ def _number(value: Decimal) -> float:
 
 
 class _Feed:
-    """A text file as the bytes that ijson reads, which stops at a row that is too large."""
+    """A text file as the bytes that ijson reads.
+
+    At a fault it just ends, and keeps the reason: an exception would leave ijson's coroutines open.
+    """
 
     def __init__(self, file: IO[str]) -> None:
-        self._file, self._line = file, 1
-        self.in_row = 0
+        self._file = file
+        self._line, self._row, self._row_size = 1, 1, 0
+        self.refusal: Exception | None = None
+
+    @property
+    def place(self) -> str:
+        return f"row {self._row}"
+
+    def begin_row(self) -> None:
+        self._row, self._row_size = self._row + 1, 0
 
     def read(self, size: int) -> bytes:
-        if self.in_row > MAX_ROW_CHARACTERS:
-            raise BadInput(f"{TOO_LARGE} If it holds the rows, save them as the file's outermost array.")
-        text = self._file.read(size)
+        if self._row_size > MAX_ROW_CHARACTERS:
+            fix = "If it holds the rows, save them as the file's outermost array."
+            self.refusal = BadRow(self.place, f"{TOO_LARGE} {fix}")
+            return b""
         try:
+            text = self._file.read(size)
             block = text.encode()
         except UnicodeEncodeError as error:
             line = self._line + text.count("\n", 0, error.start)
-            raise BadRow(f"line {line}", f"this {_NOT_UTF8}") from None
-        self.in_row += len(text)
+            self.refusal = BadRow(f"line {line}", f"this {_NOT_UTF8}")
+            return b""
+        except (OSError, EOFError, zlib.error) as error:
+            self.refusal = error
+            return b""
+        self._row_size += len(text)
         self._line += text.count("\n")
         return block
