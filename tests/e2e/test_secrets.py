@@ -1,15 +1,20 @@
 """The kubelet hands a job its Secrets, and a job that lacks one says so."""
 
+from tests.e2e.jobs import CONTAINER
+
+# Should the image have the package, it must still reach no server.
+OFFLINE = CONTAINER | {"env": [*CONTAINER["env"], {"name": "WANDB_MODE", "value": "offline"}]}
+
 
 def test_a_job_waits_for_its_token_but_not_for_a_trackers_key(new_job):
-    tracking = {"wandb": {"keySecret": {"name": "absent"}}}
-    # Should the image have the package, it must still reach no server.
-    template = {
-        "spec": {"containers": [{"name": "trainer", "env": [{"name": "WANDB_MODE", "value": "offline"}]}]}
-    }
     job = new_job(
-        nodes=1, model={"tokenSecret": {"name": "hf"}}, tracking=tracking, podTemplate=template
-    ).apply()
+        nodes=1,
+        model={"tokenSecret": {"name": "hf"}},
+        tracking={"wandb": {"keySecret": {"name": "absent"}}},
+        podTemplate={"spec": {"containers": [OFFLINE]}},
+    )
+    job.add_fault("gate", 0, step=1)  # Keeps the pod from finishing.
+    job.apply()
 
     status = job.until(lambda status: 'secret "hf" not found' in status["message"], "it said why it waits")
     assert (status["phase"], status["restarts"]) == ("Pending", 0)

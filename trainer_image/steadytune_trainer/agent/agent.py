@@ -71,6 +71,7 @@ class Agent:
         crew, unstarted = self._crew, self._unstarted
         beats = [member.worker.heartbeat for member in crew.members] if crew else [Heartbeat()]
         running = crew.running if crew else self._action is Action.RUN and unstarted is None
+        only_trackers = self.trackers.finishing and not running
         troubles = [*(beat.troubles for beat in beats), self.trackers.troubles]
         return Report(
             version=self.version,
@@ -79,12 +80,12 @@ class Agent:
             leaving=self._leaving,
             attempt=self._attempt,
             action=self._action,
-            running=running or self.trackers.finishing,
+            running=running or only_trackers,
             stalled=bool(crew and crew.stalled),
             outcome=crew.outcome if crew else unstarted if isinstance(unstarted, Outcome) else None,
             failure=crew.failure if crew else unstarted if isinstance(unstarted, Failure) else None,
             workers=crew.reports() if crew else [],
-            activity=beats[0].activity,
+            activity="Waiting for the trackers." if only_trackers else beats[0].activity,
             progress=beats[0].progress,
             troubles={trouble: text for each in troubles for trouble, text in each.items()},
             commits=list(self._commits),
