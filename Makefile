@@ -43,7 +43,7 @@ images: ## Build OPERATOR_IMAGE and TRAINER_IMAGE; DEVICE=cpu leaves out CUDA
 	$(DOCKER) build -f trainer_image/Dockerfile -t $(TRAINER_IMAGE) --build-arg DEVICE=$(DEVICE) .
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[operator,trainer,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[operator,trainer,wandb,mlflow,dev]'
 	touch $@
 
 $(BIN)/pip:

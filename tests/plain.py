@@ -27,7 +27,7 @@ def load(folder, quantized=False):
         folder, dtype=torch.float32, output_loading_info=True, **options
     )
     assert not any(found.values()), found
-    # Not eval(), in which bitsandbytes rounds to bf16 on some CPUs. The models of these tests have no dropout.
+    # Not eval(), in which bitsandbytes rounds to bf16 on some CPUs. These models have no dropout.
     return model.train()
 
 

@@ -6,10 +6,13 @@ ARG BASE_IMAGE=python:3.11-slim
 # The requirements are copied out of pyproject.toml, so that its other sections can change without
 # invalidating the layer that installs them.
 FROM ${BASE_IMAGE} AS requirements
+# Leave out the trackers' extras for a smaller image.
+ARG EXTRAS=trainer,wandb,mlflow
 COPY pyproject.toml /
 RUN python -c "import pathlib, tomllib; \
 file = tomllib.loads(pathlib.Path('/pyproject.toml').read_text()); \
-runtime = file['project']['dependencies'] + file['project']['optional-dependencies']['trainer']; \
+extras = [file['project']['optional-dependencies'][name] for name in '$EXTRAS'.split(',')]; \
+runtime = sum(extras, file['project']['dependencies']); \
 pathlib.Path('/requirements.txt').write_text('\n'.join(runtime)); \
 pathlib.Path('/build-requirements.txt').write_text('\n'.join(file['build-system']['requires']))"
 

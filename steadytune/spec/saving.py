@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import WithJsonSchema, model_validator
+from pydantic import PlainValidator, WithJsonSchema, model_validator
 
 from steadytune.spec.section import Count, Duration, Section, Text, require
 
@@ -35,24 +35,26 @@ class Checkpoint(Section):
         return self
 
 
+_STEP = "step must be a number from 1, best or last"
+
+
+def _step(value: int | str) -> int | str:
+    require(value in ("best", "last") or (type(value) is int and value > 0), _STEP)
+    return value
+
+
 class StartFrom(Section):
     """Begin with the state of another run's checkpoint. It is copied, so that run may then be deleted."""
 
     run: Text
     """The other run's folder."""
-    step: Annotated[int | str, WithJsonSchema({"type": "int-or-string"})] = "last"
+    step: Annotated[int | str, PlainValidator(_step), WithJsonSchema({"type": "int-or-string"})] = "last"
     """A step that has a checkpoint, `best` or `last`."""
     restore: Literal["weights", "optimizer", "all"] = "weights"
     """`weights`, and `optimizer` (weights and moments), begin at step 0 with this job's data and schedule.
     `all` also keeps the step and the position in the data."""
 
-    _STEP: ClassVar = "step must be a number from 1, best or last"
     cel: ClassVar = {"type(self.step) == int ? self.step > 0 : self.step in ['best', 'last']": _STEP}
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        require(self.step > 0 if isinstance(self.step, int) else self.step in ("best", "last"), self._STEP)
-        return self
 
 
 class Export(Section):

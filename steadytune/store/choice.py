@@ -36,8 +36,9 @@ def choose(
         raise BadInput(f"{field}: {folder.path} has no checkpoint. Let that run save one first.")
     ranking = [score.step for score in best_first(_scores(newest_first))] if step == "best" else [step]
     candidates = [each for wanted in ranking for each in newest_first if wanted in (each.step, "last")]
-    steps = sorted({each.step for each in newest_first})
-    others = f"Steps with a checkpoint: {'..., ' * (len(steps) > _STEPS_LISTED)}{', '.join(map(str, steps[-_STEPS_LISTED:]))}."
+    steps = list(map(str, sorted({each.step for each in newest_first})))
+    listed = ["..."] * (len(steps) > _STEPS_LISTED) + steps[-_STEPS_LISTED:]
+    others = f"Steps with a checkpoint: {', '.join(listed)}."
     if not candidates:
         missing = "of a step that was evaluated, so none is best" if step == "best" else f"at step {step}"
         raise BadInput(f"{field}: {folder.path} has no checkpoint {missing}. {others}")

@@ -5,9 +5,9 @@ import signal
 from pathlib import Path
 
 import pytest
-import yaml
 from safetensors.torch import load_file
 
+from steadytune.jobfile import read_job
 from tests import plain, tiny
 from tests.forked import Forked
 from tests.runs import Run, merged, parse_lines
@@ -29,7 +29,7 @@ def shrunk(model_of, tmp_path):
     (tmp_path / "data/conversations.json").write_text(json.dumps([{"conversation": each} for each in turns]))
 
     def shrink(name, architecture="llama", tied=False, **changes):
-        spec = yaml.safe_load((EXAMPLES / f"{name}.yaml").read_text())["spec"]
+        spec = read_job(EXAMPLES / f"{name}.yaml").plain()
         small = {
             "model": {"name": model_of(architecture, tie_word_embeddings=tied, dtype="bfloat16")},
             "data": {"maxLength": None},

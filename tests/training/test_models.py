@@ -1,5 +1,6 @@
 """Model files as they come, the code that comes with some, and numbers at the edge of their type."""
 
+import itertools
 import json
 import math
 import re
@@ -133,7 +134,7 @@ def test_an_overflow_in_fp16_skips_no_step_and_the_loss_scale_is_saved(new_job):
 
     scales = [line["lossScale"] for line in whole.metrics()]
     assert max(scales) < 2**24
-    assert any(later > earlier for earlier, later in zip(scales, scales[1:], strict=False))
+    assert any(later > earlier for earlier, later in itertools.pairwise(scales))
     _, expected = plain.train(whole)
     assert [line["loss"] for line in whole.metrics()] == pytest.approx(
         [e["loss"] for e in expected], rel=0.01

@@ -161,15 +161,24 @@ PLACES = st.builds(Checkpoint, st.integers(1, 4), st.integers(1, 12), st.just(Pa
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.sets(PLACES), st.sets(PLACES), PLACES, st.integers(1, 4), st.sampled_from([None, 5]))
-def test_retention(good, broken, newest, keep_last, keep_every):
+@given(
+    st.sets(PLACES),
+    st.sets(PLACES),
+    PLACES,
+    st.integers(1, 4),
+    st.sampled_from([None, 5]),
+    st.sampled_from([None, 1, 2]),
+    st.lists(st.integers(1, 12), unique=True),
+)
+def test_retention(good, broken, newest, keep_last, keep_every, keep_best, ranking):
     good = good | {newest}
-    policy = spec.Checkpoint(keepLast=keep_last, keepEverySteps=keep_every)
-    kept = (good | broken) - set(retention.surplus(good | broken, good, newest, policy))
+    policy = spec.Checkpoint(keepLast=keep_last, keepEverySteps=keep_every, keepBest=keep_best)
+    kept = (good | broken) - set(retention.surplus(good | broken, good, newest, policy, ranking))
 
     assert {each for each in good | broken if each >= newest} <= kept
     steps = sorted({each.step for each in good if each <= newest and each.step <= newest.step})
     wanted = {*steps[-keep_last:], *(step for step in steps if keep_every and step % keep_every == 0)}
+    wanted |= set(sorted(set(steps) & set(ranking), key=ranking.index)[: keep_best or 0])
     older = [each for each in kept if each <= newest]
     assert sorted(each.step for each in older) == sorted(wanted)
     assert set(older) <= good

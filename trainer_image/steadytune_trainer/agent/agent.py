@@ -55,7 +55,7 @@ class Agent:
         self._doubted_in = 0
         self._standby: list[WorkerProcess] = []
         self._spawning = asyncio.Lock()
-        self._leaving = False
+        self._leaving = self._keeps_checkpoints = False
         self._attempt, self._action = 0, Action.REST
         self._notes: deque[Event] = deque(maxlen=RECENT)
         self._logged = 0, 0.0
@@ -139,6 +139,7 @@ class Agent:
 
     async def _run(self, order: Order, launch: Launch) -> None:
         hang_seconds = seconds(launch.spec.recovery.hang_timeout)
+        self._keeps_checkpoints = launch.spec.checkpoint.enabled
         failure = await self._claim(order, launch, hang_seconds) if self.config.index == 0 else None
         await self._fill_standby()
         if (self._attempt, self._action, self._unstarted) != (order.attempt, Action.RUN, None):
@@ -191,7 +192,7 @@ class Agent:
             log.info("%s", update.traceback)
         if update.event is None:
             return
-        if update.event.type in ("commit", "start") and self._folder:
+        if update.event.type in ("commit", "start") and self._folder and self._keeps_checkpoints:
             self._folder = self._folder.model_copy(update={"checkpoint": update.checkpoint})
         if update.event.type == "start":
             self.trackers.follow(update.checkpoint)

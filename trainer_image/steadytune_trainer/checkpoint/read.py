@@ -50,8 +50,8 @@ def misfit(stored: Mapping[str, TensorInfo], wanted: Mapping[str, torch.Tensor])
 def check_fit(manifest: Manifest, wanted: Mapping[str, torch.Tensor]) -> None:
     if difference := misfit(manifest.tensors, wanted):
         raise BadInput(
-            f"The checkpoint at step {manifest.step} does not fit the model as it is built now: {difference}. "
-            "Use the transformers and PEFT versions that wrote it (spec.image)."
+            f"The checkpoint at step {manifest.step} does not fit the model as it is built now: "
+            f"{difference}. Use the transformers and PEFT versions that wrote it (spec.image)."
         )
 
 

@@ -55,9 +55,7 @@ def find(assignment: Assignment, record: RunRecord, group: Group, link: Link) ->
     """Collective. None only if the run has no checkpoint: with damaged ones alone, it fails."""
     search = _Search(assignment, record, link)
     while origin := group.from_leader(search.next_candidate):
-        problems = group.gather(_check_share(origin, group, link))
-        problem = next(filter(None, problems), None)
-        if problem is None:
+        if (problem := verify(origin, group, link)) is None:
             if group.is_leader:
                 origin.checkpoint.note_damage(None)
             return origin
@@ -66,15 +64,15 @@ def find(assignment: Assignment, record: RunRecord, group: Group, link: Link) ->
     return None
 
 
-def await_shards(origin: Origin, link: Link) -> None:
-    """For a checkpoint that the leader has verified."""
-    _retry(partial(origin.checkpoint.check_missing, origin.manifest), PATIENT_SECONDS, link)
+def verify(origin: Origin, group: Group, link: Link) -> Damaged | OSError | None:
+    """Collective. Each rank hashes its share of the shards."""
+    return next(filter(None, group.gather(_check_share(origin, group, link))), None)
 
 
 def _check_share(origin: Origin, group: Group, link: Link) -> Damaged | OSError | None:
     checkpoint, manifest = origin.checkpoint, origin.manifest
     try:
-        await_shards(origin, link)
+        _retry(partial(checkpoint.check_missing, manifest), PATIENT_SECONDS, link)
         checkpoint.check_strangers(manifest)
         for shard in manifest.files[group.rank :: group.size]:
             checkpoint.check_shard(shard, link.tick)
@@ -144,7 +142,7 @@ class _Search:
 
 
 def find_unexported(assignment: Assignment, record: RunRecord, link: Link) -> Origin | None:
-    """For the leader of a run without checkpoints: the last weights of an attempt that died exporting them."""
+    """For the leader of a run without checkpoints: the weights that an attempt died exporting."""
     folder = assignment.claim.folder
     for path in sorted(folder.attempts.glob("*/scratch/weights-*"), reverse=True):
         with suppress(Damaged):

@@ -58,8 +58,9 @@ def _check_settings(spec: JobSpec, other: JobSpec) -> None:
         and (spec.lora.rank, spec.lora.alpha_or_default) != (other.lora.rank, other.lora.alpha_or_default)
     ):
         raise BadInput(
-            f"{FIELD}: that run's adapter has rank {other.lora.rank} and alpha {other.lora.alpha_or_default:g}, "
-            "and would mean something else with others. Set the same in spec.lora."
+            f"{FIELD}: that run's adapter has rank {other.lora.rank} and alpha "
+            f"{other.lora.alpha_or_default:g}, and would mean something else with others. Set the same in "
+            "spec.lora."
         )
     ours, theirs_order = _order(spec), _order(other)
     if spec.start_from.restore == "all" and (

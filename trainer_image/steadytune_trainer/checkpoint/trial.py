@@ -35,7 +35,8 @@ def try_saving(layout: Layout, claim: Claim, keeps_checkpoints: bool, group: Gro
     except OSError as error:
         if error.errno in _LASTING:
             raise BadInput(
-                f"A trial save failed: {files.explain(error)} Make {parent} a folder that the job can write to."
+                f"A trial save failed: {files.explain(error)} Make {parent} a folder that the job can write "
+                "to."
             ) from None
         raise
     group.sum(0)

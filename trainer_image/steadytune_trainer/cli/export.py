@@ -106,5 +106,6 @@ def _find_base(run: RunFolder, record: RunRecord, named: Path | None, weights: b
             return place
     problem = f"differs in {', '.join(changed[:5])} from" if found else "is not"
     raise BadInput(
-        f"{place} {problem} the base model that this run began with ({model.name}). Name its folder with --model."
+        f"{place} {problem} the base model that this run began with ({model.name}). Name its folder with "
+        "--model."
     )

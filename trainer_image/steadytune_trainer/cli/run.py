@@ -10,6 +10,7 @@ from steadytune.jobfile import read_job
 from steadytune.recovery import Job
 from steadytune.spec import JobSpec
 from steadytune.status import FailureKind, JobStatus, Phase
+from steadytune.store.choice import open_run
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import hold
 from steadytune.store.record import check_settings
@@ -18,6 +19,7 @@ from steadytune_trainer.data.sources import check_paths
 from steadytune_trainer.local.display import Display, describe_time
 from steadytune_trainer.local.driver import LocalDriver
 from steadytune_trainer.model import source
+from steadytune_trainer.model.grid import Grid
 
 
 def main(job: Path, output: Path) -> int:
@@ -54,7 +56,10 @@ def _check_quickly(spec: JobSpec, root: Path, folder: RunFolder) -> None:
     check_paths(root, spec.data)
     source.locate(spec.model, root)
     source.locate_template(spec.model, root)
+    Grid.of(spec, spec.training.sharding == "hybrid")
     check_settings(folder, spec)
+    if spec.start_from and not folder.record.exists():
+        open_run(root / spec.start_from.run, "spec.startFrom.run")
 
 
 def _mention_cluster_fields(job: Job, display: Display) -> None:
@@ -73,7 +78,12 @@ def _summary(status: JobStatus, spec: JobSpec, folder: RunFolder) -> str:
     losses = {"last loss": status.loss, "evaluation loss": status.eval_loss}
     facts = [f"{name} {value:.4f}" for name, value in losses.items() if value is not None]
     facts.append(f"{status.restarts} restart{'s' * (status.restarts != 1)}")
-    lines = [f"Succeeded at step {status.step}: {', '.join(facts)}.", describe_time(status.time)]
+    early = f" of {status.total_steps}, stopping early" if status.step < (status.total_steps or 0) else ""
+    lines = [f"Succeeded at step {status.step}{early}: {', '.join(facts)}.", describe_time(status.time)]
     if spec.export.enabled:
-        lines.append(f"{'Adapter' if spec.lora else 'Model'}: {folder.export}")
+        lines.append(
+            f"{'Adapter' if spec.lora else 'Model'}{' of the best step' * (spec.export.select == 'best')}: "
+            f"{folder.export}"
+        )
+        lines += [f"Merged model: {folder.merged}"] * spec.export.merge
     return "\n".join(lines)

@@ -122,9 +122,12 @@ def _describe(
     held, device = plan.memory, "GPU" if plan.on_gpu else "CPU"
     parts = (
         f"weights {show_bytes(held.weights)}, optimizer {show_bytes(held.optimizer)}, gathered layers "
-        f"{show_bytes(held.gathered)}, activations of {plan.micro_batch_tokens:,} tokens {show_bytes(held.activations)}"
+        f"{show_bytes(held.gathered)}, activations of {plan.micro_batch_tokens:,} tokens "
+        f"{show_bytes(held.activations)}"
     )
     tokens = int(train.lengths.sum()) * plan.steps // plan.steps_per_epoch
+    warmup = f"{spec.training.warmup(plan.steps):,} of warm-up"
+    ranks = counted(spec.workers_per_node, f"{device} rank")
     quantized = " (NF4)" * bool(spec.model.quantization)
     saved = f"{show_bytes(plan.checkpoint_bytes)} each, up to {plan.checkpoints_kept} on disk at once"
     rows = {
@@ -132,8 +135,8 @@ def _describe(
         "Trainable": f"{plan.trainable:,} parameters ({plan.trainable / plan.parameters:.2%})",
         "Data": train.summary.describe(),
         "Evaluation": held_out.summary.describe() if held_out else "none",
-        "Steps": f"{plan.steps:,} ({plan.steps_per_epoch:,} an epoch, {spec.training.warmup(plan.steps):,} of warm-up), about {tokens:,} tokens",
-        "Ranks": f"{counted(spec.nodes, 'pod')} of {counted(spec.workers_per_node, f'{device} rank')}, in {plan.precision}, {plan.grid.describe()}",
+        "Steps": f"{plan.steps:,} ({plan.steps_per_epoch:,} an epoch, {warmup}), about {tokens:,} tokens",
+        "Ranks": f"{counted(spec.nodes, 'pod')} of {ranks}, in {plan.precision}, {plan.grid.describe()}",
         "GPU memory": f"about {within(plan.gpu_bytes, capacity.gpu)} on each GPU ({parts})"
         if plan.on_gpu
         else None,

@@ -15,7 +15,7 @@ from steadytune_trainer.wire import Assignment
 
 
 def publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: Path, link: Link) -> None:
-    """As with the last save, there is nothing better to do on a failing volume than to wait for it to heal."""
+    """As with the last save, there is nothing better to do than to wait for a failing volume to heal."""
     link.enter("exporting", "Exporting the model.")
     while True:
         try:

@@ -18,7 +18,8 @@ from steadytune_trainer.export.tensors import Adapter, WholeModel
 from steadytune_trainer.model import source, tokenizer
 from steadytune_trainer.model.build import DTYPES
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.model.weights import INDEX, Tensors
+from steadytune_trainer.model.source import INDEX
+from steadytune_trainer.model.weights import Tensors
 
 ORIGIN = "steadytune.json"
 ENTRY_FILES = ("config.json", "adapter_config.json", ORIGIN)

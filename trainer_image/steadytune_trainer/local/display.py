@@ -17,9 +17,9 @@ LINE_SECONDS = 10
 # The command's closing lines, or the workers' own notes, say these better.
 _TOLD_ELSEWHERE = (
     *(*Phase, "Training", "Stopping", "LengthChanged"),
-    *("CheckpointDamaged", "SaveFailing", "TrackerFailing"),
+    *("CheckpointDamaged", "SaveFailing", "TrackerFailing", "PlanWarning"),
 )
-_WARNINGS = ("damaged", "saveFailed", "trackerFailed")
+_WARNINGS = ("damaged", "saveFailed", "trackerFailed", "warning")
 _PARTS = {"blocked": "blocked by saves", "redone": "redone steps"}
 
 

@@ -25,8 +25,9 @@ class Grid:
             )
         if hybrid and spec.workers_per_node % tensor:
             raise BadInput(
-                f"spec.training.sharding: hybrid keeps a whole model on each node, but tensorParallel {tensor} "
-                f"does not divide the {spec.workers_per_node} there. Choose full, or lower tensorParallel."
+                "spec.training.sharding: hybrid keeps a whole model on each node, but tensorParallel "
+                f"{tensor} does not divide the {spec.workers_per_node} there. Choose full, or lower "
+                "tensorParallel."
             )
         return cls(replicas, spec.ranks // replicas // tensor, tensor)
 

@@ -23,12 +23,12 @@ from steadytune.errors import BadInput
 from steadytune.store import files
 from steadytune.units import show_bytes
 from steadytune_trainer.model.cache import LOOK_SECONDS, Receipt, Snapshot
+from steadytune_trainer.model.source import INDEX
 
 Choose = Callable[[Iterable[str]], list[str]]
 """Picks the files that are needed."""
 Tell = Callable[[str], None]
 
-INDEX = "model.safetensors.index.json"
 _TOKEN = "spec.model.tokenSecret (in a local run: HF_TOKEN or `hf auth login`)"
 
 

@@ -104,8 +104,8 @@ def _aim(config: LoraConfig, model: PreTrainedModel, lora: spec.Lora, extras: li
     config.target_parameters = [each for each in lora.targets if layers.ending_in(stacked, each)] or None
     if config.target_parameters and lora.dropout:
         raise BadInput(
-            f"spec.lora.dropout: PEFT has no dropout for stacked experts ({', '.join(config.target_parameters)}). "
-            "Remove the dropout, or those targets."
+            "spec.lora.dropout: PEFT has no dropout for stacked experts "
+            f"({', '.join(config.target_parameters)}). Remove the dropout, or those targets."
         )
 
 

@@ -63,7 +63,7 @@ def choose_splits(model: PreTrainedModel, size: int) -> Splits:
 
 
 def _planned(model: PreTrainedModel, blocks: list[str]) -> dict[str, dict[str, str]]:
-    """Styles by layer, grouped by the attention or MLP that they belong to. A group stands or falls as one."""
+    """Styles by layer, grouped by their attention or MLP. A group stands or falls as one."""
     plan, groups = model.tp_plan or {}, defaultdict[str, dict[str, str]](dict)
     for name, _ in [*model.named_modules(), *model.named_parameters()]:
         if (style := plan.get(re.sub(r"\.\d+\.", ".*.", name))) and layers.inside(name, blocks):

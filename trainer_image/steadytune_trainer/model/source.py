@@ -9,11 +9,12 @@ from pathlib import Path
 from steadytune import spec
 from steadytune.errors import BadInput
 
+INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
 ]
-_WEIGHTS = ["*.safetensors", "model.safetensors.index.json"]
+_WEIGHTS = ["*.safetensors", INDEX]
 _CODE = ["*.py", "*.tiktoken"]
 _NAME_CODE = ("config.json", "tokenizer_config.json")
 # Repositories often hold the weights a second time, in their maker's own layout.

@@ -23,10 +23,9 @@ from transformers.core_model_loading import (
 )
 
 from steadytune.errors import BadInput
-from steadytune_trainer.model.source import model_files
+from steadytune_trainer.model.source import INDEX, model_files
 from steadytune_trainer.model.tokenizer import unusable
 
-INDEX = "model.safetensors.index.json"
 Tensors = dict[str, torch.Tensor]
 
 
@@ -67,14 +66,15 @@ class BaseWeights:
                 self._first[name] = first
                 if outline.shape != wanted[name].shape:
                     raise BadInput(
-                        f"spec.model.name: {name} is {list(outline.shape)} in its files, but config.json makes "
-                        f"it {list(wanted[name].shape)}. Use the configuration that belongs to these weights."
+                        f"spec.model.name: {name} is {list(outline.shape)} in its files, but config.json "
+                        f"makes it {list(wanted[name].shape)}. Use the configuration that belongs to these "
+                        "weights."
                     )
         self._aliases = self._follow_ties()
         if missing := sorted(wanted.keys() - self._first.keys() - self._aliases.keys()):
             raise BadInput(
-                f"spec.model.name: its files lack {len(missing)} of the model's weights, such as {missing[0]}. "
-                "Name a whole causal language model."
+                f"spec.model.name: its files lack {len(missing)} of the model's weights, such as "
+                f"{missing[0]}. Name a whole causal language model."
             )
 
     def read(self, name: str) -> torch.Tensor:
@@ -112,7 +112,7 @@ class BaseWeights:
         return {name: each[0] if isinstance(each, list) else each for name, each in converted.items()}
 
     def _follow_ties(self) -> dict[str, str]:
-        """Files hold a tied weight under either name. Two that differ are no tie, whatever config.json says."""
+        """Files hold a tied weight under either name. Two that differ are no tie, despite config.json."""
         aliases = {}
         for names in tied_names(self.model):
             if not (stored := [name for name in names if name in self._first]):

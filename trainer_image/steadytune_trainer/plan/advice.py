@@ -45,16 +45,19 @@ def _of_size(spec: JobSpec, estimate: Estimate, capacity: Capacity) -> Iterator[
             f"{show_bytes(capacity.gpu)}. {_how_to_shrink(spec, estimate)}"
         )
     if capacity.host and estimate.host_bytes > capacity.host:
-        need = f"each pod needs about {show_bytes(estimate.host_bytes)} of host memory and has {show_bytes(capacity.host)}"
+        need = (
+            f"each pod needs about {show_bytes(estimate.host_bytes)} of host memory and has "
+            f"{show_bytes(capacity.host)}. Raise spec.resources.limits.memory."
+        )
         if estimate.host_bytes - estimate.snapshot_bytes <= capacity.host:
-            yield f"Training will wait for each save: with snapshots, {need}. Raise spec.resources.limits.memory."
+            yield f"Training will wait for each save: with snapshots, {need}"
         else:
             shrink = "" if estimate.on_gpu else f" {_how_to_shrink(spec, estimate)}"
-            yield f"This may not fit: {need}. Raise spec.resources.limits.memory.{shrink}"
+            yield f"This may not fit: {need}{shrink}"
     if capacity.disk is not None and estimate.disk_bytes > capacity.disk:
         yield (
-            f"This may not fit: checkpoints and the export need {show_bytes(estimate.disk_bytes)} of disk, and "
-            f"there is room for {show_bytes(capacity.disk)}. Add space, or keep fewer in spec.checkpoint."
+            f"This may not fit: checkpoints and the export need {show_bytes(estimate.disk_bytes)} of disk, "
+            f"and there is room for {show_bytes(capacity.disk)}. Add space, or keep fewer in spec.checkpoint."
         )
 
 
@@ -78,8 +81,8 @@ def _of_steps(spec: JobSpec, estimate: Estimate) -> Iterator[str]:
     if (warmup := training.warmup(steps)) >= steps:
         field = "warmupSteps" if training.warmup_steps else "warmupRatio"
         yield (
-            f"The warm-up takes {warmup} steps and the run has {steps}, so the learning rate never reaches its "
-            f"peak. Lower spec.training.{field}, or train for longer."
+            f"The warm-up takes {warmup} steps and the run has {steps}, so the learning rate never reaches "
+            f"its peak. Lower spec.training.{field}, or train for longer."
         )
     if training.batch_size < estimate.grid.data:
         yield (
@@ -89,8 +92,8 @@ def _of_steps(spec: JobSpec, estimate: Estimate) -> Iterator[str]:
     evaluations = -(-steps // (spec.evaluation.every_steps or estimate.steps_per_epoch))
     if (patience := spec.evaluation.early_stop_patience) and evaluations <= patience + 1:
         yield (
-            f"The run has {evaluations} evaluation{'s' * (evaluations != 1)}, too few for a patience of {patience} "
-            "to end it early. Lower spec.evaluation.everySteps."
+            f"The run has {evaluations} evaluation{'s' * (evaluations != 1)}, too few for a patience of "
+            f"{patience} to end it early. Lower spec.evaluation.everySteps."
         )
     if estimate.on_gpu and spec.workers_per_node % training.tensor_parallel:
         yield (
@@ -109,11 +112,11 @@ def _of_model(spec: JobSpec, skeleton: Skeleton) -> Iterator[str]:
         )
     stacked = [layers.plain_name(name) for name in lora.experts(model)]
     if stacked and spec.model.quantization:
-        yield "spec.model.quantization covers linear layers only. The experts, most of this model, stay as they are."
+        yield "spec.model.quantization covers linear layers only. The experts stay as they are."
     if spec.lora and lora.spares_experts(model, spec.lora, skeleton.extras):
         yield (
-            "all-linear leaves out the experts and their router, which PEFT cannot adapt with dropout or beside "
-            "extraModules among them. Remove those from spec.lora to adapt the experts too."
+            "all-linear leaves out the experts and their router, which PEFT cannot adapt with dropout or "
+            "beside extraModules among them. Remove those from spec.lora to adapt the experts too."
         )
     if stacked and getattr(model.config.get_text_config(), "output_router_logits", False):
         yield (

@@ -2,17 +2,17 @@
 
 Each attempt empties the earlier attempts' files and writes the whole history to one of its own, so no reader
 meets a step twice. Deleting them would not do: TensorBoard's Python loader never gets past a file that has
-vanished. The format is encoded here because the `tensorboard` package brings gRPC, a web server and Pillow,
-which every worker would then import.
+vanished. The library's own writer would buffer, name the file by the clock, and take
+seconds over the checksums of a long history, so only its messages are used.
 """
 
-import ctypes
 import os
 import struct
 import time
 from contextlib import suppress
 
 import google_crc32c
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from steadytune.store import files
 from steadytune.store.attempts import Superseded
@@ -33,11 +33,13 @@ class Board:
         self._descriptor: int | None = None
         self._last_steps: dict[str, int] = {}
         # A session that starts at step 0 makes a running TensorBoard forget what it has read.
-        self._unwritten = bytearray(_event(time.time(), 0, _VERSION) + _event(time.time(), 0, _SESSION_START))
+        self._unwritten = bytearray(_record(Event(wall_time=time.time(), file_version="brain.Event:2")))
+        self._unwritten += _record(Event(wall_time=time.time(), session_log={"status": SessionLog.START}))
 
     def update(self, brief: Brief) -> None:
         for line, new in unseen(self._feed.read(), self._last_steps):
-            self._unwritten += _event(line["time"], line["step"], _summary(new))
+            summary = {"value": [{"tag": name, "simple_value": value} for name, value in new.items()]}
+            self._unwritten += _record(Event(wall_time=line["time"], step=line["step"], summary=summary))
         with suppress(Superseded):
             if self._descriptor is None:
                 brief.claim.check()
@@ -62,31 +64,9 @@ class Board:
         return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
 
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-
-
-def _field(number: int, content: bytes) -> bytes:
-    return bytes([number << 3 | 2]) + _varint(len(content)) + content
-
-
-_VERSION = _field(3, b"brain.Event:2")
-_SESSION_START = _field(7, b"\x08\x01")
-
-
-def _summary(values: dict[str, float]) -> bytes:
-    """Event.summary, with a tag and a simple_value for each. c_float turns what is too large into inf."""
-    tagged = (
-        _field(1, name.encode()) + struct.pack("<Bf", 0x15, ctypes.c_float(value).value)
-        for name, value in values.items()
-    )
-    return _field(5, b"".join(_field(1, each) for each in tagged))
-
-
-def _event(wall_time: float, step: int, content: bytes) -> bytes:
-    """An Event message in a TFRecord."""
-    event = struct.pack("<BdB", 0x09, wall_time, 0x10) + _varint(step) + content
-    return _checked(struct.pack("<Q", len(event))) + _checked(event)
+def _record(event: Event) -> bytes:
+    content = event.SerializeToString()
+    return _checked(struct.pack("<Q", len(content))) + _checked(content)
 
 
 def _checked(data: bytes) -> bytes:

@@ -61,7 +61,9 @@ class _Attempt:
             choose_threads(assignment, start.own.manifest.threads if start.own and same_ranks else None)
         )
         link.enter("loading", "Loading the base model.", step=start.step)
-        base, _ = source.fetch(self._spec.model, assignment.root, record.model.commit)
+        base, _ = source.fetch(
+            self._spec.model, assignment.root, record.model.commit, on_progress=partial(link.enter, "loading")
+        )
 
         last: Checkpoint | None
         if start.own and self._course.is_over(start.step):  # Only the export is left, and it needs no ranks.
@@ -141,7 +143,7 @@ class _Attempt:
             link.event(
                 "start",
                 f"Attempt {self._assignment.attempt} {begins} of {total}, on {ranks}.",
-                own.checkpoint.status(own.manifest) if own and self._spec.checkpoint.enabled else None,
+                own.checkpoint.status(own.manifest) if own else None,
                 attempt=self._assignment.attempt,
                 step=start.step,
                 totalSteps=total,
@@ -167,8 +169,8 @@ class _Attempt:
             best, patience = best_first(course.scores)[0], self._spec.evaluation.early_stop_patience
             link.event(
                 "earlyStop",
-                f"Stopped early at step {step}: {patience} evaluation{'s' * (patience != 1)} in a row did not "
-                f"improve on {best.loss:.4f} at step {best.step}.",
+                f"Stopped early at step {step}: {patience} evaluation{'s' * (patience != 1)} in a row did "
+                f"not improve on {best.loss:.4f} at step {best.step}.",
                 step=step,
                 bestStep=best.step,
             )

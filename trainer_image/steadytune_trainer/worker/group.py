@@ -52,10 +52,14 @@ class Group:
 
     def from_leader(self, work: Callable[[], T]) -> T:
         """Runs `work` on the leader alone, and returns its result everywhere."""
-        box: list[Any] = [work() if self.is_leader else None]
-        dist.broadcast_object_list(box, src=0, device=torch.device("cpu"))
-        result: T = box[0]
+        result: T = self.broadcast(work() if self.is_leader else None)
         return result
+
+    def broadcast(self, value: object = None) -> Any:
+        """The leader's value."""
+        box = [value]
+        dist.broadcast_object_list(box, src=0, device=torch.device("cpu"))
+        return box[0]
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size

@@ -42,7 +42,7 @@ class Inputs:
         tokenizing = Tokenizing(self._assignment, lambda: self._tokenizer, max_length, self._link)
         tokens, held_out = tokenizing.prepare(stored)
         return RunRecord(
-            spec=spec,
+            spec=spec.model_copy(update={"pod_template": None}),  # It may hold credentials.
             fingerprints=stored.fingerprints if stored else Fingerprints.of(spec, model, tokens),
             model=model,
             train=tokens,
@@ -59,16 +59,12 @@ class Inputs:
         )
         self._link.enter("preparing", f"Fetching {spec.name}.")
         template = source.locate_template(spec, self._root)
-        if not stored:  # A misspelt layer should not cost a download, nor the tokenizing.
-            Skeleton.build(
-                source.fetch(spec, self._root, None, weights=False)[0], self._spec, with_weights=False
-            )
-        self._folder, commit = source.fetch(
-            spec,
-            self._root,
-            known.commit if same_name else None,
-            on_progress=partial(self._link.enter, "preparing"),
-        )
+        fetch = partial(source.fetch, spec, self._root, on_progress=partial(self._link.enter, "preparing"))
+        commit = known.commit if same_name else None
+        if not stored:  # A misspelt layer should cost neither the download nor the tokenizing.
+            folder, commit = fetch(None, weights=False)
+            Skeleton.build(folder, self._spec, with_weights=False)
+        self._folder, commit = fetch(commit)
         place = self._folder.resolve()
         self._link.enter("preparing", "Fingerprinting the base model.")
         model = BaseModelId(

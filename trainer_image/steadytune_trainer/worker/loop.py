@@ -71,7 +71,7 @@ class Loop:
                     self._save(step)
 
     def _train(self, step: int) -> tuple[dict[str, float | None], tuple[bool, bool, bool]]:
-        """Returns the step's metrics, and whether any rank wants to stop, wants to save, or is still saving."""
+        """Returns the step's metrics, and whether any rank wants a stop, wants a save, or is saving."""
         link, progress, began = self.link, self.progress, time.monotonic()
         link.charge("redone" if step <= self.metrics.highest_step else "training")
         link.enter("forward", "Training.", step)

@@ -1,5 +1,6 @@
 """Where an attempt begins: at its run's newest checkpoint, at another run's, or at step 0."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
@@ -48,7 +49,8 @@ class Start:
         if own.manifest.step > batches.total_steps:
             raise BadInput(
                 f"spec.training: the run is already at step {own.manifest.step}, past the "
-                f"{batches.total_steps} steps now asked for. Raise epochs or maxSteps, or choose a new folder."
+                f"{batches.total_steps} steps now asked for. Raise epochs or maxSteps, or choose a new "
+                "folder."
             )
         return cls(own=own, step=own.manifest.step, scores=own.manifest.loop.scores)
 
@@ -67,18 +69,25 @@ class Start:
         start_from = record.spec.start_from
         assert start_from
 
+        def check(checkpoint: Checkpoint) -> None:
+            candidate = Origin(checkpoint, checkpoint.read_manifest())
+            checkpoint.check_missing(candidate.manifest)
+            if problem := resume.verify(group.broadcast(candidate), group, link):
+                raise problem
+
         def choose() -> Origin:
-            check, warn = partial(Checkpoint.verify, on_block=link.tick), partial(link.event, "warning")
-            checkpoint, other = seed.find(record.spec, assignment.root, skeleton.trainable, check, warn)
+            checkpoint, other = seed.find(
+                record.spec, assignment.root, skeleton.trainable, check, partial(link.event, "warning")
+            )
             seed.check_contents(record, other)
             return Origin(checkpoint, checkpoint.read_manifest())
 
-        origin = group.from_leader(choose)
-        resume.await_shards(origin, link)
+        origin = _chosen_with_help(choose, group, link)
         step = origin.manifest.step if start_from.restore == "all" else 0
         seed.check_length(step, batches.total_steps)
         if group.is_leader:
-            message = f"Starting from step {origin.manifest.step} of {start_from.run} (restore: {start_from.restore})."
+            what = f"step {origin.manifest.step} of {start_from.run}"
+            message = f"Starting from {what} (restore: {start_from.restore})."
             link.event("startFrom", message, **start_from.plain() | {"step": origin.manifest.step})
         return cls(seed=origin, step=step, with_optimizer=start_from.restore != "weights")
 
@@ -95,3 +104,14 @@ class Start:
             link.enter("loading", f"Loading the checkpoint at step {self.source.manifest.step}.")
             wanted = [name for name in state if self.with_optimizer or not name.startswith(OPTIMIZER_PREFIX)]
             resume.load(self.source, {name: state[name] for name in wanted}, link)
+
+
+def _chosen_with_help(choose: Callable[[], Origin], group: Group, link: Link) -> Origin:
+    """The other ranks verify each candidate that the leader sends them, until it sends None."""
+    if group.is_leader:
+        chosen = choose()
+        group.broadcast(None)
+        return chosen
+    while candidate := group.broadcast():
+        resume.verify(chosen := candidate, group, link)
+    return chosen

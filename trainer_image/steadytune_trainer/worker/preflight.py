@@ -50,7 +50,8 @@ def check(
             found += filter(None, [end_token.warning(skeleton, sample)])
             link.event(
                 "plan",
-                f"Training {plan.trainable:,} of {plan.parameters:,} parameters in {precision}, {plan.grid.describe()}"
+                f"Training {plan.trainable:,} of {plan.parameters:,} parameters in {precision}, "
+                f"{plan.grid.describe()}"
                 + (
                     f"; a checkpoint takes {show_bytes(plan.checkpoint_bytes)}."
                     if spec.checkpoint.enabled

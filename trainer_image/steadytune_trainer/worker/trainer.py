@@ -80,7 +80,8 @@ class Trainer:
             if self._scale <= 1:
                 fix = "spec.training.precision bf16, or " if self.loss_scale else ""
                 raise Diverged(
-                    f"the gradient is not finite. Start a new run with {fix}a lower spec.training.learningRate."
+                    f"the gradient is not finite. Start a new run with {fix}a lower "
+                    "spec.training.learningRate."
                 )
             self._optimizer.forget_gradients()
             self.loss_scale = LossScale(value=self._scale / 2)
