@@ -5,6 +5,8 @@ import re
 
 import pytest
 import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from steadytune.errors import BadInput
 from tests.data.reading import assistant, chat, read, shown, system, user
@@ -240,3 +242,48 @@ def test_the_summary_stays_small_and_printable(tmp_path, tokenizer):
     read(tmp_path, [CHAT | {f"\x1b{n}" + "x" * 999: 1} for n in range(99)], tokenizer, summaries=summaries)
     assert summaries[0].unused_fields[0] == "\\x1b0" + "x" * 52 + "..."
     assert len(summaries[0].model_dump_json()) < 2000
+
+
+def test_any_row_gives_examples_or_a_message(tmp_path, tokenizer):
+    keys = [
+        "role",
+        "from",
+        "content",
+        "value",
+        "tool_calls",
+        "function_call",
+        "function",
+        "name",
+        "arguments",
+    ]
+    words = st.sampled_from(
+        ["user", "gpt", "tool", "function_call", "system", "", "[]", '{"name": "f"}', "\ud83d"]
+    )
+    values = st.recursive(
+        st.none() | st.booleans() | st.sampled_from([0, 1.5]) | words,
+        lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(keys), inner, max_size=3),
+        max_leaves=4,
+    )
+    optional = dict.fromkeys(["tool_calls", "function_call", "weight", "name", "thinking"], values)
+    turn = st.fixed_dictionaries({"role": words, "content": words | values}, optional=optional)
+    cell = words | st.lists(turn, min_size=1, max_size=2) | values
+    shapes = [
+        ["messages"],
+        ["instruction", "output"],
+        ["prompt", "completion"],
+        ["text"],
+        ["chosen", "rejected"],
+    ]
+    extras = st.dictionaries(st.sampled_from(["system", "history", "input", "tools"]), cell, max_size=1)
+
+    @settings(derandomize=True, max_examples=80, deadline=None, database=None)
+    @given(st.sampled_from(shapes), cell, cell, extras)
+    def check(names, first, second, more):
+        try:
+            examples = read(tmp_path, [dict(zip(names, [first, second], strict=False)) | more], tokenizer)
+        except BadInput as error:
+            assert str(error).startswith("spec.data.train: ") and str(error).isprintable()  # noqa: PT017, PT018
+        else:
+            assert any(examples[0].trained)
+
+    check()
