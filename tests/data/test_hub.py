@@ -91,6 +91,7 @@ def test_subsets_splits_revisions_and_paths(answers, fields, expected):
         ({"train": "hf://lab/two"}, "subset: lab/two has several subsets. Choose from: first, second"),
         ({"train": "hf://lab/two", "subset": "frist"}, "subset: .*no subset frist. Did you mean first"),
         ({"train": "hf://lab/two/second", "subset": "first"}, "subset: .*already names files"),
+        ({"train": "hf://lab/plain", "subset": "first"}, "subset: .*no subset first. Choose from: default"),
         ({"train": "hf://lab/plain", "split": "test"}, "split: .*no split test"),
         ({"train": "hf://lab/plain", "eval": "hf://lab/plain"}, "eval: .*no validation or test split"),
     ],

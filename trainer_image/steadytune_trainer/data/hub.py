@@ -6,7 +6,6 @@ since its own loaders would retype cells.
 
 import fnmatch
 from pathlib import Path
-from urllib.parse import unquote
 
 import datasets
 from datasets.exceptions import DatasetNotFoundError
@@ -93,16 +92,17 @@ def _named_files(request: Request, name: HubName, files: list[str]) -> list[str]
 
 def _declared_splits(request: Request, repository: str, commit: str) -> dict[str, list[str]]:
     datasets.disable_progress_bars()
+    address = f"hf://datasets/{repository}"  # A bare name could also be a local folder.
     try:
-        builder = datasets.load_dataset_builder(repository, request.subset, revision=commit)
+        builder = datasets.load_dataset_builder(address, request.subset, revision=commit)
     except ValueError:
-        subsets = datasets.get_dataset_config_names(repository, revision=commit)
+        subsets = datasets.get_dataset_config_names(address, revision=commit)
         if request.subset in subsets or (not request.subset and len(subsets) == 1):
             raise
         problem = f"has no subset {request.subset}" if request.subset else "has several subsets"
         hint = printable(did_you_mean(request.subset or "", subsets), 500)
         raise BadInput(f"{request.option('subset')}: {repository} {problem}. {hint}") from None
     return {
-        str(split): [unquote(url).partition(f"@{commit}/")[2] for url in urls]
+        str(split): [url.partition(f"@{commit}/")[2] for url in urls]
         for split, urls in builder.config.data_files.items()
     }

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
 from steadytune.errors import BadInput
 from steadytune_trainer.data.values import MAX_MESSAGES, as_text, brief, decoded, folded
@@ -218,9 +218,9 @@ def _call(call: object) -> dict[str, Any]:
 def _tools(value: object, *, wrap: bool) -> list[dict[str, Any]]:
     tools = decoded(value) or []
     if isinstance(tools, list):
-        tools = cast(list[Any], list(map(decoded, tools)))
-        if all(isinstance(tool, dict) and _named(tool.get("function", tool)) for tool in tools):
-            return [{"type": "function", "function": t} if wrap and "function" not in t else t for t in tools]
+        each: list[Any] = list(map(decoded, tools))
+        if all(isinstance(tool, dict) and _named(tool.get("function", tool)) for tool in each):
+            return [{"type": "function", "function": t} if wrap and "function" not in t else t for t in each]
     raise BadInput(f"tools is {brief(value)}. Write a list of {{type: function, function: {{name, ...}}}}.")
 
 
