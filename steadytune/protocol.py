@@ -7,7 +7,7 @@ import hashlib
 from enum import StrEnum
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_serializer
 
 from steadytune.data_summary import DataSummary
 from steadytune.records import Record
@@ -67,6 +67,11 @@ class Launch(Record):
     checkpoint: CheckpointStatus | None = None
     """The newest that the driver knows of. A volume may be slow to show it, so it is waited for."""
 
+    @field_serializer("spec")
+    def _without_defaults(self, spec: JobSpec) -> dict[str, Any]:
+        """A job keeps its image when the operator is upgraded, and an older agent refuses unknown fields."""
+        return spec.model_dump(mode="json", exclude_defaults=True)
+
 
 class Order(Record):
     job_uid: str
@@ -125,6 +130,11 @@ class Progress(Record):
     saved_fraction: float = 0
     time: TimeSplit = Field(default_factory=TimeSplit)
 
+    def describe_save(self) -> str:
+        return (
+            "" if self.saving_step is None else f"Saving step {self.saving_step}: {self.saved_fraction:.0%}."
+        )
+
 
 class FolderReport(Record):
     """What an agent sees on the volume."""
@@ -161,3 +171,10 @@ class Report(Record):
     """The most recent, so that none is missed between two reports."""
     notes: list[Event] = []
     """The most recent events that a person watching the job should see."""
+
+    def describe(self) -> str:
+        """What the first worker is doing, and how far its save is."""
+        saving = self.progress.describe_save() if self.progress and self.running else ""
+        return (
+            saving if saving and self.activity.startswith("Saving") else f"{self.activity} {saving}".strip()
+        )

@@ -23,7 +23,7 @@ class Mount:
     def set(self, **rules):
         """Replaces the rules.
 
-        `write`, `read`, `rename`, `unlink`, `chmod`: [glob, error name], or [glob, "stuck"] to block.
+        `write`, `rename`, `unlink`, `chmod`: [glob, error name], or [glob, "stuck"] to block.
         `no_direct`: refuse O_DIRECT. `unlisted`: a glob to leave out of listings.
         """
         draft = self._rules.with_suffix(".draft")
@@ -107,7 +107,6 @@ def serve(backing, path, rules_file):
             return 0
 
         def read(self, path, size, offset, fi):
-            check("read", path)
             return os.pread(fi.fh, size, offset)
 
         def write(self, path, data, offset, fi):

@@ -18,7 +18,7 @@ def progress(plan: Plan) -> None:
     current = attempt is not None and leader.attempt == attempt.number
     _checkpoints(plan, leader, resumed=current and leader.progress is not None)
     if attempt and current:
-        status.message = leader.activity or status.message
+        status.message = leader.describe() or status.message
         _troubles(plan, attempt)
         if leader.progress:
             _training(plan, attempt, leader.progress)

@@ -44,6 +44,7 @@ class Model(Section):
     chat_template: Text | None = None
     """A Jinja file to use in place of the tokenizer's chat template."""
     token_secret: SecretKey | None = None
+    """The Secret with a hub token, for gated or private models and data. A local run uses `HF_TOKEN`."""
     quantization: Quantization | None = None
     trust_remote_code: bool = False
     """Run the Python files that come with the model. They can do all that the job can."""

@@ -200,8 +200,10 @@ class Cluster(ABC):
         return json.loads(result.stdout)
 
     def operator_metrics(self) -> str:
-        service = f"/api/v1/namespaces/{SYSTEM_NAMESPACE}/services/steadytune-metrics:metrics"
-        return self.kubectl("get", "--raw", f"{service}/proxy/metrics").stdout
+        # Not through the Service, which has no endpoint for a while after the operator's node was cut off.
+        (pod,) = self.get("pods", namespace=SYSTEM_NAMESPACE)
+        path = f"/api/v1/namespaces/{SYSTEM_NAMESPACE}/pods/{pod['metadata']['name']}:8080/proxy/metrics"
+        return self.kubectl("get", "--raw", path).stdout
 
     def restart_operator(self) -> None:
         """Replace the operator's pod, and wait until the new one is healthy."""

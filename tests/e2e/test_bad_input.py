@@ -6,6 +6,7 @@ import pytest
 
 from steadytune.jobfile import parse_spec
 from tests import spec_cases, tiny
+from tests.data import spec_cases as data_cases
 from tests.e2e.cluster import REPOSITORY, wait_for
 from tests.runs import merged
 
@@ -17,11 +18,15 @@ def try_apply(cluster, namespace, changes, name="tiny"):
 
 
 def test_the_api_server_judges_specs_as_a_local_run_does(cluster, workspace):
-    for changes, words in [*spec_cases.INVALID, ({"storage": None}, "spec.storage: Required")]:
+    for changes, words in [
+        *spec_cases.INVALID,
+        *data_cases.INVALID,
+        ({"storage": None}, "spec.storage: Required"),
+    ]:
         result = try_apply(cluster, workspace.namespace, changes)
         assert result.returncode, changes
         assert words in result.stderr
-    for changes in spec_cases.VALID:
+    for changes in spec_cases.VALID + data_cases.VALID:
         result = try_apply(cluster, workspace.namespace, changes)
         assert result.returncode == 0, result.stderr
         assert parse_spec(json.loads(result.stdout)["spec"]) == parse_spec(
@@ -36,7 +41,11 @@ def test_the_api_server_judges_specs_as_a_local_run_does(cluster, workspace):
 def test_the_recipe_and_the_storage_cannot_be_edited(cluster, workspace):
     cluster.apply(tiny.job(spec_cases.MINIMAL | {"suspend": True}), workspace.namespace)
 
-    for changes, allowed in [*spec_cases.EDITS, ({"storage": {"path": "elsewhere"}}, False)]:
+    for changes, allowed in [
+        *spec_cases.EDITS,
+        *data_cases.EDITS,
+        ({"storage": {"path": "elsewhere"}}, False),
+    ]:
         result = try_apply(cluster, workspace.namespace, changes)
         assert (result.returncode == 0, "cannot be edited" in result.stderr) == (allowed, not allowed), (
             changes

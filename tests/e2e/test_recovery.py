@@ -16,10 +16,7 @@ def name(pod):
 
 
 def metrics(cluster, job):
-    # Not through the Service, which has no endpoint for a while after the operator's node was cut off.
-    (operator,) = cluster.get("pods", namespace=SYSTEM_NAMESPACE)
-    path = f"/api/v1/namespaces/{SYSTEM_NAMESPACE}/pods/{name(operator)}:8080/proxy/metrics"
-    families = text_string_to_metric_families(cluster.kubectl("get", "--raw", path).stdout)
+    families = text_string_to_metric_families(cluster.operator_metrics())
     return {
         (sample.name.removeprefix("steadytune_"), sample.labels.get("kind")): sample.value
         for family in families

@@ -19,6 +19,7 @@ LAYOUTS = {
     "tensor": layout(1, 2, tensor=2),
     "sharded+tensor": layout(2, 2, tensor=2),
     "hybrid": layout(2, 2, sharding="hybrid"),
+    "copies": layout(2, 1, sharding="hybrid"),
     "hybrid+tensor": layout(2, 2, tensor=2, sharding="hybrid"),
 }
 RECIPES = {
@@ -38,7 +39,7 @@ SAMPLE = [
     ("qwen2", "untied", "tensor", "nf4", "fp16"),
     ("qwen3", "tied", "sharded+tensor", "full", "fp32"),
     ("mistral", "tied", "one", "lora", "fp16"),
-    ("mistral", "untied", "hybrid", "lora", "fp32"),
+    ("mistral", "untied", "copies", "lora", "fp32"),
     ("gpt2", "tied", "tensor", "full", "fp32"),
     ("gpt2", "untied", "tensor", "nf4", "fp32"),
     ("mixtral", "tied", "sharded", "lora", "fp32"),
@@ -49,7 +50,7 @@ SAMPLE = [
 def whole_matrix():
     """Each model on each layout: in full in fp32, and with the other recipes and precisions in turn."""
     others = itertools.cycle(
-        [*itertools.product(("lora", "nf4"), ("fp32", "bf16", "fp16")), ("full", "fp16")]
+        [*itertools.product(("lora", "nf4"), ("fp32", "bf16", "fp16")), ("full", "bf16"), ("full", "fp16")]
     )
     for case in itertools.product(ARCHITECTURES, ("tied", "untied"), LAYOUTS):
         yield from [(*case, "full", "fp32"), (*case, *next(others))]

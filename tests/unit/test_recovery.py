@@ -1,10 +1,13 @@
 """The recovery table, row by row, and thousands of random histories."""
 
+import json
 import random
 from dataclasses import replace
 
 import pytest
 
+from steadytune.jobfile import parse_spec
+from steadytune.protocol import Launch, Progress, Report
 from steadytune.recovery import Obstacle, PodState
 from steadytune.status import FailureKind, Phase
 from tests.unit.simulation import World
@@ -200,7 +203,7 @@ def test_a_node_that_keeps_failing_is_left():
     assert [world.member(index).node for index in (0, 1)] == ["node-0", "spare"]
 
 
-def test_only_a_new_length_revives_a_job_that_succeeded():
+def test_a_new_length_revives_a_job_that_succeeded_and_a_new_size_does_not():
     world = World()
     finished(world)
     world.edit(nodes=1, suspend=True)
@@ -287,3 +290,21 @@ def test_random_histories(batch):
         assert len({each.order for each in world.commits_seen}) == len(world.commits_seen), seed
         wall = (status.completion_time - status.start_time).total_seconds()
         assert status.time.total == pytest.approx(wall, abs=1), seed
+
+
+@pytest.mark.parametrize(
+    ("activity", "said"),
+    [("Training.", "Training. Saving step 3: 40%."), ("Saving step 3.", "Saving step 3: 40%.")],
+)
+def test_a_report_says_how_far_a_save_is(activity, said):
+    progress = Progress(first_step=0, step=3, total_steps=9, saving_step=3, saved_fraction=0.4)
+
+    assert Report(store_port=1, running=True, activity=activity, progress=progress).describe() == said
+
+
+def test_an_order_names_only_what_the_job_set_so_that_an_older_image_can_read_it():
+    written = {"model": {"name": "m"}, "lora": {}, "data": {"train": "t"}, "training": {"seed": 1}}
+    launch = Launch(spec=parse_spec(written | {"nodes": 1}), leader_address="a", store_port=1)
+
+    assert json.loads(launch.model_dump_json())["spec"] == written
+    assert Launch.model_validate_json(launch.model_dump_json()) == launch

@@ -88,8 +88,8 @@ spec:
                     description: A Jinja file to use in place of the tokenizer's chat template.
                   tokenSecret:
                     type: object
-                    description: A value in a Secret of the job's namespace. The kubelet reads it; the operator
-                      never does.
+                    description: The Secret with a hub token, for gated or private models and data. A local run
+                      uses `HF_TOKEN`.
                     properties:
                       name:
                         type: string

@@ -20,7 +20,6 @@ from steadytune.protocol import (
     Launch,
     Order,
     Outcome,
-    Progress,
     Report,
     position,
 )
@@ -58,7 +57,7 @@ class Agent:
         self._leaving = self._keeps_checkpoints = False
         self._attempt, self._action = 0, Action.REST
         self._notes: deque[Event] = deque(maxlen=RECENT)
-        self._logged = 0, 0.0
+        self._logged = "", 0.0
         self._tasks: set[asyncio.Task[None]] = set()
         self._crew: Crew | None = None
         self._commits: deque[CheckpointStatus] = deque(maxlen=RECENT)
@@ -228,13 +227,16 @@ class Agent:
             # Imports are heavy, so the next standby waits until the first step is done.
             if report.progress and report.progress.loss is not None and report.outcome is None:
                 await self._fill_standby()
-                self._log_progress(report.progress)
+            self._log_progress(report)
 
-    def _log_progress(self, now: Progress) -> None:
-        step, when = self._logged
-        if self.config.index == 0 and now.step != step and time.monotonic() - when > PROGRESS_LOG_SECONDS:
-            self._logged = now.step, time.monotonic()
-            log.info("Step %d of %d, loss %.4f.", now.step, now.total_steps, now.loss)
+    def _log_progress(self, report: Report) -> None:
+        """So that no long step, save, download or export is silent in the leader's log."""
+        (before, when), text, now = self._logged, report.describe(), report.progress
+        if now and now.loss is not None and report.activity == "Training.":
+            text = f"Step {now.step} of {now.total_steps}, loss {now.loss:.4f}. {now.describe_save()}".strip()
+        if self.config.index == 0 and text != before and time.monotonic() - when > PROGRESS_LOG_SECONDS:
+            self._logged = text, time.monotonic()
+            log.info("%s", text)
 
     async def _watch_folder(self) -> None:
         """The leader keeps watching the manifests. Others only make sure that they can use the volume."""

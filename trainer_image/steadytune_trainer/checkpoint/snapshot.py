@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from steadytune.store.manifest import TensorInfo
 from steadytune_trainer.checkpoint.header import PAGE_BYTES, Entry, shard_header
+from steadytune_trainer.model.slices import local, place_of
 
 CHUNK_BYTES = 32 << 20
 ITEM_BYTES = 4  # Trained weights and their moments are always fp32.
@@ -26,10 +26,6 @@ class _Slice:
     start: int
     """Within the file's data, in items."""
     items: int
-
-    def local(self) -> torch.Tensor:
-        tensor = self.tensor.detach()
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).view(-1)
 
 
 def describe(state: dict[str, torch.Tensor]) -> dict[str, TensorInfo]:
@@ -50,10 +46,7 @@ class Layout:
         entries, offsets = [], {}
         for name, tensor in state.items():
             assert tensor.dtype == torch.float32, name
-            shape, offset = list(tensor.shape), [0] * tensor.ndim
-            if isinstance(tensor, DTensor):
-                (chunk,) = tensor.__create_chunk_list__()
-                shape, offset = list(chunk.sizes), list(chunk.offsets)
+            offset, shape = place_of(tensor)
             if name in owned and (items := math.prod(shape)):  # An empty slice can crash torch's reader.
                 entries.append(Entry(name, tensor.dtype, shape))
                 offsets[name] = offset
@@ -68,7 +61,7 @@ class Layout:
         for each in self.slices:
             low, high = max(start, each.start), min(end, each.start + each.items)
             if low < high:
-                source = each.local()[low - each.start : high - each.start]
+                source = local(each.tensor).view(-1)[low - each.start : high - each.start]
                 destination[low - start : high - start].copy_(source, non_blocking=True)
 
     def check_finite(self, start: int, values: torch.Tensor) -> None:

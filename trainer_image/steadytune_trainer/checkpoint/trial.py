@@ -41,5 +41,7 @@ def try_saving(layout: Layout, claim: Claim, keeps_checkpoints: bool, group: Gro
         raise
     group.sum(0)
     if group.is_leader:
-        for path in parent.glob(".trial-*"):
+        for path in (
+            each for each in parent.glob(".trial-*") if each <= place
+        ):  # Also of attempts that died.
             shutil.rmtree(path, ignore_errors=True)

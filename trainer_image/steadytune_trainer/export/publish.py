@@ -53,5 +53,3 @@ def _publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: 
         for leftover in (draft, scratch / "replaced"):
             shutil.rmtree(leftover, ignore_errors=True)
         link.event("export", f"Exported {what}.", step=checkpoint.step, path=target.name)
-    for path in claim.folder.attempts.glob("*/scratch"):
-        shutil.rmtree(path, ignore_errors=True)

@@ -87,7 +87,12 @@ class Display:
 def _describe(status: JobStatus, now: Progress | None) -> str:
     if status.phase is Phase.PENDING and not status.step and "volume" not in status.message:
         return "Starting the workers."
-    if status.phase is not Phase.RUNNING or now is None or now.loss is None or status.message != "Training.":
+    if (
+        status.phase is not Phase.RUNNING
+        or now is None
+        or now.loss is None
+        or not status.message.startswith("Training.")
+    ):
         return status.message
     parts = [f"loss {now.loss:.4f}", f"{now.tokens_per_second or 0:,.0f} tokens/s"]
     if now.saving_step is not None:

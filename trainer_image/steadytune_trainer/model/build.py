@@ -18,6 +18,7 @@ from steadytune_trainer.model import layers, lora
 from steadytune_trainer.model.grid import Grid
 from steadytune_trainer.model.nf4 import Nf4Linear
 from steadytune_trainer.model.skeleton import Skeleton, stored_name
+from steadytune_trainer.model.slices import local, place_of
 from steadytune_trainer.model.split import Exchange, SplitLinear
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -47,12 +48,6 @@ class ShardedModel:
         for weight in self.partial:
             if weight.grad is not None:
                 dist.all_reduce(local(weight.grad), group=self.mesh.get_group("tensor"))
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's slice, outside autograd."""
-    with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def precision_of(spec: JobSpec, device_type: str) -> str:
@@ -128,7 +123,6 @@ def _fill(skeleton: Skeleton, seed: int, on_progress: Callable[[float], None], r
     weights = {name: each for name, each in model.named_parameters() if not (resuming and each.requires_grad)}
     total, done = sum(each.numel() for each in weights.values()), 0
     for name, weight in weights.items():
-        assert isinstance(weight, DTensor)
         path, _, attribute = name.rpartition(".")
         if ".lora_" in name:
             whole = lora.first_value(stored_name(name), weight.shape, seed)
@@ -136,10 +130,7 @@ def _fill(skeleton: Skeleton, seed: int, on_progress: Callable[[float], None], r
             whole = source.read(layers.plain_name(name))
         if isinstance(layer := model.get_submodule(path), Nf4Linear):
             whole = layer.value_of(attribute, whole, weight.device)
-        (chunk,) = weight.__create_chunk_list__()
-        mine = tuple(
-            slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True)
-        )
+        mine = tuple(slice(start, start + size) for start, size in zip(*place_of(weight), strict=True))
         local(weight).copy_(whole[mine])
         done += weight.numel()
         on_progress(done / total)

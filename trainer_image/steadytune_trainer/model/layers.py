@@ -51,7 +51,7 @@ def linear_layers(model: PreTrainedModel) -> list[str]:
 
 def blocks(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     """The repeated layers, by name."""
-    found = {}
+    found: dict[str, nn.Module] = {}
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList):
             found |= {f"{prefix}{name}.{index}": block for index, block in enumerate(child)}

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -66,8 +67,8 @@ def add_adapter(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> L
         lora_alpha=int(alpha) if (alpha := lora.alpha_or_default).is_integer() else alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        **_targets(model, lora, extras),
     )
-    _aim(config, model, lora, extras)
     trained = [weight for name in extras for weight in model.get_submodule(name).parameters()]
     try:
         # The warnings are of ties and transposed layers, which we see to.
@@ -83,16 +84,17 @@ def add_adapter(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> L
     return result
 
 
-def _aim(config: LoraConfig, model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> None:
+def _targets(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> dict[str, Any]:
     if lora.targets == [spec.ALL_LINEAR]:
         linear = [name for name in layers.linear_layers(model) if not layers.inside(name, extras)]
         if not linear:
             raise BadInput(
                 "spec.lora.extraModules: it leaves no layer to adapt. Remove lora to train all weights."
             )
-        config.target_modules = set(linear) if spares_experts(model, lora, extras) else spec.ALL_LINEAR
-        config.exclude_modules = set(layers.linear_layers(model)) - set(linear) or None
-        return
+        return {
+            "target_modules": linear if spares_experts(model, lora, extras) else spec.ALL_LINEAR,
+            "exclude_modules": sorted(set(layers.linear_layers(model)) - set(linear)) or None,
+        }
     adaptable, stacked = _adaptable(model), experts(model)
     for name in layers.ending_in(adaptable + stacked, *lora.targets):
         if layers.inside(name, extras):
@@ -100,13 +102,16 @@ def _aim(config: LoraConfig, model: PreTrainedModel, lora: spec.Lora, extras: li
                 f"spec.lora: {name} is among the targets, and extraModules also trains it, or a layer that "
                 "is tied to it, in full. Remove it from one of the two."
             )
-    config.target_modules = {each for each in lora.targets if layers.ending_in(adaptable, each)}
-    config.target_parameters = [each for each in lora.targets if layers.ending_in(stacked, each)] or None
-    if config.target_parameters and lora.dropout:
+    of_experts = [each for each in lora.targets if layers.ending_in(stacked, each)]
+    if of_experts and lora.dropout:
         raise BadInput(
-            "spec.lora.dropout: PEFT has no dropout for stacked experts "
-            f"({', '.join(config.target_parameters)}). Remove the dropout, or those targets."
+            f"spec.lora.dropout: PEFT has no dropout for stacked experts ({', '.join(of_experts)}). "
+            "Remove the dropout, or those targets."
         )
+    return {
+        "target_modules": [each for each in lora.targets if layers.ending_in(adaptable, each)],
+        "target_parameters": of_experts or None,
+    }
 
 
 def spares_experts(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> bool:

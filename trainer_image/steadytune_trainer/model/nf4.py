@@ -8,6 +8,7 @@ import importlib
 import logging
 import math
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -85,13 +86,14 @@ class Nf4Linear(nn.Module):
         return unpack(packed, self._shape, dtype)[self._used]
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if self._exchange:
-            return self._exchange.around(self._product, inputs, self.bias)
-        return add(self._product(inputs), self.bias)
+        def product(part: torch.Tensor) -> torch.Tensor:
+            return _product(part, self.weight, self)
 
-    def _product(self, inputs: torch.Tensor) -> torch.Tensor:
-        product: torch.Tensor = _Product.apply(inputs, self.weight, self)
-        return product
+        return (
+            self._exchange.around(product, inputs, self.bias)
+            if self._exchange
+            else add(product(inputs), self.bias)
+        )
 
 
 class _Product(torch.autograd.Function):
@@ -106,6 +108,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return gradient @ context.layer.matrix(*context.saved_tensors, gradient.dtype), None, None
+
+
+_product: Callable[[torch.Tensor, torch.Tensor, Nf4Linear], torch.Tensor] = _Product.apply
 
 
 def as_quantized(layer: nn.Module, weight: torch.Tensor) -> torch.Tensor:

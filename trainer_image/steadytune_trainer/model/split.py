@@ -49,10 +49,10 @@ class Exchange:
 
     def around(self, product: Operation, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self.split.by_output:
-            outputs = add(product(_Both.apply(inputs, _keep, self._sum)), bias)
-            return outputs if self.split.paired else _Both.apply(outputs, self._gather, self._take)
-        inputs = inputs if self.split.paired else _Both.apply(inputs, self._take, self._gather)
-        return add(_Both.apply(product(inputs), self._sum, _keep), bias)
+            outputs = add(product(_both(inputs, _keep, self._sum)), bias)
+            return outputs if self.split.paired else _both(outputs, self._gather, self._take)
+        inputs = inputs if self.split.paired else _both(inputs, self._take, self._gather)
+        return add(_both(product(inputs), self._sum, _keep), bias)
 
     def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
@@ -87,6 +87,9 @@ class _Both(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return context.operation(gradient), None, None
+
+
+_both: Callable[[torch.Tensor, Operation, Operation], torch.Tensor] = _Both.apply
 
 
 class SplitLinear(nn.Module):

@@ -113,7 +113,7 @@ class BaseWeights:
 
     def _follow_ties(self) -> dict[str, str]:
         """Files hold a tied weight under either name. Two that differ are no tie, despite config.json."""
-        aliases = {}
+        aliases: dict[str, str] = {}
         for names in tied_names(self.model):
             if not (stored := [name for name in names if name in self._first]):
                 continue

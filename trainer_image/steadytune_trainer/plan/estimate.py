@@ -184,7 +184,9 @@ def _activations(skeleton: Skeleton, spec: JobSpec, grid: Grid, tokens: int, wid
     if skeleton.module.config._attn_implementation == "eager":
         per_token += setting("num_attention_heads", default=1) * tokens * (4 + 2 * width) / grid.tensor
     if spec.lora and spec.lora.dropout:
-        inputs = sum(each.in_features for each in skeleton.module.modules() if isinstance(each, LoraLayer))
+        inputs = sum(
+            each.in_features or 0 for each in skeleton.module.modules() if isinstance(each, LoraLayer)
+        )
         per_token += inputs * (width + 1) / max(1, len(blocks))
     if spec.training.activation_checkpointing:
         per_token += len(blocks) * hidden * width
@@ -219,7 +221,7 @@ def _header_bytes(trained: list[_Weight], grid: Grid, rank: int, with_optimizer:
                 shape[dimension] = max(0, min(size, shape[dimension] - size * index))
         owned = replica == place["replicas"] and (each.split is not None or place["tensor"] == 0)
         names = [each.name, *(optimizer_key(each.name, part) for part in MOMENTS if with_optimizer)]
-        for name in names if owned and all(shape) else []:
+        for name in names if owned and 0 not in shape else []:
             entries.append(Entry(name, torch.float32, shape))
             offsets[name] = offset
         if with_optimizer and rank == 0:

@@ -1,6 +1,7 @@
 """One attempt on one rank: prepare, resume, train, export."""
 
 import os
+import shutil
 import time
 from functools import partial
 from pathlib import Path
@@ -177,6 +178,10 @@ class _Attempt:
         if self._spec.export.enabled and last:
             link.charge("exporting")
             publish(self._assignment, self._record, last, base, link)
+        claim = self._assignment.claim
+        for scratch in claim.folder.attempts.glob("*/scratch"):
+            if int(scratch.parent.name) <= claim.number:
+                shutil.rmtree(scratch, ignore_errors=True)
         link.charge(None)
         link.event("finish", f"Finished at step {step}.", step=step)
 

@@ -88,7 +88,13 @@ class Start:
         if group.is_leader:
             what = f"step {origin.manifest.step} of {start_from.run}"
             message = f"Starting from {what} (restore: {start_from.restore})."
-            link.event("startFrom", message, **start_from.plain() | {"step": origin.manifest.step})
+            link.event(
+                "startFrom",
+                message,
+                run=start_from.run,
+                step=origin.manifest.step,
+                restore=start_from.restore,
+            )
         return cls(seed=origin, step=step, with_optimizer=start_from.restore != "weights")
 
     @property

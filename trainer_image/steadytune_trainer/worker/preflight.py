@@ -71,7 +71,7 @@ def check(
 
 def _check_vocabulary(skeleton: Skeleton, tokens: Tokens) -> None:
     """On a GPU, such a token would end the run in an assertion that names nothing."""
-    size = len(skeleton.module.get_input_embeddings().weight)
+    size = len(next(skeleton.module.get_input_embeddings().parameters()))
     if (largest := tokens.largest_token()) >= size:
         raise BadInput(
             f"spec.model.name: its tokenizer gives token {largest}, but the model has embeddings for only "
