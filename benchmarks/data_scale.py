@@ -25,11 +25,11 @@ from steadytune import spec
 from steadytune.jobfile import parse_spec
 from steadytune.store.contents import FileId
 from steadytune_trainer.data.batches import Batches
-from steadytune_trainer.data.examples import ExampleMaker
+from steadytune_trainer.data.examples import Example, ExampleMaker
 from steadytune_trainer.data.preparation import prepare
 from steadytune_trainer.data.rows import read_items
 from steadytune_trainer.data.sources import Request, find
-from steadytune_trainer.data.tokens import Tokens, writing_tokens
+from steadytune_trainer.data.tokens import Block, Tokens, writing_tokens
 
 Figures = dict[str, float]
 
@@ -91,6 +91,15 @@ def tokenize(folder: Path, model: str) -> Figures:
     return measured(work) | {"tokensMiB": (folder / "tokens.arrow").stat().st_size // 2**20}
 
 
+def write_examples(folder: Path, count: int) -> Figures:
+    """Opening tokens does not depend on what they say, so resuming can be measured without tokenizing."""
+    block = Block.of([Example(list(range(56)), [False] * 46 + [True] * 10)] * 500)
+    with writing_tokens(folder / "tokens.arrow") as writer:
+        for _ in range(count // 500):
+            writer.add(block)
+    return {"tokens": (folder / "tokens.arrow").stat().st_size // 2**20}
+
+
 def resume(folder: Path) -> Figures:
     """The data's part in a restart: open the tokens, and get the examples of the third epoch's last step."""
     job = parse_spec({"model": {"name": "any"}, "data": {"train": "any"}, "training": {"epochs": 3}})
@@ -108,7 +117,7 @@ def resume(folder: Path) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", required=True, help="whose tokenizer and chat template to use")
+    parser.add_argument("--model", help="whose tokenizer and template to use; without it, only resuming")
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     options = parser.parse_args()
     for count in options.rows:
@@ -118,8 +127,9 @@ def main() -> None:
                 "MiB written": (write_files, [count]),
                 **{f"read {suffix}": (read, [suffix]) for suffix in FORMATS},
                 "prepare": (tokenize, [options.model]),
-                "resume": (resume, []),
             }
+            steps = steps if options.model else {}
+            steps |= {"MiB of examples written": (write_examples, [count]), "resume": (resume, [])}
             for label, (step, arguments) in steps.items():
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     figures = process.submit(step, folder, *arguments).result()

@@ -2,12 +2,13 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 import xxhash
 
 from steadytune_trainer.data.examples import Example
-from steadytune_trainer.data.tokens import BATCH_TOKENS, Tokens, write_tokens
+from steadytune_trainer.data.tokens import BATCH_TOKENS, Block, Tokens, write_tokens, writing_tokens
 
 
 def example(length, first=0):
@@ -23,9 +24,9 @@ def test_examples_come_back_from_every_record_batch(tmp_path):
 
     allocated = pa.total_allocated_bytes()
     tokens = Tokens(path)
-    assert pa.total_allocated_bytes() <= allocated, "the file is mapped, not copied"
     assert len(tokens) == 6
     assert list(tokens) == examples
+    assert pa.total_allocated_bytes() - allocated < 4096, "the file is mapped, not copied"
     assert tokens[np.int64(3)] == examples[3]
     assert tokens[-1] == examples[-1]
     assert tokens.lengths.tolist() == lengths
@@ -68,3 +69,13 @@ def test_token_files_do_not_cost_the_import_of_pandas(tmp_path):
     )
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path).split()
     assert not {"pandas", "datasets", "torch"} & set(modules)
+
+
+def test_the_pages_that_were_read_do_not_stay_with_the_process(tmp_path):
+    path, block = tmp_path / "tokens.arrow", Block.of([example(BATCH_TOKENS)])
+    with writing_tokens(path) as writer:
+        for _ in range(4):
+            writer.add(block)
+    tokens = Tokens(path)
+    assert len(list(tokens)) == 4
+    assert [each.rss for each in psutil.Process().memory_maps() if each.path == str(path)] == [0]

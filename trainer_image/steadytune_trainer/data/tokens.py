@@ -3,6 +3,7 @@
 Arrays cross between NumPy and Arrow as buffers. Arrow's own converters would import pandas.
 """
 
+import mmap
 import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -120,12 +121,20 @@ class Tokens:
     """The examples of a token file. An example's pages are read only when it is asked for."""
 
     def __init__(self, path: Path) -> None:
-        with pa.memory_map(str(path)) as source:
-            reader = pa.ipc.open_file(source)
-            self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
+        with path.open("rb") as file:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        reader = pa.ipc.open_file(pa.py_buffer(self._map))
+        self._batches = []
+        counts = [np.empty((2, 0), np.int64)]
+        for index in range(reader.num_record_batches):
+            self._batches.append(batch := reader.get_batch(index))
+            buffers = (batch[name].buffers()[1] for name in ("length", "trained_count"))
+            counts.append(np.stack([np.frombuffer(each, np.int64, batch.num_rows) for each in buffers]))
+            self._release_pages()
         self._starts = [0, *accumulate(batch.num_rows for batch in self._batches)]
-        self.lengths = self._counts("length")
-        self.trained_counts = self._counts("trained_count")
+        self.lengths: NDArray[np.int64]
+        self.trained_counts: NDArray[np.int64]
+        self.lengths, self.trained_counts = np.concatenate(counts, axis=1)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -138,10 +147,10 @@ class Tokens:
         start, stop = np.frombuffer(offsets, np.int64, 2, 8 * row).tolist()
         bits = np.frombuffer(batch["trained"].buffers()[3], np.uint8)[start // 8 : stop // 8 + 1]
         trained = np.unpackbits(bits, bitorder="little")[start % 8 :][: stop - start]
-        return Example(
-            np.frombuffer(tokens, np.uint32, stop - start, 4 * start).tolist(), trained.view(bool).tolist()
-        )
+        ids = np.frombuffer(tokens, np.uint32, stop - start, 4 * start).tolist()
+        self._release_pages()
+        return Example(ids, trained.view(bool).tolist())
 
-    def _counts(self, name: str) -> NDArray[np.int64]:
-        parts = (np.frombuffer(batch[name].buffers()[1], np.int64, batch.num_rows) for batch in self._batches)
-        return np.concatenate([np.empty(0, np.int64), *parts])
+    def _release_pages(self) -> None:
+        """They stay in the page cache. Left mapped, they would make each rank look as large as the file."""
+        self._map.madvise(mmap.MADV_DONTNEED)
