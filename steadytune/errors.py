@@ -14,7 +14,7 @@ class BadInput(Exception):
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or lists them when none is near."""
     by_lower = {choice.lower(): choice for choice in sorted(choices)}
-    near = difflib.get_close_matches(word.lower(), by_lower, n=3)
+    near = difflib.get_close_matches(word.lower(), by_lower, n=1 if word.lower() in by_lower else 3)
     if near:
         return f"Did you mean {' or '.join(by_lower[name] for name in near)}?"
     return f"Choose from: {', '.join(by_lower.values())}."

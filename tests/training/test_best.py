@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from steadytune.errors import BadInput
+from steadytune.records import digest
 from tests import plain, tiny
 from tests.forked import Forked
 from tests.runs import merged
@@ -88,6 +89,20 @@ def test_the_list_of_checkpoints_shows_their_evaluation_loss(overfitted, command
     assert [each["evalLoss"] for each in listed] == [
         scores(overfitted)[step] for step in overfitted.steps_saved()
     ]
+
+
+def test_a_manifest_without_the_loops_state_still_resumes_and_exports(new_job, command, tmp_path):
+    whole, run = new_job().run(), new_job().run({("forward", 3): "stop"})
+    for path in (each / "manifest.json" for each in run.checkpoints()):
+        content = {
+            key: value
+            for key, value in json.loads(path.read_text()).items()
+            if key not in ("loop", "checksum")
+        }
+        path.write_text(json.dumps(content | {"checksum": digest(content)}))
+
+    assert command("export", run.path, "--output", tmp_path / "out").out.startswith("Model of step 3 ")
+    run.run().assert_same_result(whole)
 
 
 def test_saves_by_epoch_and_a_schedule_with_a_ratio_and_a_floor(new_job):

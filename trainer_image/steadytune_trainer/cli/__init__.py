@@ -91,7 +91,7 @@ def main(argv: list[str] | None = None) -> int:
     name = options.pop("command")
     try:
         if name != "checkpoints" and not all(
-            map(importlib.util.find_spec, ("torch", "peft", "rich", "pyarrow"))
+            map(importlib.util.find_spec, ("torch", "peft", "rich", "pyarrow", "ijson"))
         ):
             raise BadInput(
                 f"`{name}` needs the trainer's packages. Install steadytune with the [trainer] extra."

@@ -36,7 +36,9 @@ class Batches:
             return np.arange(self._count)
         # NumPy keeps a bit generator's raw stream the same across versions, but not what shuffle makes of it.
         keys = np.random.PCG64(int(digest([self._spec.training.seed, epoch]), 16)).random_raw(self._count)
-        return np.argsort(keys, kind="stable")
+        order = np.argsort(keys)
+        # The stable sort is several times slower, and differs only if two keys are equal.
+        return order if np.diff(keys[order]).all() else np.argsort(keys, kind="stable")
 
 
 def split(indices: Indices, lengths: Indices, ranks: int, budget: int, rows: Rows) -> list[list[MicroBatch]]:

@@ -151,6 +151,16 @@ class Tokens:
         self._release_pages()
         return Example(ids, trained.view(bool).tolist())
 
+    def largest_token(self) -> int:
+        """It reads the whole file."""
+        largest = 0
+        for column in (batch["tokens"] for batch in self._batches):
+            largest = max(
+                largest, int(np.frombuffer(column.buffers()[3], np.uint32, len(column.values)).max())
+            )
+            self._release_pages()
+        return largest
+
     def _release_pages(self) -> None:
         """They stay in the page cache. Left mapped, they would make each rank look as large as the file."""
         self._map.madvise(mmap.MADV_DONTNEED)
