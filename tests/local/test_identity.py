@@ -9,7 +9,9 @@ from tests.runs import merged, steadytune
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Without TensorBoard's files, which trail the run."""
+    paths = (path for path in folder.rglob("*") if path.parent.name != "tensorboard")
+    return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """One worker process, from standby to death."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import socket
@@ -104,7 +105,8 @@ class WorkerProcess:
         A stopped process is woken, and answers with the line at which it was stopped.
         """
         self._stacks.truncate(0)
-        self.signal(signal.SIGUSR1)
+        if self.alive:  # To the main thread, which could move on while another handled the signal.
+            ctypes.CDLL(None).tgkill(self.process.pid, self.process.pid, signal.SIGUSR1)
         self.signal(signal.SIGCONT)
         return await self._await_stacks()
 
