@@ -107,8 +107,8 @@ spec:
                     description: A Jinja file to use in place of the tokenizer's chat template.
                   tokenSecret:
                     type: object
-                    description: A value in a Secret of the job's namespace. The kubelet reads it; the operator
-                      never does.
+                    description: The Secret with a hub token, for gated or private models and data. A local run
+                      uses `HF_TOKEN`.
                     properties:
                       name:
                         type: string
@@ -214,12 +214,39 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: A JSON or JSONL file.
+                    description: A file, a glob, a folder, or `hf://owner/name`, which may go on with `@revision`
+                      and `/path`.
+                  subset:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: 'Which subset (configuration) of a hub data set `train` is. Default: its default
+                      one.'
+                  split:
+                    type: string
+                    pattern: ^[A-Za-z0-9_.-]+(\[(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?:(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?\])?(
+                      ?\+ ?[A-Za-z0-9_.-]+(\[(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?:(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?\])?)*$
+                    maxLength: 256
+                    description: 'Which rows of `train` to use, such as `train[:25%]` or `train[100:]+test`. Default:
+                      `train`.'
                   eval:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: A file of the same shape to measure the loss on. It is never trained on.
+                    description: A source like `train` to measure the loss on. It is never trained on.
+                  evalSubset:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: 'The subset of `eval`. Default: `subset` if `eval` is the same as `train`, else
+                      its default one.'
+                  evalSplit:
+                    type: string
+                    pattern: ^[A-Za-z0-9_.-]+(\[(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?:(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?\])?(
+                      ?\+ ?[A-Za-z0-9_.-]+(\[(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?:(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?\])?)*$
+                    maxLength: 256
+                    description: 'Which rows of `eval` to use. Default: its validation split, else its test split,
+                      else all.'
                   evalFraction:
                     type: number
                     description: The share of `train` to hold out for evaluation, in place of `eval`.
@@ -229,13 +256,14 @@ spec:
                     exclusiveMaximum: true
                   columns:
                     type: object
-                    description: 'Which fields of a row to read. Default: detected from the first row.'
+                    description: 'Which fields of a row to read, in any letter case. Default: detected from each
+                      file''s first row.'
                     properties:
                       messages:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: The field that holds a list of `{role, content}` turns.
+                        description: The field that holds a list of turns, in OpenAI's or ShareGPT's form.
                       prompt:
                         type: string
                         minLength: 1
@@ -246,9 +274,64 @@ spec:
                         minLength: 1
                         maxLength: 1024
                         description: The field that holds the response.
+                      text:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: The field that holds plain text, which is trained without a chat template.
+                      system:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: The field that holds a system message.
+                      input:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: A field whose text follows the prompt, after a blank line.
+                      history:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: The field that holds the exchanges before the prompt, as `[prompt, response]`
+                          pairs.
                     x-kubernetes-validations:
-                    - rule: has(self.prompt) == has(self.completion) && has(self.messages) != has(self.prompt)
-                      message: set either messages, or both prompt and completion
+                    - rule: has(self.prompt) == has(self.completion) && [has(self.messages), has(self.prompt), has(self.text)].exists_one(isSet,
+                        isSet)
+                      message: set either messages, or text, or both prompt and completion
+                    - rule: has(self.prompt) || !(has(self.input) || has(self.history))
+                      message: input and history need prompt and completion
+                    - rule: '!(has(self.text) && has(self.system))'
+                      message: plain text has no system message; remove system
+                  textRows:
+                    type: string
+                    enum:
+                    - line
+                    - paragraph
+                    - file
+                    description: What one row of a `.txt` file is.
+                    default: line
+                  quotedCells:
+                    type: boolean
+                    description: Whether quotes enclose cells of CSV and TSV files. If not, a quote is an ordinary
+                      character.
+                    default: true
+                  responseMarker:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: 'In plain text, the text after which the response begins. Default: all of the text
+                      is trained.'
+                  promptMarker:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: In plain text with several responses, the text at which each one but the last ends.
+                  mergeSystem:
+                    type: boolean
+                    description: Put the system message before the first user message's text, for templates that
+                      have no system turn.
+                    default: false
                   trainOn:
                     type: string
                     enum:
@@ -259,10 +342,18 @@ spec:
                   maxLength:
                     type: integer
                     minimum: 2
-                    description: 'Tokens per example; longer ones are cut. Default: 2048, or the model''s limit
-                      if that is lower.'
+                    description: 'Tokens per example. Default: 2048, or the model''s limit if that is lower.'
                     maximum: 2147483648
                     exclusiveMaximum: true
+                  longRows:
+                    type: string
+                    enum:
+                    - truncate
+                    - drop
+                    - fail
+                    description: What happens to a row above `maxLength`. `truncate` splits plain text into several
+                      examples.
+                    default: truncate
                   shuffle:
                     type: boolean
                     description: Use a new order of examples in each epoch.
@@ -272,19 +363,53 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!(has(self.eval) && has(self.evalFraction))'
                   message: set eval or evalFraction, not both
+                - rule: has(self.eval) || !(has(self.evalSplit) || has(self.evalSubset))
+                  message: evalSplit and evalSubset need eval; name the source there, even if it is train's
+                - rule: has(self.responseMarker) || !has(self.promptMarker)
+                  message: promptMarker needs responseMarker
+                - rule: '!has(self.responseMarker) || self.trainOn != ''all'''
+                  message: 'responseMarker has no effect with trainOn: all; remove one of the two'
+                - rule: has(self.subset) == has(oldSelf.subset) && (!has(self.subset) || self.subset == oldSelf.subset)
+                  message: subset cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.split) == has(oldSelf.split) && (!has(self.split) || self.split == oldSelf.split)
+                  message: split cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.eval) == has(oldSelf.eval)
                   message: whether eval is set cannot be edited, as it defines the run; create a new job with a
                     new storage.path
+                - rule: has(self.evalSubset) == has(oldSelf.evalSubset) && (!has(self.evalSubset) || self.evalSubset
+                    == oldSelf.evalSubset)
+                  message: evalSubset cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.evalSplit) == has(oldSelf.evalSplit) && (!has(self.evalSplit) || self.evalSplit
+                    == oldSelf.evalSplit)
+                  message: evalSplit cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.evalFraction) == has(oldSelf.evalFraction) && (!has(self.evalFraction) || self.evalFraction
                     == oldSelf.evalFraction)
                   message: evalFraction cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.columns) == has(oldSelf.columns) && (!has(self.columns) || self.columns == oldSelf.columns)
                   message: columns cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.textRows) == has(oldSelf.textRows) && (!has(self.textRows) || self.textRows ==
+                    oldSelf.textRows)
+                  message: textRows cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.quotedCells) == has(oldSelf.quotedCells) && (!has(self.quotedCells) || self.quotedCells
+                    == oldSelf.quotedCells)
+                  message: quotedCells cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.responseMarker) == has(oldSelf.responseMarker) && (!has(self.responseMarker) ||
+                    self.responseMarker == oldSelf.responseMarker)
+                  message: responseMarker cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.promptMarker) == has(oldSelf.promptMarker) && (!has(self.promptMarker) || self.promptMarker
+                    == oldSelf.promptMarker)
+                  message: promptMarker cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.mergeSystem) == has(oldSelf.mergeSystem) && (!has(self.mergeSystem) || self.mergeSystem
+                    == oldSelf.mergeSystem)
+                  message: mergeSystem cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.trainOn) == has(oldSelf.trainOn) && (!has(self.trainOn) || self.trainOn == oldSelf.trainOn)
                   message: trainOn cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.maxLength) == has(oldSelf.maxLength) && (!has(self.maxLength) || self.maxLength
                     == oldSelf.maxLength)
                   message: maxLength cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.longRows) == has(oldSelf.longRows) && (!has(self.longRows) || self.longRows ==
+                    oldSelf.longRows)
+                  message: longRows cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.shuffle) == has(oldSelf.shuffle) && (!has(self.shuffle) || self.shuffle == oldSelf.shuffle)
                   message: shuffle cannot be edited, as it defines the run; create a new job with a new storage.path
               training:
@@ -585,8 +710,116 @@ spec:
                 default: {}
               tracking:
                 type: object
-                description: Where to send metrics, besides `metrics.jsonl`.
-                properties: {}
+                description: Where to send metrics, besides `metrics.jsonl`. No tracker can stop training.
+                properties:
+                  tensorboard:
+                    type: boolean
+                    description: Write event files to `tensorboard/` in the run folder.
+                    default: true
+                  wandb:
+                    type: object
+                    description: Send metrics to Weights & Biases. It needs the `wandb` package.
+                    properties:
+                      project:
+                        type: string
+                        pattern: ^[^/\\#?%:]+$
+                        maxLength: 128
+                        description: The project, which is created if need be.
+                        default: steadytune
+                      entity:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: 'The team or user. Default: that of the API key.'
+                      name:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: 'The run''s name. Default: the run folder''s.'
+                      keySecret:
+                        type: object
+                        description: A value in a Secret of the job's namespace. The kubelet reads it; the operator
+                          never does.
+                        properties:
+                          name:
+                            type: string
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            maxLength: 253
+                            description: The Secret's name.
+                          key:
+                            type: string
+                            pattern: ^[-._a-zA-Z0-9]+$
+                            maxLength: 253
+                            description: The key within it.
+                            default: token
+                        required:
+                        - name
+                  mlflow:
+                    type: object
+                    description: Send metrics to MLflow. It needs the `mlflow-skinny` or `mlflow` package.
+                    properties:
+                      uri:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: 'A tracking server''s address, or a folder for a local store. Default: `MLFLOW_TRACKING_URI`.'
+                      experiment:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: The experiment, which is created if need be.
+                        default: steadytune
+                      name:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: 'The run''s name. Default: the run folder''s.'
+                      tokenSecret:
+                        type: object
+                        description: A value in a Secret of the job's namespace. The kubelet reads it; the operator
+                          never does.
+                        properties:
+                          name:
+                            type: string
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            maxLength: 253
+                            description: The Secret's name.
+                          key:
+                            type: string
+                            pattern: ^[-._a-zA-Z0-9]+$
+                            maxLength: 253
+                            description: The key within it.
+                            default: token
+                        required:
+                        - name
+                      username:
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                        description: For basic authentication, with `passwordSecret`.
+                      passwordSecret:
+                        type: object
+                        description: A value in a Secret of the job's namespace. The kubelet reads it; the operator
+                          never does.
+                        properties:
+                          name:
+                            type: string
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            maxLength: 253
+                            description: The Secret's name.
+                          key:
+                            type: string
+                            pattern: ^[-._a-zA-Z0-9]+$
+                            maxLength: 253
+                            description: The key within it.
+                            default: token
+                        required:
+                        - name
+                    x-kubernetes-validations:
+                    - rule: '!has(self.uri) || !self.uri.matches(''://[^/]*:[^/]*@'')'
+                      message: uri must hold no password, as the spec is stored; use username and passwordSecret
+                    - rule: '!has(self.passwordSecret) || has(self.username)'
+                      message: passwordSecret needs username; add it
                 default: {}
               storage:
                 type: object
@@ -790,6 +1023,166 @@ spec:
               evalLoss:
                 type: number
                 description: The last evaluation's loss per trained token.
+              data:
+                type: object
+                description: What became of the training data's rows.
+                properties:
+                  shape:
+                    type: string
+                    description: How the rows were read.
+                  unusedFields:
+                    type: array
+                    description: Fields that were not read; the first 20.
+                    items:
+                      type: string
+                  files:
+                    type: integer
+                    description: Files that rows came from.
+                  unusedFiles:
+                    type: array
+                    description: Files of the folder or glob that were not read; the first 20.
+                    items:
+                      type: string
+                  rows:
+                    type: integer
+                    description: Rows that were read, after the split and the held-out fraction.
+                  examples:
+                    type: integer
+                    description: Examples made from them.
+                  tokens:
+                    type: integer
+                    description: Tokens in all examples.
+                  trainedTokens:
+                    type: integer
+                    description: Tokens that count in the loss.
+                  truncated:
+                    type: integer
+                    description: Examples that were cut to `maxLength`, and kept.
+                  split:
+                    type: integer
+                    description: Rows of plain text that became several examples.
+                  tooLong:
+                    type: integer
+                    description: 'Rows that `longRows: drop` left out.'
+                  dropped:
+                    type: integer
+                    description: Rows with no token to train, after any cut.
+                  reasoningOmitted:
+                    type: integer
+                    description: Rows in which the chat template leaves out the reasoning of earlier turns, as it
+                      does at inference.
+                  titleRows:
+                    type: integer
+                    description: Rows above the header of a table, which were not read.
+                  longest:
+                    type: integer
+                    description: Tokens in the longest row, before any cut.
+                  lengths:
+                    type: object
+                    description: Tokens per example, after any cut.
+                    properties:
+                      min:
+                        type: integer
+                        description: The shortest example.
+                      median:
+                        type: integer
+                        description: Half of the examples are at most this long.
+                      p90:
+                        type: integer
+                        description: Nine in ten are at most this long.
+                      p99:
+                        type: integer
+                        description: 99 in 100 are at most this long.
+                      max:
+                        type: integer
+                        description: The longest example.
+                  endsTurns:
+                    type: boolean
+                    description: Whether responses have an end token to learn. Some chat templates write none.
+                  builtInTemplate:
+                    type: boolean
+                    description: Whether conversations were rendered by the built-in template, as the model has
+                      none.
+              evalData:
+                type: object
+                description: The same for the evaluation data.
+                properties:
+                  shape:
+                    type: string
+                    description: How the rows were read.
+                  unusedFields:
+                    type: array
+                    description: Fields that were not read; the first 20.
+                    items:
+                      type: string
+                  files:
+                    type: integer
+                    description: Files that rows came from.
+                  unusedFiles:
+                    type: array
+                    description: Files of the folder or glob that were not read; the first 20.
+                    items:
+                      type: string
+                  rows:
+                    type: integer
+                    description: Rows that were read, after the split and the held-out fraction.
+                  examples:
+                    type: integer
+                    description: Examples made from them.
+                  tokens:
+                    type: integer
+                    description: Tokens in all examples.
+                  trainedTokens:
+                    type: integer
+                    description: Tokens that count in the loss.
+                  truncated:
+                    type: integer
+                    description: Examples that were cut to `maxLength`, and kept.
+                  split:
+                    type: integer
+                    description: Rows of plain text that became several examples.
+                  tooLong:
+                    type: integer
+                    description: 'Rows that `longRows: drop` left out.'
+                  dropped:
+                    type: integer
+                    description: Rows with no token to train, after any cut.
+                  reasoningOmitted:
+                    type: integer
+                    description: Rows in which the chat template leaves out the reasoning of earlier turns, as it
+                      does at inference.
+                  titleRows:
+                    type: integer
+                    description: Rows above the header of a table, which were not read.
+                  longest:
+                    type: integer
+                    description: Tokens in the longest row, before any cut.
+                  lengths:
+                    type: object
+                    description: Tokens per example, after any cut.
+                    properties:
+                      min:
+                        type: integer
+                        description: The shortest example.
+                      median:
+                        type: integer
+                        description: Half of the examples are at most this long.
+                      p90:
+                        type: integer
+                        description: Nine in ten are at most this long.
+                      p99:
+                        type: integer
+                        description: 99 in 100 are at most this long.
+                      max:
+                        type: integer
+                        description: The longest example.
+                  endsTurns:
+                    type: boolean
+                    description: Whether responses have an end token to learn. Some chat templates write none.
+                  builtInTemplate:
+                    type: boolean
+                    description: Whether conversations were rendered by the built-in template, as the model has
+                      none.
               restarts:
                 type: integer
                 description: All attempts after the first, warned stops included.
@@ -816,6 +1209,9 @@ spec:
                   bytes:
                     type: integer
                     description: The size of all its shards.
+                  evalLoss:
+                    type: number
+                    description: If that step was evaluated.
                   timings:
                     type: object
                     description: The cost of one save, on the slowest rank.
