@@ -170,6 +170,7 @@ def quantizing(*targets):
             {"training": {"tensorParallel": 2, "sharding": "hybrid"}, "nodes": 2},
             "hybrid keeps a whole",
         ),
+        ("mamba", {"training": {"tensorParallel": 2}, "nodes": 2}, "has no layer to split by 2"),
         ("llama", {"startFrom": {"run": "nowhere"}}, "nowhere is not a run folder"),
     ],
 )

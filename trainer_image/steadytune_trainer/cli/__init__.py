@@ -1,12 +1,14 @@
 """The `steadytune` command. Results go to stdout; progress and errors go to stderr."""
 
 import argparse
+import gc
 import importlib
 import importlib.util
 import os
 import signal
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from steadytune import __version__
 from steadytune.errors import BadInput
@@ -86,6 +88,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _import_command(name: str) -> ModuleType:
+    """Only when it is called: some commands take seconds to import, and the others should not."""
+    gc.disable()  # Imports make no garbage, and looking for it takes a sixth of their time.
+    try:
+        return importlib.import_module(f"{__name__}.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(argv: list[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     name = options.pop("command")
@@ -96,8 +108,7 @@ def main(argv: list[str] | None = None) -> int:
             raise BadInput(
                 f"`{name}` needs the trainer's packages. Install steadytune with the [trainer] extra."
             )
-        # Imported only now: some commands take seconds to import, and the others should not.
-        status: int = importlib.import_module(f"{__name__}.{name}").main(**options)
+        status: int = _import_command(name).main(**options)
         sys.stdout.flush()
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)

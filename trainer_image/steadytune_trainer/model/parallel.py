@@ -1,7 +1,7 @@
 """Tensor parallelism: which layers to split, and how.
 
 The plan is the one that transformers has for the architecture. Where it has none, or one that does not fit,
-each linear layer is split on its own and its output gathered. That is right for any model, at more traffic.
+each linear layer is split on its own and its output gathered. That costs more traffic.
 """
 
 import re
@@ -50,6 +50,8 @@ def choose_splits(model: PreTrainedModel, size: int) -> Splits:
             splits.layers |= {name: _STYLES[style] for name, style in styles.items() if style in _STYLES}
             splits.partial += [name for name, style in styles.items() if style == _SEES_PART]
     served = {name.rpartition(".")[0] for name in splits.layers}
+    # A state-space mixer, known by its convolution, reads its layers' weights and does not call them.
+    served |= {name.rpartition(".")[0] for name, each in model.named_modules() if isinstance(each, nn.Conv1d)}
     for name in layers.linear_layers(model):
         if name.rpartition(".")[0] not in served and layers.inside(name, blocks):
             splits.unplanned.append(name)
@@ -57,7 +59,7 @@ def choose_splits(model: PreTrainedModel, size: int) -> Splits:
                 splits.layers[name] = _ALONE
     if not splits.layers:
         raise BadInput(
-            f"spec.training.tensorParallel: no layer of this model divides by {size}. Remove the field."
+            f"spec.training.tensorParallel: this model has no layer to split by {size}. Remove the field."
         )
     return splits
 
