@@ -27,10 +27,8 @@ class Adapter:
         self._sources = {name: name for name in trained.weight_names}
         self._sources |= {name: names[0] for names in ties for name in names}
         buffers = {name for name, _ in skeleton.module.named_buffers()} & skeleton.module.state_dict().keys()
-        self.groups = [
-            [name]
-            for name in [*self._sources, *(n for n in sorted(buffers) if layers.inside(n, skeleton.extras))]
-        ]
+        beside = [name for name in sorted(buffers) if layers.inside(name, skeleton.extras)]
+        self.groups = [[name] for name in [*self._sources, *beside]]
 
     def config(self, base: str, revision: str | None) -> LoraConfig:
         config = self._skeleton.adapter
@@ -45,11 +43,9 @@ class Adapter:
 
     def outline(self, group: list[str]) -> Tensors:
         (name,) = group
-        return (
-            {PEFT_PREFIX + name: self._trained.outline(self._sources[name])}
-            if name in self._sources
-            else self.read(group)
-        )
+        if name in self._sources:
+            return {PEFT_PREFIX + name: self._trained.outline(self._sources[name])}
+        return self.read(group)
 
     def read(self, group: list[str]) -> Tensors:
         (name,) = group

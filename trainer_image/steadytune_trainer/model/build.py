@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -30,13 +29,13 @@ class ShardedModel:
     blocks: list[nn.Module]
     trainable: dict[str, nn.Parameter]
     """The sharded weights by their names in a checkpoint. A tied weight is here once."""
-    adapter_config: LoraConfig | None
     grid: Grid
     mesh: DeviceMesh
     precision: str
     owned: set[str]
     """Of the ranks that hold the same slice of a weight, one owns it: it alone counts it and saves it."""
     partial: list[nn.Parameter]
+    """Those of which each tensor-parallel rank computes only a share of the gradient."""
 
     def reshard(self) -> None:
         """A forward pass with no backward pass leaves the outermost weights gathered."""
@@ -44,7 +43,7 @@ class ShardedModel:
         self.module.reshard()
 
     def complete_gradients(self) -> None:
-        """Collective, once a step. Adds up the gradients of which each tensor-parallel rank has a share."""
+        """Collective, once a step."""
         for weight in self.partial:
             if weight.grad is not None:
                 dist.all_reduce(local(weight.grad), group=self.mesh.get_group("tensor"))
@@ -73,7 +72,7 @@ def sharded_model(
     if spec.training.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
-    for weight in model.parameters():
+    for weight in model.parameters():  # In place, so that ties hold.
         if weight.is_floating_point() and not weight.requires_grad:
             torch.utils.swap_tensors(weight, nn.Parameter(weight.detach().to(DTYPES[precision]), False))
     policy = MixedPrecisionPolicy(param_dtype=DTYPES[precision], reduce_dtype=torch.float32)
@@ -86,7 +85,7 @@ def sharded_model(
     trainable = skeleton.trainable
     partial = [each for name, each in trainable.items() if layers.inside(name, skeleton.splits.partial)]
     owned = _owned(trainable, grid, mesh.get_rank())
-    return ShardedModel(model, blocks, trainable, skeleton.adapter, grid, mesh, precision, owned, partial)
+    return ShardedModel(model, blocks, trainable, grid, mesh, precision, owned, partial)
 
 
 def _quantize_and_split(skeleton: Skeleton, mesh: DeviceMesh | None) -> None:

@@ -89,11 +89,9 @@ class Nf4Linear(nn.Module):
         def product(part: torch.Tensor) -> torch.Tensor:
             return _product(part, self.weight, self)
 
-        return (
-            self._exchange.around(product, inputs, self.bias)
-            if self._exchange
-            else add(product(inputs), self.bias)
-        )
+        if self._exchange:
+            return self._exchange.around(product, inputs, self.bias)
+        return add(product(inputs), self.bias)
 
 
 class _Product(torch.autograd.Function):

@@ -57,17 +57,16 @@ class _Attempt:
         assignment, record, group, link = self._assignment, self._record, self._group, self._link
         start = Start.find(assignment, record, self._course.batches, group, link)
         self._course.scores = list(start.scores)
-        same_ranks = start.own and start.own.manifest.ranks == group.size
-        torch.set_num_threads(
-            choose_threads(assignment, start.own.manifest.threads if start.own and same_ranks else None)
-        )
+        manifest = start.own.manifest if start.own else None
+        threads = manifest.threads if manifest and manifest.ranks == group.size else None
+        torch.set_num_threads(choose_threads(assignment, threads))
         link.enter("loading", "Loading the base model.", step=start.step)
         base, _ = source.fetch(
             self._spec.model, assignment.root, record.model.commit, on_progress=partial(link.enter, "loading")
         )
 
         last: Checkpoint | None
-        if start.own and self._course.is_over(start.step):  # Only the export is left, and it needs no ranks.
+        if start.own and self._course.is_over(start.step):  # Only the export is left: no model is loaded.
             self._begin(start, start.own.manifest.loop.precision)
             last = start.own.checkpoint
             group.sum(0)
@@ -81,14 +80,8 @@ class _Attempt:
         return Outcome.FINISHED
 
     def _set_up(self, start: Start, base: Path) -> Loop:
-        assignment, spec, record, group, link = (
-            self._assignment,
-            self._spec,
-            self._record,
-            self._group,
-            self._link,
-        )
-        batches = self._course.batches
+        assignment, group, link = self._assignment, self._group, self._link
+        spec, record, batches = self._spec, self._record, self._course.batches
         skeleton = Skeleton.build(base, spec, with_weights=True)
         if spec.start_from and not start.own:
             start = Start.from_other_run(assignment, record, batches, skeleton, group, link)
@@ -132,11 +125,8 @@ class _Attempt:
         progress = self._progress = Progress(first_step=start.step, step=start.step, total_steps=total)
         progress.eval_loss = start.scores[-1].loss if start.scores else None
         if group.is_leader:
-            held_out = self._record.eval
-            progress.data, progress.eval_data = (
-                self._record.train.summary,
-                held_out.summary if held_out else None,
-            )
+            progress.data = self._record.train.summary
+            progress.eval_data = self._record.eval.summary if self._record.eval else None
         link.begin_training(progress)
         if group.is_leader:
             begins = f"resumes from step {start.step}" if own else f"starts at step {start.step}"

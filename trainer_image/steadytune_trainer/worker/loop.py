@@ -109,10 +109,8 @@ class Loop:
         self.course.scores.append(Score(step=step, loss=loss))
         if self.group.is_leader:
             best = best_first(self.course.scores)[0]
-            rank = (
-                "the best so far" if best.step == step else f"the best is {best.loss:.4f} at step {best.step}"
-            )
-            message = f"Evaluation loss at step {step}: {loss:.4f}, {rank}."
+            standing = "so far" if best.step == step else f"is {best.loss:.4f} at step {best.step}"
+            message = f"Evaluation loss at step {step}: {loss:.4f}, the best {standing}."
             self.link.event("evaluation", message, step=step, loss=loss, bestStep=best.step)
         return loss
 
