@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.forked import Forked
 from tests.runs import steadytune
 
 
@@ -42,7 +43,7 @@ def test_a_target_that_matches_nothing_can_be_mended_in_the_same_folder(new_run)
     assert run.stderr.count("v_prog") == 1
     assert len(list(run.path.glob("attempts/*"))) == 1
 
-    run.start(lora={"targets": ["q_proj", "v_proj"]}, training={"epochs": 1}).finish()
+    Forked(run.path, run.spec).run(lora={"targets": ["q_proj", "v_proj"]}, training={"epochs": 1})
     assert len(list(run.path.glob("tokens/train-*"))) == 1
 
 

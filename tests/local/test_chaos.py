@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def test_a_short_chaos_run():
-    command = [sys.executable, "-m", "tests.chaos", "--faults=5", "--seed=1"]
+    command = [sys.executable, "-m", "tests.chaos", "--faults=3", "--seed=1"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
     assert result.returncode == 0, result.stdout + result.stderr

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
+from tests.forked import Forked
 from tests.runs import Folder, parse_lines, steadytune
 
 
@@ -131,14 +132,14 @@ def test_preview_marks_what_is_trained(base_spec, tmp_path):
     assert "<|start|>user\n[red]cat\\x1b[2J<|end|>\n<|start|>assistant\n«dog<|end|>»\n" in shown
 
 
-def test_without_checkpoints_a_restart_begins_again_and_the_export_is_still_made(new_run, undisturbed):
-    run = new_run(checkpoint={"enabled": False})
-    run.faults.add("kill", rank=1, step=7)
+def test_without_checkpoints_a_restart_begins_again_and_the_export_is_still_made(new_run, tmp_path):
+    run = new_run(checkpoint={"enabled": False}, nodes=1, environment={"OMP_NUM_THREADS": "1"})
+    run.faults.add("kill", rank=0, step=7)
     run.start().finish()
 
     assert run.details("start", "step") == [0, 0]
     assert [path.parent.name for path in run.path.rglob("*.safetensors")] == ["model"]
-    run.assert_same_result(undisturbed())
+    run.assert_same_result(Forked(tmp_path / "whole", run.spec).run(checkpoint={"enabled": True}))
     assert "redone steps" in run.stdout
 
 

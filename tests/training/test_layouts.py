@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests import plain
+from tests.runs import merged
 
 
 def layout(nodes, processes, tensor=1, sharding="full"):
@@ -130,15 +131,19 @@ def test_a_killed_run_ends_bit_identical(new_job, model_of, ranks, recipe, preci
 
 
 @pytest.mark.parametrize("recipe", ["full", "nf4"])
-def test_checkpoints_move_between_layouts(new_job, model_of, recipe):
-    changes = {"model": {"name": model_of("qwen2")}, "training": {"epochs": 3}}
+def test_checkpoints_move_between_layouts_and_folders(new_job, model_of, recipe, tmp_path):
+    # The third of three ranks holds nothing of a rank-2 adapter, so some slices are empty.
+    changes = {"model": {"name": model_of("qwen2")}, "data": {"shuffle": True}, "training": {"epochs": 3}}
     whole, run = (new_job(RECIPES[recipe], changes) for _ in "ab")
     order = ["hybrid", "tensor", "sharded", "sharded+tensor", "one", "hybrid+tensor"]
     for step, ranks in enumerate(order, 1):
         run.run({("forward", step): "stop"} if step < 6 else {}, **LAYOUTS[ranks])
+        run.path = run.path.rename(tmp_path / f"moved-{step}")
+        run.spec = merged(
+            run.spec, {"training": {"microBatchTokens": 40 * step, "activationCheckpointing": step < 3}}
+        )
 
     assert run.details("start", "step") == list(range(6))
-    for name in ("loss", "gradNorm"):
-        assert column(run.metrics(), name) == pytest.approx(
-            column(whole.metrics() or whole.run().metrics(), name), abs=2e-4
-        )
+    expected = whole.run().metrics()
+    for name in ("tokens", "loss", "gradNorm"):
+        assert column(run.metrics(), name) == pytest.approx(column(expected, name), abs=2e-4)
