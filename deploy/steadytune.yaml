@@ -141,6 +141,8 @@ spec:
                           maxLength: 1024
                       type:
                         type: string
+                        enum:
+                        - nf4
                         description: 4-bit NormalFloat, with a scale for each 64 weights.
                         default: nf4
                     x-kubernetes-validations:

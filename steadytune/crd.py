@@ -118,6 +118,8 @@ def _convert(node: Schema, definitions: Schema, defaults: bool) -> Schema:
     result = {key: node[key] for key in _KEPT if key in node}
     if node["type"] == "int-or-string":
         result = {"x-kubernetes-int-or-string": True}
+    if "const" in node:  # The server would accept that key, and ignore it.
+        result["enum"] = [node["const"]]
     if "description" in node:
         result["description"] = re.sub(r"\s+", " ", node["description"])
     if defaults and node.get("default") is not None:

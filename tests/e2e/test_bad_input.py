@@ -18,14 +18,11 @@ def try_apply(cluster, namespace, changes, name="tiny"):
 
 
 def test_the_api_server_judges_specs_as_a_local_run_does(cluster, workspace):
-    for changes, words in [
-        *spec_cases.INVALID,
-        *data_cases.INVALID,
-        ({"storage": None}, "spec.storage: Required"),
-    ]:
-        result = try_apply(cluster, workspace.namespace, changes)
-        assert result.returncode, changes
-        assert words in result.stderr
+    invalid = [*spec_cases.INVALID, *data_cases.INVALID, ({"storage": None}, "spec.storage: Required")]
+    said = [(changes, words, try_apply(cluster, workspace.namespace, changes)) for changes, words in invalid]
+    assert [
+        (changes, got.stderr) for changes, words, got in said if not got.returncode or words not in got.stderr
+    ] == []
     for changes in spec_cases.VALID + data_cases.VALID:
         result = try_apply(cluster, workspace.namespace, changes)
         assert result.returncode == 0, result.stderr

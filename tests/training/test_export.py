@@ -136,7 +136,7 @@ def test_extra_modules_are_trained_beside_the_adapter(new_job, model_of, tied):
     ).run()
 
     _, expected = plain.train(run)
-    assert [line["loss"] for line in run.metrics()] == pytest.approx([e["loss"] for e in expected], abs=1e-4)
+    plain.assert_same_losses(run.metrics(), expected)
     saved = json.loads((run.checkpoints()[-1] / "manifest.json").read_text())["tensors"]
     assert {name for name in saved if "lora_" not in name and not name.startswith("optimizer.")} == {
         "model.embed_tokens.weight" if tied else "lm_head.weight",

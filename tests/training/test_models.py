@@ -58,7 +58,7 @@ def test_weights_are_found_as_transformers_finds_them(new_job, edited, change):
     run = new_job(model=edited(change)).run()
 
     _, expected = plain.train(run)
-    assert [line["loss"] for line in run.metrics()] == pytest.approx([e["loss"] for e in expected], abs=1e-4)
+    plain.assert_same_losses(run.metrics(), expected)
     exported = plain.load_export(run)
     assert (exported.lm_head.weight is exported.model.embed_tokens.weight) == (
         change is not with_a_head_of_its_own
