@@ -13,10 +13,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests import tiny
+from tests import runs, tiny
 from tests.runs import COMMAND, Run, steadytune
 
 RANKS = 4
+runs.PATIENCE_SECONDS = 1800
 SIZES = {"hidden_size": 2048, "num_hidden_layers": 22, "num_attention_heads": 32, "vocab_size": 32000}
 MODELS = {
     "llama": SIZES | {"intermediate_size": 5632, "num_key_value_heads": 4},
@@ -33,18 +34,19 @@ def attempt(run: Run, first: int, attempts: int) -> tuple[list[float], list[floa
     """Peaks once loaded, and after two steps and their saves."""
     before = [run.faults.add("gate", rank, step=first) for rank in range(RANKS)]
     after = run.faults.add("gate", 0, step=first + 2)
-    run.start()
-    for gate in before:
-        run.reach(gate)
-    run.until(lambda: len(run.events("start")) == attempts, "the start was logged")
-    loaded = peaks(run)
-    for gate in before:
-        gate.unlink()
-    run.reach(after)
-    run.committed(first + 1)
-    trained = peaks(run)
-    run.kill()
-    return loaded, trained
+    try:
+        run.start()
+        for gate in before:
+            run.reach(gate)
+        run.until(lambda: len(run.events("start")) == attempts, "the start was logged")
+        loaded = peaks(run)
+        for gate in before:
+            gate.unlink()
+        run.reach(after)
+        run.committed(first + 1)
+        return loaded, peaks(run)
+    finally:
+        run.kill()
 
 
 def show(name: str, values: list[float]) -> None:

@@ -102,7 +102,7 @@ def train(run):
 
 
 def assert_same_losses(lines, expected):
-    """In fp32. Adam takes a whole step along a gradient that is mere rounding, so later losses get more room."""
+    """In fp32. Adam takes a whole step along a gradient that is mere rounding, so later ones get room."""
     first, *later = (abs(ours["loss"] - theirs["loss"]) for ours, theirs in zip(lines, expected, strict=True))
     assert first < 1e-4
     assert max(later) < 1e-3

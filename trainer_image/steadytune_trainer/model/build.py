@@ -72,13 +72,16 @@ def sharded_model(
     if spec.training.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
-    for weight in model.parameters():  # In place, so that ties hold.
+    for weight in model.parameters():
         if weight.is_floating_point() and not weight.requires_grad:
-            torch.utils.swap_tensors(weight, nn.Parameter(weight.detach().to(DTYPES[precision]), False))
+            _retype(weight, DTYPES[precision])
     policy = MixedPrecisionPolicy(param_dtype=DTYPES[precision], reduce_dtype=torch.float32)
     data_mesh = mesh[("replicas", "shards") if grid.replicas > 1 else "shards"]
     for unit in [*blocks, model]:
         fully_shard(unit, mesh=data_mesh, mp_policy=policy)
+    for layer in model.modules():
+        if isinstance(layer, Nf4Linear):
+            _retype(layer.weight, torch.uint8)
     _allocate(model, torch.device(mesh.device_type))
     _fill(skeleton, spec.training.seed, on_progress, resuming)
 
@@ -102,6 +105,11 @@ def _quantize_and_split(skeleton: Skeleton, mesh: DeviceMesh | None) -> None:
             model.set_submodule(name, Nf4Linear(layer, exchange))
         elif exchange:
             model.set_submodule(name, SplitLinear(layer, exchange))
+
+
+def _retype(frozen: nn.Parameter, dtype: torch.dtype) -> None:
+    """In place, so that ties hold and FSDP still knows it."""
+    torch.utils.swap_tensors(frozen, nn.Parameter(frozen.detach().to(dtype), requires_grad=False))
 
 
 def _allocate(model: nn.Module, device: torch.device) -> None:

@@ -73,7 +73,8 @@ class Nf4Linear(nn.Module):
         self._kept, self._used = (part, WHOLE) if aligned else (WHOLE, part)
         self._shape = (len(rows), len(columns)) if aligned else (outputs, inputs)
         size = packed_bytes(math.prod(self._shape))
-        self.weight = nn.Parameter(torch.empty(size, dtype=torch.uint8, device="meta"), requires_grad=False)
+        self.weight = nn.Parameter(torch.empty(size, device="meta"), requires_grad=False)
+        """Bytes, once it is sharded: the FSDP of torch 2.11 takes only floats, and gathers them as such."""
         self.bias = None if layer.bias is None else nn.Parameter(torch.empty(len(rows), device="meta"), False)
 
     def value_of(self, name: str, original: torch.Tensor, device: torch.device) -> torch.Tensor:
