@@ -1,11 +1,13 @@
 """What the host, and the container's control group, say about memory."""
 
+import ctypes
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+_MMAP_THRESHOLD = -3
 # The limit, the statistics, the statistics that cannot be reclaimed, and the kill count: v2, then v1.
 _FILES = (
     ("memory.max", "memory.stat", ("anon", "shmem"), "memory.events"),
@@ -37,6 +39,11 @@ def limit_bytes(cgroup: Path = CGROUP) -> int:
         with suppress(OSError, ValueError):
             return min(total, int((cgroup / limit).read_text()))
     return total
+
+
+def return_large_blocks() -> None:
+    """Makes malloc hand freed blocks of a megabyte or more back to the kernel. It costs page faults."""
+    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 20)
 
 
 def oom_kills(cgroup: Path = CGROUP) -> int:

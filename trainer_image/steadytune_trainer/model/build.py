@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from steadytune.spec import JobSpec
+from steadytune_trainer import memory
 from steadytune_trainer.model import layers, lora
 from steadytune_trainer.model.grid import Grid
 from steadytune_trainer.model.nf4 import Nf4Linear
@@ -21,6 +22,7 @@ from steadytune_trainer.model.slices import local, place_of
 from steadytune_trainer.model.split import Exchange, SplitLinear
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+LARGE_MODEL_BYTES = 1e9
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,12 @@ def sharded_model(
     for layer in model.modules():
         if isinstance(layer, Nf4Linear):
             _retype(layer.weight, torch.uint8)
+    # Each gathered block would leave holes in the heap, until they added up to the whole model.
+    if (
+        mesh.device_type == "cpu"
+        and sum(each.numel() * each.itemsize for each in model.parameters()) > LARGE_MODEL_BYTES
+    ):
+        memory.return_large_blocks()
     _allocate(model, torch.device(mesh.device_type))
     _fill(skeleton, spec.training.seed, on_progress, resuming)
 
