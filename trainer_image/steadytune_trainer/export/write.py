@@ -12,6 +12,7 @@ import torch
 from steadytune.store import files
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.record import RunRecord
+from steadytune_trainer import memory
 from steadytune_trainer.checkpoint.header import Entry, header
 from steadytune_trainer.checkpoint.read import WholeTensors, check_fit
 from steadytune_trainer.export.tensors import Adapter, WholeModel
@@ -75,6 +76,7 @@ class Export:
         file_bytes: int = FILE_BYTES,
     ) -> None:
         """Returns once all is durable. Whatever was in `folder` is removed."""
+        memory.return_large_blocks()
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
         spec, commit = self.record.spec, self.record.model.commit
