@@ -96,6 +96,25 @@ def test_a_run_matches_plain_transformers(new_job, model_of, architecture, tie, 
     assert planned == pytest.approx(real, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("split", "training"),
+    [
+        pytest.param("train", {"microBatchTokens": 1}, id="no mean of means over unequal micro-batches"),
+        pytest.param("train", {"batchSize": 4}, id="a short last step is not scaled down"),
+        pytest.param("train[:2]", {}, id="fewer examples than ranks, in evaluation too"),
+    ],
+)
+def test_the_loss_is_per_trained_token_of_the_whole_step(new_job, split, training):
+    run = new_job(data={"split": split, "evalSplit": "train[:2]"}, training=training, nodes=3).run()
+
+    model, expected = plain.train(run)
+    plain.assert_same_losses(run.metrics(), expected)
+    assert column(run.metrics(), "gradNorm") == pytest.approx(column(expected, "gradNorm"), rel=1e-3)
+    assert run.metrics()[-1]["evalLoss"] == pytest.approx(
+        plain.mean_loss(model, plain.examples(run, "eval")), abs=1e-3
+    )
+
+
 def test_a_model_in_which_packed_examples_leak_is_padded(new_job, model_of):
     run = new_job(
         model={"name": model_of("bloom")}, training={"schedule": "linear", "warmupSteps": 1}, nodes=2
