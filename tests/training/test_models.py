@@ -105,7 +105,7 @@ class HalvedModel(LlamaForCausalLM):
 """
 
 
-def test_a_models_own_code_runs_only_when_asked_for(new_job, edited, tmp_path):
+def test_a_models_own_code_runs_only_when_asked_for(new_job, edited, tmp_path, command):
     classes = {"AutoConfig": "halved.HalvedConfig", "AutoModelForCausalLM": "halved.HalvedModel"}
     model = edited(model_type="halved", auto_map=classes)
     (Path(model["name"]) / "halved.py").write_text(CODE.format(witness=str(tmp_path / "witness")))
@@ -119,6 +119,13 @@ def test_a_models_own_code_runs_only_when_asked_for(new_job, edited, tmp_path):
     vocabulary = json.loads((run.path / "model/config.json").read_text())["vocab_size"]
     assert run.metrics()[0]["loss"] == pytest.approx(math.log(vocabulary))
     assert (run.path / "model/halved.py").exists()
+    job = tiny.write_job(tmp_path / "job.yaml", run.spec)
+    for arguments in (
+        ["preview", job],
+        ["validate", job],
+        ["export", run.path, "--output", tmp_path / "out"],
+    ):
+        assert command(*arguments).status == 0
 
 
 def scale_up_quickly():

@@ -24,10 +24,9 @@ def main(job: Path, limit: int, json: bool) -> int:
     disable_progress_bars()
     train = find(root, spec.data, Request.train(spec.data))
     folder, _ = source.fetch(spec.model, root, None, weights=False)
-    loaded = tokenizer.load(folder, source.locate_template(spec.model, root))
-    maker = ExampleMaker(
-        loaded, spec.data, tokenizer.max_length(folder, spec.data), datetime.now().astimezone()
-    )
+    loaded = tokenizer.of_job(folder, spec.model, root)
+    max_length = tokenizer.max_length(folder, spec.data, spec.model.trust_remote_code)
+    maker = ExampleMaker(loaded, spec.data, max_length, datetime.now().astimezone())
     maker = with_holdout(maker, train, spec.training.seed, lambda _: None)
     tally, console = Tally(), Console(highlight=False)
     for number, example in enumerate(islice(read_examples(train, maker, tally), limit), 1):

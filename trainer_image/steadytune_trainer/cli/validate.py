@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from huggingface_hub.utils import disable_progress_bars
 from rich.console import Console
 from rich.text import Text
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -36,6 +37,7 @@ ASSUMED_GPU_BYTES = 80 * 2**30
 
 def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> int:
     spec, root, warnings = read_job(job), job.parent, list[str]()
+    disable_progress_bars()
     check_paths(root, spec.data)
     if output:
         check_settings(RunFolder(output), spec)
