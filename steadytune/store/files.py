@@ -12,6 +12,8 @@ import xxhash
 BLOCK_BYTES = 8 << 20
 # How mounts say that they lack an operation.
 UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EINVAL)
+# These say that a place cannot be written to, however long one waits.
+FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
 def sync(path: Path) -> None:

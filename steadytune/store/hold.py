@@ -17,8 +17,6 @@ from steadytune.errors import BadInput
 from steadytune.store import files
 from steadytune.store.folder import RunFolder
 
-_FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
-
 
 class FolderBusy(BadInput):
     pass
@@ -43,7 +41,7 @@ def hold(folder: RunFolder, job: str, field: str) -> int:
                     os.close(descriptor)
             time.sleep(random.uniform(0.02, 0.2))
     except OSError as error:
-        if error.errno in _FORBIDDEN:
+        if error.errno in files.FORBIDDEN:
             raise BadInput(
                 f"{field}: user {os.getuid()} cannot write to {folder.path}: {error.strerror}. Choose a "
                 "writable folder or change its owner; in a cluster, you can also set runAsUser or fsGroup "

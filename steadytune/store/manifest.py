@@ -92,3 +92,7 @@ class Manifest(Sealed):
     loop: LoopState = LoopState()
     files: list[Shard]
     tensors: dict[str, TensorInfo]
+
+    def check_recipe(self, fingerprint: str) -> None:
+        if self.recipe != fingerprint:
+            raise Damaged("it belongs to a run with another recipe")

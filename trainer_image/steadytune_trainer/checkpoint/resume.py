@@ -122,8 +122,7 @@ class _Search:
         with suppress(FileNotFoundError):
             _retry((checkpoint.path / checkpoints.MANIFEST).stat, patience_seconds, self._link)
         manifest = checkpoint.read_manifest()
-        if manifest.recipe != self._record.fingerprints.recipe:
-            raise Damaged("it belongs to a run with another recipe")
+        manifest.check_recipe(self._record.fingerprints.recipe)
         for shard in manifest.files:
             try:
                 _retry((checkpoint.path / shard.name).stat, BRIEF_SECONDS, self._link)
@@ -147,8 +146,9 @@ def find_unexported(assignment: Assignment, record: RunRecord, link: Link) -> Or
     for path in sorted(folder.attempts.glob("*/scratch/weights-*"), reverse=True):
         with suppress(Damaged):
             weights = Checkpoint.for_export(folder, int(path.parts[-3]), int(path.name.rpartition("-")[2]))
-            if (manifest := weights.verify(link.tick)).recipe == record.fingerprints.recipe:
-                return Origin(weights, manifest)
+            manifest = weights.verify(link.tick)
+            manifest.check_recipe(record.fingerprints.recipe)
+            return Origin(weights, manifest)
     return None
 
 

@@ -9,7 +9,6 @@ from steadytune.errors import BadInput
 from steadytune.spec import JobSpec
 from steadytune.store import choice
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import Damaged
 from steadytune.store.record import RunRecord, read_record
 from steadytune_trainer.checkpoint.read import misfit
 
@@ -32,8 +31,7 @@ def find(
 
     def check_all(checkpoint: Checkpoint) -> None:
         manifest = checkpoint.read_manifest()
-        if manifest.recipe != other.fingerprints.recipe:
-            raise Damaged("it belongs to a run with another recipe")
+        manifest.check_recipe(other.fingerprints.recipe)
         if difference := misfit(manifest.tensors, trainable):
             raise BadInput(
                 f"{FIELD}: that run trained other weights than this job does: {difference}. "

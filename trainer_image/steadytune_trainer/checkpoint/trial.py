@@ -1,6 +1,5 @@
 """Tries the save path before step 1, while a fault in it costs nothing."""
 
-import errno
 import math
 import shutil
 from itertools import islice
@@ -12,8 +11,6 @@ from steadytune_trainer.checkpoint.shard import write_shard
 from steadytune_trainer.checkpoint.snapshot import Layout, Snapshot
 from steadytune_trainer.link import Link
 from steadytune_trainer.worker.group import Group
-
-_LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
 def try_saving(layout: Layout, claim: Claim, keeps_checkpoints: bool, group: Group, link: Link) -> None:
@@ -33,7 +30,7 @@ def try_saving(layout: Layout, claim: Claim, keeps_checkpoints: bool, group: Gro
         if group.is_leader:
             files.publish(place / "manifest", b"")
     except OSError as error:
-        if error.errno in _LASTING:
+        if error.errno in files.FORBIDDEN:
             raise BadInput(
                 f"A trial save failed: {files.explain(error)} Make {parent} a folder that the job can write "
                 "to."
@@ -41,7 +38,6 @@ def try_saving(layout: Layout, claim: Claim, keeps_checkpoints: bool, group: Gro
         raise
     group.sum(0)
     if group.is_leader:
-        for path in (
-            each for each in parent.glob(".trial-*") if each <= place
-        ):  # Also of attempts that died.
-            shutil.rmtree(path, ignore_errors=True)
+        for path in parent.glob(".trial-*"):
+            if path <= place:  # Also those of attempts that died.
+                shutil.rmtree(path, ignore_errors=True)

@@ -13,7 +13,6 @@ from steadytune.store import choice, files
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.contents import FileId
 from steadytune.store.folder import RunFolder
-from steadytune.store.manifest import Damaged
 from steadytune.store.record import RunRecord, read_record
 from steadytune.units import show_bytes
 from steadytune_trainer.export.write import ENTRY_FILES, Export
@@ -40,8 +39,7 @@ def main(
         raise BadInput("--precision: an adapter stays in fp32. Add --merge, or leave the flag out.")
 
     def check(checkpoint: Checkpoint) -> None:
-        if checkpoint.verify().recipe != record.fingerprints.recipe:
-            raise Damaged("it belongs to a run with another recipe")
+        checkpoint.verify().check_recipe(record.fingerprints.recipe)
 
     checkpoint = choice.choose(
         run, step, "--step", check, lambda text: print(f"warning: {text}", file=sys.stderr)

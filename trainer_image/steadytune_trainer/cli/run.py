@@ -56,7 +56,7 @@ def _check_quickly(spec: JobSpec, root: Path, folder: RunFolder) -> None:
     check_paths(root, spec.data)
     source.locate(spec.model, root)
     source.locate_template(spec.model, root)
-    Grid.of(spec, spec.training.sharding == "hybrid")
+    Grid.of(spec)
     check_settings(folder, spec)
     if spec.start_from and not folder.record.exists():
         open_run(root / spec.start_from.run, "spec.startFrom.run")

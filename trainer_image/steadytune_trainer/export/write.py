@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -47,7 +48,7 @@ class Export:
         lora = self.record.spec.lora
         return not lora or self.merge or bool(lora.extra_modules)
 
-    @property
+    @cached_property
     def dtype_name(self) -> str:
         auto = self.checkpoint.read_manifest().loop.precision
         return "fp32" if self.is_adapter else auto if self.precision == "auto" else self.precision
@@ -82,10 +83,7 @@ class Export:
         spec, commit = self.record.spec, self.record.model.commit
         skeleton = Skeleton.build(base, spec, self.reads_base_weights)
         trained = WholeTensors(self.checkpoint)
-        check_fit(
-            trained.manifest,
-            skeleton.trainable,
-        )
+        check_fit(trained.manifest, skeleton.trainable)
         if self.is_adapter:
             adapter = Adapter(skeleton, trained)
             _write_files(adapter, folder, "adapter_model{suffix}.safetensors", None, on_progress)

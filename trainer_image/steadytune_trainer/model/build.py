@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 import torch.distributed as dist
@@ -152,14 +153,11 @@ def _fill(skeleton: Skeleton, seed: int, on_progress: Callable[[float], None], r
 
 
 def _owned(trainable: dict[str, nn.Parameter], grid: Grid, rank: int) -> set[str]:
-    place, owned = grid.place(rank), set()
-    owners = grid.owners([weight.numel() for weight in trainable.values()])
-    for (name, weight), replica in zip(trainable.items(), owners, strict=True):
-        assert isinstance(weight, DTensor)
-        is_split = "tensor" in (weight.device_mesh.mesh_dim_names or ())
-        if replica == place["replicas"] and (is_split or place["tensor"] == 0):
-            owned.add(name)
-    return owned
+    weights = trainable.values()
+    split = [
+        isinstance(each, DTensor) and "tensor" in (each.device_mesh.mesh_dim_names or ()) for each in weights
+    ]
+    return set(compress(trainable, grid.owned_by(rank, [each.numel() for each in weights], split)))
 
 
 def tick_on_passes(model: ShardedModel, tick: Callable[[], None]) -> None:

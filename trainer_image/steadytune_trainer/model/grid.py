@@ -16,7 +16,9 @@ class Grid:
     tensor: int = 1
 
     @classmethod
-    def of(cls, spec: JobSpec, hybrid: bool) -> Self:
+    def of(cls, spec: JobSpec, hybrid: bool = False) -> Self:
+        """The layout that the spec names, or the `hybrid` one that `sharding: auto` may choose."""
+        hybrid = hybrid or spec.training.sharding == "hybrid"
         tensor, replicas = spec.training.tensor_parallel, spec.nodes if hybrid else 1
         if spec.ranks % tensor:
             raise BadInput(
@@ -47,6 +49,14 @@ class Grid:
             owners.append(loads.index(min(loads)))
             loads[owners[-1]] += size
         return owners
+
+    def owned_by(self, rank: int, sizes: list[int], split: list[bool]) -> list[bool]:
+        """Whether the rank saves its slice of each weight. `split` marks the tensor-parallel ones."""
+        place = self.place(rank)
+        return [
+            replica == place["replicas"] and (is_split or place["tensor"] == 0)
+            for replica, is_split in zip(self.owners(sizes), split, strict=True)
+        ]
 
     def describe(self) -> str:
         parts = [f"sharded over {self.shards}"] if self.shards > 1 else []

@@ -33,7 +33,7 @@ class Skeleton:
     @classmethod
     def build(cls, folder: Path, spec: JobSpec, with_weights: bool) -> Self:
         """`with_weights` also holds the model against the headers of its files."""
-        Grid.of(spec, spec.training.sharding == "hybrid")
+        Grid.of(spec)
         model, quantization = bare_model(folder, spec.model.trust_remote_code), spec.model.quantization
         weights = BaseWeights(folder, model) if with_weights else None
         if weights and spec.lora:

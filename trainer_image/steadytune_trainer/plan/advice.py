@@ -31,7 +31,7 @@ def choose_layout(spec: JobSpec, gpu_bytes: int | None, estimate_for: Callable[[
         hybrid = estimate_for(Grid.of(spec, hybrid=True))
         if hybrid.gpu_bytes <= HYBRID_SHARE * gpu_bytes:
             return hybrid
-    return estimate_for(Grid.of(spec, training.sharding == "hybrid"))
+    return estimate_for(Grid.of(spec))
 
 
 def warnings(spec: JobSpec, skeleton: Skeleton, estimate: Estimate, capacity: Capacity) -> list[str]:

@@ -209,7 +209,8 @@ def _checkpoint_bytes(weights: list[_Weight], grid: Grid, with_optimizer: bool) 
 
 def _header_bytes(trained: list[_Weight], grid: Grid, rank: int, with_optimizer: bool) -> int:
     place, entries, offsets = grid.place(rank), [], {}
-    for each, replica in zip(trained, grid.owners([math.prod(w.shape) for w in trained]), strict=True):
+    sizes, split = [math.prod(each.shape) for each in trained], [each.split is not None for each in trained]
+    for each, owned in zip(trained, grid.owned_by(rank, sizes, split), strict=True):
         shape, offset = list(each.shape), [0] * len(each.shape)
         for dimension, parts, index in (
             (each.split, grid.tensor, place["tensor"]),
@@ -219,7 +220,6 @@ def _header_bytes(trained: list[_Weight], grid: Grid, rank: int, with_optimizer:
                 size = math.ceil(shape[dimension] / parts)
                 offset[dimension] += size * index
                 shape[dimension] = max(0, min(size, shape[dimension] - size * index))
-        owned = replica == place["replicas"] and (each.split is not None or place["tensor"] == 0)
         names = [each.name, *(optimizer_key(each.name, part) for part in MOMENTS if with_optimizer)]
         for name in names if owned and 0 not in shape else []:
             entries.append(Entry(name, torch.float32, shape))
