@@ -18,7 +18,7 @@ from steadytune_trainer.wire import HEARTBEAT_SECONDS, Assignment, Command, Hear
 class Link:
     def __init__(self, channel: socket.socket, stacks_descriptor: int) -> None:
         self.heartbeat = Heartbeat(activity="Starting the workers.")
-        self.stop_requested = False
+        self.stop_requested = self.save_requested = False
         self.dump_collectives: Callable[[], None] = lambda: None
         self._stacks_descriptor = stacks_descriptor
         self.time = TimeSplit()
@@ -142,6 +142,7 @@ class Link:
                 if command.assignment:
                     self._assigned = True
                     self._assignments.put(command.assignment)
+                self.save_requested |= command.save
                 if command.stop:
                     self.request_stop()
                     self._stop_if_free()

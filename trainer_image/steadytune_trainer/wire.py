@@ -34,6 +34,8 @@ class Assignment(Record):
 class Command(Record):
     assignment: Assignment | None = None
     stop: bool = False
+    save: bool = False
+    """Save at the end of the next step at which no save is under way."""
     dump_stacks: bool = False
     dump_collectives: bool = False
     """First write the flight recorder's trace. That may block, so it is for a worker about to be killed."""

@@ -35,9 +35,9 @@ class SavePolicy:
         """Whether the spec asks for this very step. All ranks get the same answer."""
         return self._spec.enabled and any(step % interval == 0 for interval in self._intervals)
 
-    def is_time(self, now: float) -> bool:
+    def is_time(self, now: float, asked: bool = False) -> bool:
         """Only the leader's answer counts: it alone knows how the last save went."""
-        return self._spec.enabled and now >= self._next
+        return self._spec.enabled and (asked or now >= self._next)
 
     def saved(self, began: float, cost: SaveTimings) -> None:
         self._next = began + self._interval(cost)

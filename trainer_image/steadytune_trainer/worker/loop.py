@@ -81,7 +81,7 @@ class Loop:
             self.saver.wait_for_snapshot()
         learning_rate = self.trainer.update(step, found.gradient_norm)
 
-        is_time = self.group.is_leader and self.policy.is_time(time.monotonic())
+        is_time = self.group.is_leader and self.policy.is_time(time.monotonic(), link.save_requested)
         loss_sum, stop, timer, busy, *paces = self.group.sum(
             found.loss_sum, link.stop_requested, is_time, self.saver.is_busy(), *self.pace.ballot()
         )
@@ -115,7 +115,7 @@ class Loop:
         return loss
 
     def _save(self, step: int, waited_seconds: float = 0, blocking: bool = False) -> None:
-        trainer = self.trainer
+        trainer, self.link.save_requested = self.trainer, False
         state = LoopState(
             precision=trainer.model.precision, loss_scale=trainer.loss_scale, scores=list(self.course.scores)
         )
