@@ -8,7 +8,7 @@ VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' steadytune/__init__.p
 OPERATOR_IMAGE ?= steadytune-operator:$(VERSION)
 TRAINER_IMAGE ?= steadytune-trainer:$(VERSION)
 
-.PHONY: help venv test demo lint generate e2e chaos images
+.PHONY: help venv test demo lint generate e2e chaos bench images
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
@@ -37,6 +37,10 @@ e2e: $(INSTALLED) ## Run the cluster tests (tests/e2e/lab/README.md); ARGS go to
 
 chaos: $(INSTALLED) ## Inject faults into training; ARGS=--help lists the options
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: $(INSTALLED) ## Measure steadytune beside its peers; ARGS=--help lists the options
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m benchmarks $(ARGS)
 
 images: ## Build OPERATOR_IMAGE and TRAINER_IMAGE; DEVICE=cpu leaves out CUDA
 	$(DOCKER) build -f operator/Dockerfile -t $(OPERATOR_IMAGE) .
