@@ -100,6 +100,8 @@ class SaveTimings(Record):
     """Hashing, writing and syncing a shard."""
     commit_seconds: float = 0
     """From the step's end until the manifest was ready."""
+    slowest_rank: int | None = None
+    """The rank whose shard took longest to write."""
 
 
 class CheckpointStatus(Record):

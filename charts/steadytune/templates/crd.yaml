@@ -1208,6 +1208,9 @@ spec:
                       commitSeconds:
                         type: number
                         description: From the step's end until the manifest was ready.
+                      slowestRank:
+                        type: integer
+                        description: The rank whose shard took longest to write.
                 required:
                 - step
                 - attempt
