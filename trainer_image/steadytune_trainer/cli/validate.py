@@ -1,7 +1,6 @@
 """`steadytune validate`. It reads the model's configuration and the data, and writes nothing."""
 
 import json as json_format
-import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -17,7 +16,6 @@ from transformers import PreTrainedTokenizerBase, TokenizersBackend
 from steadytune.data_summary import counted, printable
 from steadytune.jobfile import read_job
 from steadytune.spec import JobSpec
-from steadytune.store import checkpoints
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import check_settings
 from steadytune.units import quantity_bytes, show_bytes
@@ -29,7 +27,7 @@ from steadytune_trainer.data.survey import Survey, describe_lengths, survey
 from steadytune_trainer.model import source, tokenizer
 from steadytune_trainer.model.build import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.plan import advice
+from steadytune_trainer.plan import advice, disk
 from steadytune_trainer.plan.estimate import Estimate, estimate
 
 ASSUMED_GPU_BYTES = 80 * 2**30
@@ -58,7 +56,8 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
     plan = advice.choose_layout(
         spec, gpu, lambda grid: estimate(skeleton, spec, grid, train.lengths, precision, bool(gpu))
     )
-    capacity = advice.Capacity(gpu, _host_bytes(spec), _disk_bytes(spec, output or root, plan, bool(output)))
+    room = disk.room_bytes(output or root, plan.checkpoint_bytes) if output or not spec.storage else None
+    capacity = advice.Capacity(gpu, _host_bytes(spec), room)
     warnings += advice.warnings(spec, skeleton, plan, capacity)
     if json:
         print(json_format.dumps(_facts(plan, train, held_out, warnings), indent=1))
@@ -105,14 +104,6 @@ def _host_bytes(spec: JobSpec) -> int | None:
     """A job with a volume is meant for a cluster, of which this machine says nothing."""
     limit = quantity_bytes((spec.resources.limits or {}).get("memory")) if spec.resources else None
     return limit or (None if spec.storage else memory.limit_bytes() // spec.nodes)
-
-
-def _disk_bytes(spec: JobSpec, place: Path, plan: Estimate, named: bool) -> int | None:
-    if spec.storage and not named:
-        return None
-    place = place.resolve()
-    used = len(checkpoints.committed(RunFolder(place))) * plan.checkpoint_bytes if place.is_dir() else 0
-    return shutil.disk_usage(next(each for each in (place, *place.parents) if each.exists())).free + used
 
 
 def _describe(
