@@ -12,11 +12,14 @@ from pydantic import Field, field_serializer
 from steadytune.data_summary import DataSummary
 from steadytune.records import Record
 from steadytune.spec import JobSpec
-from steadytune.status import CheckpointStatus, Failure, Message, TimeSplit, Trouble
+from steadytune.status import CheckpointStatus, Failure, Message, SaveRequest, TimeSplit, Trouble, Whole
 
 AGENT_PORT = 8700
 STORE_PORT = 29500
 CONFIG_VARIABLE = "STEADYTUNE_AGENT"
+# How many commits and notes a report repeats.
+RECENT = 64
+_DRIVERS_OWN = {"pod_template", "scheduling", "active_deadline_seconds", "ttl_seconds_after_finished"}
 
 
 def token_hash(token: str) -> str:
@@ -37,6 +40,10 @@ class AgentConfig(Record):
     run_folder: str
     local_socket: int | None = None
     """In a local run, the descriptor of the socket to serve on. All nodes then share one machine."""
+
+    @property
+    def in_pod(self) -> bool:
+        return self.local_socket is None
 
 
 class Action(StrEnum):
@@ -70,7 +77,7 @@ class Launch(Record):
     @field_serializer("spec")
     def _without_defaults(self, spec: JobSpec) -> dict[str, Any]:
         """A job keeps its image when the operator is upgraded, and an older agent refuses unknown fields."""
-        return spec.model_dump(mode="json", exclude_defaults=True)
+        return spec.model_dump(mode="json", exclude=_DRIVERS_OWN, exclude_defaults=True)
 
 
 class Order(Record):
@@ -80,6 +87,8 @@ class Order(Record):
     launch: Launch | None = None
     last_failure: Failure | None = None
     """For the leader to log: a driver cannot reach the run folder."""
+    save: Message | None = None
+    """Asks the leader of a running attempt for a save, once for each value."""
 
 
 class Event(Record):
@@ -97,10 +106,10 @@ class Outcome(StrEnum):
 
 
 class WorkerReport(Record):
-    rank: int
+    rank: Whole
     pid: int
     phase: Message = "starting"
-    step: int = 0
+    step: Whole = 0
     """The step under way."""
     ticks: int = 0
     """Signs of progress within that step. All ranks make the same number, so they show who lags."""
@@ -117,10 +126,10 @@ class WorkerReport(Record):
 class Progress(Record):
     """How far training is. Exists from the moment at which the state is loaded."""
 
-    first_step: int
+    first_step: Whole
     """The step that the attempt resumed from."""
-    step: int
-    total_steps: int
+    step: Whole
+    total_steps: Whole
     loss: float | None = None
     eval_loss: float | None = None
     tokens_per_second: float | None = None
@@ -129,6 +138,13 @@ class Progress(Record):
     saving_step: int | None = None
     saved_fraction: float = 0
     time: TimeSplit = Field(default_factory=TimeSplit)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """At this attempt's pace so far, with its saves and evaluations."""
+        time, done = self.time, self.step - self.first_step
+        spent = time.training_seconds + time.redone_seconds + time.blocked_seconds + time.evaluating_seconds
+        return spent / done * max(0, self.total_steps - self.step) if done > 0 else None
 
     def describe_save(self) -> str:
         return (
@@ -139,7 +155,7 @@ class Progress(Record):
 class FolderReport(Record):
     """What an agent sees on the volume."""
 
-    last_attempt: int = 0
+    last_attempt: Whole = 0
     checkpoint: CheckpointStatus | None = None
     obstacle: Message | None = None
     """Why no attempt can start."""
@@ -163,14 +179,18 @@ class Report(Record):
     """None of them has advanced for `recovery.hangTimeout`."""
     outcome: Outcome | None = None
     failure: Failure | None = None
-    workers: list[WorkerReport] = []
+    workers: list[WorkerReport] = Field(default=[], max_length=128)
     activity: Message = ""
     progress: Progress | None = None
     troubles: dict[Trouble, Message] = {}
-    commits: list[CheckpointStatus] = []
+    commits: list[CheckpointStatus] = Field(default=[], max_length=RECENT)
     """The most recent, so that none is missed between two reports."""
-    notes: list[Event] = []
+    notes: list[Event] = Field(default=[], max_length=RECENT)
     """The most recent events that a person watching the job should see."""
+    takes_save_requests: bool = False
+    """An older agent ignores `Order.save`."""
+    save_request: SaveRequest | None = None
+    """The last that was taken. Its step is set once that is committed."""
 
     def describe(self) -> str:
         """What the first worker is doing, and how far its save is."""

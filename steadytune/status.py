@@ -18,7 +18,15 @@ def _shorten(text: str) -> str:
     return text if len(text) <= MESSAGE_LIMIT else text[: MESSAGE_LIMIT - 3] + "..."
 
 
+def _fits(number: int) -> int:
+    if not 0 <= number < 2**62:
+        raise ValueError("is out of range")
+    return number
+
+
+# These come from pods, and must not be able to break the status or the metrics.
 Message = Annotated[str, AfterValidator(_shorten)]
+Whole = Annotated[int, AfterValidator(_fits)]
 
 
 class Phase(StrEnum):
@@ -64,9 +72,9 @@ class Failure(Record):
     """What happened, and what to do where that is known."""
     time: AwareDatetime
     """When it happened."""
-    attempt: int | None = None
+    attempt: Whole | None = None
     """The attempt that it ended."""
-    rank: int | None = None
+    rank: Whole | None = None
     """The rank that failed. For a lost pod, its first rank."""
     pod: Message | None = None
     """That rank's pod."""
@@ -74,7 +82,7 @@ class Failure(Record):
     """That pod's node."""
     phase: Message | None = None
     """What the rank was doing: preparing, loading, forward, backward, saving, evaluating, exporting..."""
-    step: int | None = None
+    step: Whole | None = None
     """The step that was under way."""
     repeatable: bool = False
     """Whether the program is at fault rather than the machine, so that a restart may meet it again."""
@@ -100,22 +108,22 @@ class SaveTimings(Record):
     """Hashing, writing and syncing a shard."""
     commit_seconds: float = 0
     """From the step's end until the manifest was ready."""
-    slowest_rank: int | None = None
+    slowest_rank: Whole | None = None
     """The rank whose shard took longest to write."""
 
 
 class CheckpointStatus(Record):
     """A committed checkpoint, as its manifest describes it."""
 
-    step: int
+    step: Whole
     """The last step whose result it holds."""
-    attempt: int
+    attempt: Whole
     """The attempt that wrote it."""
     path: Message
     """Its folder, from the run folder."""
     time: AwareDatetime
     """When it was committed."""
-    bytes: int
+    bytes: Whole
     """The size of all its shards."""
     eval_loss: float | None = None
     """If that step was evaluated."""
@@ -189,6 +197,24 @@ class Strike(Record):
     """When it happened."""
 
 
+class Gang(Record):
+    """The group in which the pods are admitted together."""
+
+    name: str
+    """Of the PodGroup, or of Kueue's Workload."""
+    avoid_nodes: list[str] = []
+    """The nodes that its first pods kept away from. Kueue takes only replacements that are alike."""
+
+
+class SaveRequest(Record):
+    """The last request by the annotation `steadytune.dev/save` that was answered."""
+
+    value: Message
+    """The annotation's value."""
+    step: Whole | None = None
+    """The step that was saved for it. Unset if nothing could be saved; an Event says why."""
+
+
 class Condition(Record):
     """A standard Kubernetes condition."""
 
@@ -213,6 +239,8 @@ class JobStatus(Record):
     """The last step that was completed."""
     total_steps: int | None = None
     """The run's length."""
+    time_left: str | None = None
+    """How long the remaining steps will take at this attempt's pace, such as `2h05m`."""
     loss: float | None = None
     """The last step's loss per trained token."""
     eval_loss: float | None = None
@@ -226,12 +254,17 @@ class JobStatus(Record):
     failures_in_a_row: int = 0
     """Counted failures since the last new checkpoint; `recovery.maxRestarts` bounds it."""
     latest_checkpoint: CheckpointStatus | None = None
+    save_request: SaveRequest | None = None
     last_failure: Failure | None = None
     time: TimeSplit = Field(default_factory=TimeSplit)
     start_time: AwareDatetime | None = None
     """When the job was first seen."""
     completion_time: AwareDatetime | None = None
     """When it succeeded or failed."""
+    active_since: AwareDatetime | None = None
+    """Since when it has held nodes. Unset while it holds none."""
+    active_seconds: float = 0
+    """How long it held nodes before that. `activeDeadlineSeconds` bounds the sum."""
     observed_generation: int | None = None
     """The `metadata.generation` that this status answers."""
     image: str | None = None
@@ -241,16 +274,20 @@ class JobStatus(Record):
     """The names of the pods that the job should have, by node index."""
     pods_named: int = 0
     """How many pod names have been given out. No name is used twice."""
+    gang: Gang | None = None
     strikes: list[Strike] = []
     """Recent failures by node. New pods keep away from a node that has several."""
     ended_with: str | None = None
     """Hash of the settings that the job ended with. An edit to them revives it."""
 
+    def condition(self, type_: str) -> Condition | None:
+        return next((each for each in self.conditions if each.type == type_), None)
+
     def is_true(self, condition: str) -> bool:
         return any(each.type == condition and each.status == "True" for each in self.conditions)
 
     def set_condition(self, type_: str, holds: bool, reason: str, message: str, now: datetime) -> None:
-        old = next((each for each in self.conditions if each.type == type_), None)
+        old = self.condition(type_)
         new = Condition(
             type=type_,
             status="True" if holds else "False",

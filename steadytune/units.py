@@ -27,6 +27,14 @@ def show_seconds(value: float) -> str:
     return f"{value / 60:.1f} min" if value < 7200 else f"{value / 3600:.1f} h"
 
 
+def show_duration(value: float) -> str:
+    """As one word, for a column: `45s`, `12m` or `2h05m`."""
+    if value < 120:
+        return f"{value:.0f}s"
+    hours, minutes = divmod(round(value / 60), 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m"
+
+
 def show_bytes(value: float) -> str:
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if value >= size:

@@ -4,7 +4,7 @@ A rule that spans fields is written twice, side by side: in CEL for the API serv
 for local runs. The cluster tests hold both to one table of cases.
 """
 
-from steadytune.spec.cluster import GPU_RESOURCES, PodTemplate, Recovery, Resources, Storage
+from steadytune.spec.cluster import GPU_RESOURCES, PodTemplate, Recovery, Resources, Scheduling, Storage
 from steadytune.spec.data import Columns, Data
 from steadytune.spec.job import JobSpec
 from steadytune.spec.model import ALL_LINEAR, Lora, Model, Quantization
@@ -21,6 +21,7 @@ __all__ = [
     "KIND",
     "PLURAL",
     "RETRY_ANNOTATION",
+    "SAVE_ANNOTATION",
     "VERSION",
     "Checkpoint",
     "Columns",
@@ -36,6 +37,7 @@ __all__ = [
     "Quantization",
     "Recovery",
     "Resources",
+    "Scheduling",
     "SecretKey",
     "Section",
     "StartFrom",
@@ -51,3 +53,4 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "FineTuneJob"
 PLURAL = "finetunejobs"
 RETRY_ANNOTATION = f"{GROUP}/retry"
+SAVE_ANNOTATION = f"{GROUP}/save"

@@ -1,6 +1,6 @@
-"""The volume, the pods and their recovery."""
+"""The volume, the pods, their admission and their recovery."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -54,6 +54,28 @@ class PodTemplate(Section):
     """Labels and annotations."""
     spec: dict[str, Any] | None = None
     """Any part of a Pod's spec."""
+
+
+class Scheduling(Section):
+    """Have a gang scheduler admit all of the job's pods together, or none."""
+
+    gang: Literal["kueue", "volcano", "coscheduling"]
+    """The scheduler, which must be installed."""
+    queue: Annotated[str, Field(pattern=NAME_PATTERN, max_length=63)] | None = None
+    """Kueue's LocalQueue, which is required, or Volcano's Queue."""
+
+    _NEEDS_QUEUE: ClassVar = "kueue needs queue; name a LocalQueue of the job's namespace"
+    _NO_QUEUE: ClassVar = "coscheduling has no queues; remove queue"
+    cel: ClassVar = {
+        "self.gang != 'kueue' || has(self.queue)": _NEEDS_QUEUE,
+        "self.gang != 'coscheduling' || !has(self.queue)": _NO_QUEUE,
+    }
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(self.gang != "kueue" or self.queue, self._NEEDS_QUEUE)
+        require(self.gang != "coscheduling" or not self.queue, self._NO_QUEUE)
+        return self
 
 
 class Recovery(Section):

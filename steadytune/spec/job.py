@@ -5,11 +5,11 @@ from typing import Annotated, ClassVar, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from steadytune.spec.cluster import PodTemplate, Recovery, Resources, Storage
+from steadytune.spec.cluster import PodTemplate, Recovery, Resources, Scheduling, Storage
 from steadytune.spec.data import Data
 from steadytune.spec.model import Lora, Model
 from steadytune.spec.saving import Checkpoint, Export, StartFrom
-from steadytune.spec.section import Section, require
+from steadytune.spec.section import Count, Section, require
 from steadytune.spec.tracking import Tracking
 from steadytune.spec.training import Evaluation, Training
 
@@ -88,9 +88,14 @@ class JobSpec(Section):
     image: Annotated[str, Field(max_length=1024)] = ""
     """The trainer image. Default: the operator's choice at the job's first start."""
     pod_template: PodTemplate | None = None
+    scheduling: Scheduling | None = None
     recovery: Recovery = Field(default_factory=Recovery)
     suspend: bool = False
     """Save, stop and free the pods. Set it back to continue."""
+    active_deadline_seconds: Count | None = None
+    """Save, stop and fail once the job has held nodes for so long. Time queued or suspended is free."""
+    ttl_seconds_after_finished: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    """Delete the job and its pods so long after it succeeded or failed. Its files stay."""
 
     cel: ClassVar = {rule.cel: rule.message for rule in _RULES}
 

@@ -38,9 +38,17 @@ spec:
       type: number
       jsonPath: .status.loss
       priority: 0
+    - name: Left
+      type: string
+      jsonPath: .status.timeLeft
+      priority: 0
     - name: Checkpoint
       type: integer
       jsonPath: .status.latestCheckpoint.step
+      priority: 0
+    - name: Saved
+      type: date
+      jsonPath: .status.latestCheckpoint.time
       priority: 0
     - name: Restarts
       type: integer
@@ -869,6 +877,29 @@ spec:
                     type: object
                     description: Any part of a Pod's spec.
                     x-kubernetes-preserve-unknown-fields: true
+              scheduling:
+                type: object
+                description: Have a gang scheduler admit all of the job's pods together, or none.
+                properties:
+                  gang:
+                    type: string
+                    enum:
+                    - kueue
+                    - volcano
+                    - coscheduling
+                    description: The scheduler, which must be installed.
+                  queue:
+                    type: string
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    maxLength: 63
+                    description: Kueue's LocalQueue, which is required, or Volcano's Queue.
+                required:
+                - gang
+                x-kubernetes-validations:
+                - rule: self.gang != 'kueue' || has(self.queue)
+                  message: kueue needs queue; name a LocalQueue of the job's namespace
+                - rule: self.gang != 'coscheduling' || !has(self.queue)
+                  message: coscheduling has no queues; remove queue
               recovery:
                 type: object
                 description: How long to wait, and when to give up.
@@ -912,6 +943,19 @@ spec:
                 type: boolean
                 description: Save, stop and free the pods. Set it back to continue.
                 default: false
+              activeDeadlineSeconds:
+                type: integer
+                minimum: 1
+                description: Save, stop and fail once the job has held nodes for so long. Time queued or suspended
+                  is free.
+                maximum: 2147483648
+                exclusiveMaximum: true
+              ttlSecondsAfterFinished:
+                type: integer
+                minimum: 0
+                description: Delete the job and its pods so long after it succeeded or failed. Its files stay.
+                maximum: 2147483648
+                exclusiveMaximum: true
             required:
             - model
             - data
@@ -1000,6 +1044,9 @@ spec:
               totalSteps:
                 type: integer
                 description: The run's length.
+              timeLeft:
+                type: string
+                description: How long the remaining steps will take at this attempt's pace, such as `2h05m`.
               loss:
                 type: number
                 description: The last step's loss per trained token.
@@ -1218,6 +1265,19 @@ spec:
                 - time
                 - bytes
                 - timings
+              saveRequest:
+                type: object
+                description: The last request by the annotation `steadytune.dev/save` that was answered.
+                properties:
+                  value:
+                    type: string
+                    description: The annotation's value.
+                  step:
+                    type: integer
+                    description: The step that was saved for it. Unset if nothing could be saved; an Event says
+                      why.
+                required:
+                - value
               lastFailure:
                 type: object
                 description: What went wrong first, and where.
@@ -1305,6 +1365,13 @@ spec:
                 type: string
                 format: date-time
                 description: When it succeeded or failed.
+              activeSince:
+                type: string
+                format: date-time
+                description: Since when it has held nodes. Unset while it holds none.
+              activeSeconds:
+                type: number
+                description: How long it held nodes before that. `activeDeadlineSeconds` bounds the sum.
               observedGeneration:
                 type: integer
                 description: The `metadata.generation` that this status answers.
@@ -1429,6 +1496,21 @@ spec:
               podsNamed:
                 type: integer
                 description: How many pod names have been given out. No name is used twice.
+              gang:
+                type: object
+                description: The group in which the pods are admitted together.
+                properties:
+                  name:
+                    type: string
+                    description: Of the PodGroup, or of Kueue's Workload.
+                  avoidNodes:
+                    type: array
+                    description: The nodes that its first pods kept away from. Kueue takes only replacements that
+                      are alike.
+                    items:
+                      type: string
+                required:
+                - name
               strikes:
                 type: array
                 description: Recent failures by node. New pods keep away from a node that has several.

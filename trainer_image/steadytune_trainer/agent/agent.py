@@ -4,15 +4,16 @@ import asyncio
 import logging
 import signal
 import socket
-import time
 from collections import deque
 from collections.abc import Coroutine
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+from steadytune.data_summary import printable
 from steadytune.errors import BadInput
 from steadytune.protocol import (
+    RECENT,
     Action,
     AgentConfig,
     Event,
@@ -23,10 +24,11 @@ from steadytune.protocol import (
     Report,
     position,
 )
-from steadytune.status import CheckpointStatus, Failure, FailureKind
+from steadytune.status import CheckpointStatus, Failure, FailureKind, SaveRequest
 from steadytune.store import files
 from steadytune.units import seconds
 from steadytune_trainer.agent.crew import Crew
+from steadytune_trainer.agent.narrator import Narrator
 from steadytune_trainer.agent.process import WorkerProcess
 from steadytune_trainer.agent.trackers import Trackers
 from steadytune_trainer.agent.volume import Volume
@@ -37,8 +39,6 @@ log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.5
 SCAN_SECONDS = 2
-PROGRESS_LOG_SECONDS = 10
-RECENT = 64
 
 
 class Agent:
@@ -57,10 +57,12 @@ class Agent:
         self._leaving = self._keeps_checkpoints = False
         self._attempt, self._action = 0, Action.REST
         self._notes: deque[Event] = deque(maxlen=RECENT)
-        self._logged = "", 0.0
+        self._narrator = Narrator()
         self._tasks: set[asyncio.Task[None]] = set()
         self._crew: Crew | None = None
         self._commits: deque[CheckpointStatus] = deque(maxlen=RECENT)
+        self._save_request: SaveRequest | None = None
+        self._asked_at_step = 0
         self._unstarted: Failure | Outcome | None = None
         """How the attempt ended, if that was before it had workers."""
         for work in (self._fill_standby(), self._watch_folder(), self._watch_crew()):
@@ -89,9 +91,13 @@ class Agent:
             troubles={trouble: text for each in troubles for trouble, text in each.items()},
             commits=list(self._commits),
             notes=list(self._notes),
+            takes_save_requests=True,
+            save_request=self._save_request,
         )
 
     def obey(self, order: Order) -> None:
+        if order.save and order.attempt == self._attempt:
+            self._save(order.save)
         if position(order.attempt, order.action) <= position(self._attempt, self._action):
             return
         if order.attempt != self._attempt:
@@ -99,6 +105,7 @@ class Agent:
         self._attempt, self._action = order.attempt, order.action
         if order.last_failure:
             self.volume.log_failure(order.last_failure)
+            self._narrator.failure(order.last_failure)
         if order.action is Action.RUN and order.launch and not self._leaving:
             self._background(self._run(order, order.launch))
         elif order.action in (Action.RUN, Action.STOP):
@@ -129,11 +136,19 @@ class Agent:
         elif self._unstarted is None:
             self._unstarted = Outcome.STOPPED
 
+    def _save(self, value: str) -> None:
+        progress = self.report().progress
+        if self._crew and progress and not (self._save_request and self._save_request.value == value):
+            log.info("Asked for a save.")
+            self._save_request, self._asked_at_step = SaveRequest(value=value), progress.step
+            self._crew.save()
+            self._announce()
+
     def _dismiss_crew(self) -> None:
         for member in self._crew.members if self._crew else []:
             member.worker.signal(signal.SIGKILL)
             member.worker.close()
-        self._crew, self._unstarted = None, None
+        self._crew = self._unstarted = self._save_request = None
         self._commits.clear()
 
     async def _run(self, order: Order, launch: Launch) -> None:
@@ -172,7 +187,7 @@ class Agent:
     def _assignment(self, order: Order, launch: Launch, place: int) -> Assignment:
         config = self.config
         rank, ranks = config.index * config.workers + place, launch.spec.nodes * config.workers
-        one_host = config.local_socket is not None
+        one_host = not config.in_pod
         return Assignment(
             job_uid=config.job_uid,
             attempt=order.attempt,
@@ -188,7 +203,7 @@ class Agent:
 
     def _hear(self, update: Update) -> None:
         if update.traceback:
-            log.info("%s", update.traceback)
+            log.info("%s", printable(update.traceback, lines=True))
         if update.event is None:
             return
         if update.event.type in ("commit", "start") and self._folder and self._keeps_checkpoints:
@@ -198,10 +213,12 @@ class Agent:
         self._note(update.event, update.checkpoint if update.event.type == "commit" else None)
 
     def _note(self, event: Event, commit: CheckpointStatus | None = None) -> None:
-        log.info("%s", event.message)
+        log.info("%s", printable(event.message, lines=True))
         self.volume.log(event)
         if commit:
             self._commits.append(commit)
+            if self._save_request and commit.step >= self._asked_at_step:
+                self._save_request.step = self._save_request.step or commit.step
         else:
             self._notes.append(event)
         self._announce()
@@ -227,16 +244,8 @@ class Agent:
             # Imports are heavy, so the next standby waits until the first step is done.
             if report.progress and report.progress.loss is not None and report.outcome is None:
                 await self._fill_standby()
-            self._log_progress(report)
-
-    def _log_progress(self, report: Report) -> None:
-        """So that no long step, save, download or export is silent in the leader's log."""
-        (before, when), text, now = self._logged, report.describe(), report.progress
-        if now and now.loss is not None and report.activity == "Training.":
-            text = f"Step {now.step} of {now.total_steps}, loss {now.loss:.4f}. {now.describe_save()}".strip()
-        if self.config.index == 0 and text != before and time.monotonic() - when > PROGRESS_LOG_SECONDS:
-            self._logged = text, time.monotonic()
-            log.info("%s", text)
+            if self.config.index == 0:
+                self._narrator.progress(report)
 
     async def _watch_folder(self) -> None:
         """The leader keeps watching the manifests. Others only make sure that they can use the volume."""

@@ -89,6 +89,10 @@ class Crew:
         for member in self.members:
             member.worker.send(Command(stop=True))
 
+    def save(self) -> None:
+        """Only the leader's worker decides when to save."""
+        self.members[0].worker.send(Command(save=True))
+
     async def halt(self) -> None:
         if self._halting:
             return

@@ -57,7 +57,8 @@ class Server:
         try:
             order = Order.model_validate_json(await request.read())
         except ValidationError as error:
-            logging.error("Cannot read an order. Is the trainer image older than the operator? %s", error)
+            faults = error.errors(include_url=False, include_context=False, include_input=False)
+            logging.error("Cannot read an order. Is the trainer image older than the operator? %s", faults)
             raise web.HTTPBadRequest(text="not an order") from None
         if order.job_uid != self._agent.config.job_uid:
             raise web.HTTPConflict(text="the order is for another job")
@@ -118,7 +119,7 @@ def main() -> None:
         sys.exit("The agent is started by the operator or by `steadytune run`. See `steadytune --help`.")
     config = AgentConfig.model_validate_json(os.environ[CONFIG_VARIABLE])
     # `steadytune run` shows the reports, so a local agent speaks only of its own errors.
-    level = logging.INFO if config.local_socket is None else logging.ERROR
+    level = logging.INFO if config.in_pod else logging.ERROR
     logging.basicConfig(format="%(asctime)s %(message)s", level=level)
     logging.getLogger("asyncio").setLevel(logging.ERROR)
     asyncio.run(serve(config))

@@ -1,0 +1,43 @@
+"""What a pod's log says besides the events: plain lines that need no terminal."""
+
+import logging
+import time
+
+from steadytune.data_summary import printable
+from steadytune.protocol import Progress, Report
+from steadytune.status import Failure
+from steadytune.units import show_duration
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 10
+
+
+class Narrator:
+    def __init__(self) -> None:
+        self._text, self._said_at = "", 0.0
+        self._failure: Failure | None = None
+
+    def progress(self, report: Report) -> None:
+        """So that no long step, save, download or export is silent."""
+        now = report.progress
+        training = now and now.loss is not None and report.activity == "Training."
+        text = _describe_step(now) if now and training else report.describe()
+        if text and text != self._text and time.monotonic() - self._said_at > PROGRESS_SECONDS:
+            self._text, self._said_at = text, time.monotonic()
+            log.info("%s", printable(text))
+
+    def failure(self, failure: Failure) -> None:
+        """Orders repeat the last failure, but it is told once."""
+        if failure != self._failure:
+            self._failure = failure
+            log.info("The job's last failure: %s", printable(failure.describe(), lines=True))
+
+
+def _describe_step(now: Progress) -> str:
+    facts = [f"Step {now.step} of {now.total_steps}", f"loss {now.loss:.4f}"]
+    if now.tokens_per_second:
+        facts.append(f"{now.tokens_per_second:,.0f} tokens/s")
+    if now.seconds_left:
+        facts.append(f"{show_duration(now.seconds_left)} left")
+    return f"{', '.join(facts)}. {now.describe_save()}".strip()
