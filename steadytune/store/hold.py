@@ -53,6 +53,11 @@ def hold(folder: RunFolder, job: str, field: str) -> int:
     )
 
 
+def is_held(folder: RunFolder) -> bool:
+    """Whether a live job is using the folder. Raises OSError for one who may not write to it."""
+    return _live_others(folder, "", tidy=False)
+
+
 def _live_others(folder: RunFolder, job: str, tidy: bool) -> bool:
     """With `tidy`, which is safe only while we have our own lock, dead jobs' files are removed."""
     for name in files.list_names(folder.holders):

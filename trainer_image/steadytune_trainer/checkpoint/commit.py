@@ -100,6 +100,7 @@ class Committer:
         expected = sum(math.prod(info.shape) for info in self._tensors.values())
         assert sum(receipt.items for receipt in receipts) == expected, "the shards do not cover the state"
         blocked = max(receipt.timings.blocked_seconds for receipt in receipts)
+        writes = [receipt.timings.write_seconds for receipt in receipts]
         return Manifest(
             step=checkpoint.step,
             attempt=checkpoint.attempt,
@@ -109,8 +110,9 @@ class Committer:
             threads=self._threads,
             timings=SaveTimings(
                 blocked_seconds=blocked + took if blocking else blocked,
-                write_seconds=max(receipt.timings.write_seconds for receipt in receipts),
+                write_seconds=max(writes),
                 commit_seconds=took,
+                slowest_rank=writes.index(max(writes)),
             ),
             loop=loop,
             files=[receipt.shard for receipt in receipts if receipt.shard],
