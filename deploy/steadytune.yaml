@@ -1063,6 +1063,9 @@ spec:
               totalSteps:
                 type: integer
                 description: The run's length.
+              tokensPerSecond:
+                type: number
+                description: Over all ranks, in the last step.
               timeLeft:
                 type: string
                 description: How long the remaining steps will take at this attempt's pace, such as `2h05m`.
@@ -1522,6 +1525,9 @@ spec:
                   name:
                     type: string
                     description: Of the PodGroup, or of Kueue's Workload.
+                  podHash:
+                    type: string
+                    description: Of the settings that its pods are built from; an edit to them makes a new group.
                   avoidNodes:
                     type: array
                     description: The nodes that its first pods kept away from. Kueue takes only replacements that
@@ -1530,6 +1536,7 @@ spec:
                       type: string
                 required:
                 - name
+                - podHash
               strikes:
                 type: array
                 description: Recent failures by node. New pods keep away from a node that has several.

@@ -8,12 +8,16 @@ from datetime import UTC, datetime
 import aiohttp
 from yarl import URL
 
+from steadytune.pacing import Allowance
 from steadytune.protocol import Order, Report
 
 log = logging.getLogger(__name__)
 
-# An agent runs the user's image, so its answers are not trusted to be small.
+# An agent runs the user's image, so its answers are not trusted to be small or few.
 MAX_REPORT_BYTES = 1 << 20
+ANSWERS_PER_SECOND = 20
+# So many bytes count as one more answer.
+ANSWER_BYTES = 1 << 14
 ANSWER_SECONDS = 5
 _SILENCE = (aiohttp.ClientError, TimeoutError, ValueError)
 
@@ -26,15 +30,17 @@ class AgentClient:
         token: str,
         pace_seconds: float,
         on_change: Callable[[], None],
+        keep_notes: bool = True,
     ) -> None:
-        """Mere progress arrives every `pace_seconds`; anything that needs a decision arrives at once."""
+        """Mere progress arrives every `pace_seconds`, unannounced; what needs a decision, at once."""
         self.report: Report | None = None
         self.silent_since: datetime | None = datetime.now(UTC)
         self._session = session
         self._url = URL.build(scheme="http", host=address[0], port=address[1])
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         self._pace_seconds = pace_seconds
-        self._on_change = on_change
+        self._on_change, self._keep_notes = on_change, keep_notes
+        self._answers = Allowance(ANSWERS_PER_SECOND, burst=5 * ANSWERS_PER_SECOND)
         self._following = asyncio.create_task(self._follow())
         self._sending: asyncio.Task[None] | None = None
 
@@ -49,18 +55,21 @@ class AgentClient:
             self._sending.cancel()
 
     async def _send(self, order: Order) -> None:
+        await self._answers.wait()
         try:
             await self._ask("POST", self._url / "order", ANSWER_SECONDS, order.model_dump_json())
         except _SILENCE as error:
-            log.info("The order to %s was not delivered: %r", self._url, error)
+            # Not the error itself: aiohttp's hold the request's headers, and pydantic's the agent's words.
+            why = error.status if isinstance(error, aiohttp.ClientResponseError) else type(error).__name__
+            log.info("The order to %s was not delivered (%s).", self._url, why)
             return
         asyncio.get_running_loop().call_soon(self._on_change)
 
     async def _follow(self) -> None:
         delay = 0.0
         while True:
-            asked = datetime.now(UTC)
-            seen = -1 if self.silent_since or self.report is None else self.report.version
+            await self._answers.wait()
+            asked, seen = datetime.now(UTC), self._version
             url = self._url / "report" % {"after": seen, "wait": str(self._pace_seconds)}
             try:
                 await self._ask("GET", url, self._pace_seconds + ANSWER_SECONDS)
@@ -68,10 +77,16 @@ class AgentClient:
             except _SILENCE:
                 self.silent_since = self.silent_since or asked
                 delay = min(2 * delay + 0.02, self._pace_seconds / 2)
-            self._on_change()
+            if self._version != seen:
+                self._on_change()
             await asyncio.sleep(delay)
 
+    @property
+    def _version(self) -> int:
+        return -1 if self.silent_since or self.report is None else self.report.version
+
     async def _ask(self, method: str, url: URL, timeout_seconds: float, body: str | None = None) -> None:
+        self._answers.spend(1)
         async with self._session.request(
             method,
             url,
@@ -82,8 +97,11 @@ class AgentClient:
             auto_decompress=False,
             raise_for_status=True,
         ) as response:
-            if not 0 < (response.content_length or 0) <= MAX_REPORT_BYTES:
+            if not 0 < (size := response.content_length or 0) <= MAX_REPORT_BYTES:
                 raise ValueError("the report is too large")
+            self._answers.spend(size / ANSWER_BYTES)
             report = Report.model_validate_json(await response.read())
+        if not self._keep_notes:
+            report.notes = []
         if self.report is None or report.version >= self.report.version:
             self.report = report

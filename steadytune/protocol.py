@@ -19,7 +19,7 @@ STORE_PORT = 29500
 CONFIG_VARIABLE = "STEADYTUNE_AGENT"
 # How many commits and notes a report repeats.
 RECENT = 64
-_DRIVERS_OWN = {"pod_template", "scheduling", "active_deadline_seconds", "ttl_seconds_after_finished"}
+_DRIVERS_OWN = {"scheduling", "active_deadline_seconds", "ttl_seconds_after_finished"}
 
 
 def token_hash(token: str) -> str:
@@ -164,7 +164,7 @@ class FolderReport(Record):
 
 
 class Report(Record):
-    version: int = 0
+    version: Whole = 0
     """Rises with each change that a driver must act on."""
     store_port: int
     folder: FolderReport | None = None

@@ -202,6 +202,8 @@ class Gang(Record):
 
     name: str
     """Of the PodGroup, or of Kueue's Workload."""
+    pod_hash: str
+    """Of the settings that its pods are built from; an edit to them makes a new group."""
     avoid_nodes: list[str] = []
     """The nodes that its first pods kept away from. Kueue takes only replacements that are alike."""
 
@@ -239,6 +241,8 @@ class JobStatus(Record):
     """The last step that was completed."""
     total_steps: int | None = None
     """The run's length."""
+    tokens_per_second: float | None = None
+    """Over all ranks, in the last step."""
     time_left: str | None = None
     """How long the remaining steps will take at this attempt's pace, such as `2h05m`."""
     loss: float | None = None

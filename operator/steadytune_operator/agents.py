@@ -22,7 +22,7 @@ class Agents:
         seen = {pod.name: pod for pod in pods}
         for name, (last, client) in list(self._lines.items()):
             if name not in seen and name in members:
-                seen[name] = replace(last, state=PodState.GONE)
+                seen[name] = replace(last, state=PodState.GONE, holds_quota=False)
             if name not in seen:
                 del self._lines[name]
             if name not in seen or seen[name].dead:  # Its address may be another pod's by now.
@@ -32,7 +32,9 @@ class Agents:
                 address = pod.address, AGENT_PORT
                 self._lines[pod.name] = (
                     pod,
-                    AgentClient(self._session, address, self._token, PACE_SECONDS, self._on_change),
+                    AgentClient(
+                        self._session, address, self._token, PACE_SECONDS, self._on_change, keep_notes=False
+                    ),
                 )
         return [self._with_report(pod) for pod in seen.values()]
 

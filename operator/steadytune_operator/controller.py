@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import aiohttp
 
 from steadytune_operator import metrics
-from steadytune_operator.kube import ApiError, Conflict
-from steadytune_operator.reconcile import Context, Reconciler
+from steadytune_operator.kube import ApiError, Conflict, Key, Object, version_of
+from steadytune_operator.reconcile import Context, Reconciler, release_orphans
+from steadytune_operator.view import View
 
 log = logging.getLogger(__name__)
 
@@ -16,51 +20,85 @@ MAX_BACKOFF_SECONDS = 10
 # Lets a burst of reports from a large job share one pass.
 GATHER_SECONDS = 0.02
 
-Key = tuple[str, str]
 
+class Lane:
+    """Makes passes over the job of one namespace and name, for as long as there is one."""
 
-class Controller:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._jobs: dict[Key, tuple[Reconciler, asyncio.Event, asyncio.Task[None]]] = {}
+    def __init__(self, context: Context, key: Key, on_end: Callable[[], object]) -> None:
+        self.view = View(context.kube, key)
+        self.wake = asyncio.Event()
+        self.passed_at = time.monotonic()
+        """When the last pass ended, well or not."""
+        self._context, self._key, self._on_end = context, key, on_end
+        self._reconciler: Reconciler | None = None
+        self._task = asyncio.create_task(self._serve())
 
-    def touch(self, key: Key, job_version: str | None = None) -> None:
-        """Says that the job with this namespace and name, or one of its pods, may have changed."""
-        if key not in self._jobs:
-            wake = asyncio.Event()
-            reconciler = Reconciler(self._context, key, wake.set)
-            self._jobs[key] = reconciler, wake, asyncio.create_task(self._serve(key, reconciler, wake))
-        reconciler, wake, _ = self._jobs[key]
-        reconciler.notice_change(job_version)
-        wake.set()
-
-    async def _serve(self, key: Key, reconciler: Reconciler, wake: asyncio.Event) -> None:
+    async def _serve(self) -> None:
         backoff = GATHER_SECONDS
         while True:
             await asyncio.sleep(backoff)
-            wake.clear()
             try:
-                patience = await reconciler.reconcile()
+                patience = await self._pass()
             except Exception as error:
-                reconciler.notice_change()
+                self.view.expire()
                 backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
                 if not isinstance(error, Conflict):
                     metrics.RECONCILE_ERRORS.inc()
                     outage = isinstance(error, ApiError | aiohttp.ClientError | TimeoutError)
-                    log.warning("%s/%s: will try again: %r", *key, error, exc_info=not outage)
+                    log.warning("%s/%s: will try again: %r", *self._key, error, exc_info=not outage)
                 continue
+            finally:
+                self.passed_at = time.monotonic()
             backoff = GATHER_SECONDS
             if patience is not None:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(wake.wait(), patience)
-            elif wake.is_set():  # It may have been created again meanwhile.
-                reconciler.notice_change()
-            else:
-                reconciler.close()
-                del self._jobs[key]
+                    await asyncio.wait_for(self.wake.wait(), patience)
+            elif not self.wake.is_set():  # It may have been created again meanwhile.
+                self._on_end()
                 return
 
+    async def _pass(self) -> float | None:
+        """Returns the most seconds until the next pass, or None if the job is gone."""
+        if self._reconciler:
+            await self._reconciler.writes.wait()
+        self.wake.clear()
+        await self.view.refresh()
+        if self._reconciler and self._reconciler.uid != self.view.uid:
+            self._reconciler.close()
+            self._reconciler = None
+        await release_orphans(self._context.kube, self.view)
+        if not self.view.job:
+            return None
+        self._reconciler = self._reconciler or Reconciler(self._context, self._key, self.view, self.wake.set)
+        return await self._reconciler.reconcile()
+
     def close(self) -> None:
-        for reconciler, _, task in self._jobs.values():
-            task.cancel()
-            reconciler.close()
+        self._task.cancel()
+        if self._reconciler:
+            self._reconciler.close()
+
+
+class Controller:
+    def __init__(self, context: Context) -> None:
+        self.lanes: dict[Key, Lane] = {}
+        self._context = context
+
+    def job_changed(self, job: Object) -> None:
+        lane = self._lane((job["metadata"]["namespace"], job["metadata"]["name"]))
+        lane.view.watched_version = version_of(job)
+        if not lane.view.job or version_of(job) > version_of(lane.view.job):  # Else it was our own write.
+            lane.wake.set()
+
+    def pod_changed(self, owner: str, pod: Object, deleted: bool) -> None:
+        lane = self._lane((pod["metadata"]["namespace"], owner))
+        lane.view.notice_pod(pod, deleted)
+        lane.wake.set()
+
+    def _lane(self, key: Key) -> Lane:
+        if key not in self.lanes:
+            self.lanes[key] = Lane(self._context, key, partial(self.lanes.pop, key))
+        return self.lanes[key]
+
+    def close(self) -> None:
+        for lane in self.lanes.values():
+            lane.close()

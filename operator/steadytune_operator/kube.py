@@ -3,6 +3,7 @@
 Bodies are plain dicts: the client's typed calls reject `nvidia.com/gpu: 1` and newer pod fields.
 """
 
+import builtins
 import json
 from contextlib import suppress
 from typing import Any
@@ -12,7 +13,10 @@ from kubernetes.aio.client import ApiClient
 from steadytune.spec import API_VERSION, PLURAL
 
 Object = dict[str, Any]
+Key = tuple[str, str]
+"""A namespace and a name."""
 TIMEOUT_SECONDS = 15.0
+_JSON = "application/json"
 
 
 class ApiError(Exception):
@@ -29,8 +33,21 @@ def core(namespace: str, plural: str, name: str = "") -> str:
     return f"/api/v1/namespaces/{namespace}/{plural}/{name}".rstrip("/")
 
 
-def job_path(namespace: str, name: str) -> str:
-    return f"/apis/{API_VERSION}/namespaces/{namespace}/{PLURAL}/{name}"
+def custom(api_version: str, namespace: str, plural: str, name: str = "") -> str:
+    return f"/apis/{api_version}/namespaces/{namespace}/{plural}/{name}".rstrip("/")
+
+
+def job_path(namespace: str, name: str = "") -> str:
+    return custom(API_VERSION, namespace, PLURAL, name)
+
+
+def version_of(item: Object) -> int:
+    return int(item["metadata"]["resourceVersion"])
+
+
+def is_owned_by(item: Object, uid: str) -> bool:
+    """Labels are not enough: anyone can copy them."""
+    return any(owner["uid"] == uid for owner in item["metadata"].get("ownerReferences", []))
 
 
 ALL_JOBS = f"/apis/{API_VERSION}/{PLURAL}"
@@ -52,9 +69,18 @@ class Kube:
         items: list[Object] = (await self._call("GET", path, None, **query))["items"]
         return items
 
+    async def list_metadata(self, path: str) -> builtins.list[Object]:
+        accept = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+        items: list[Object] = (await self._call("GET", path, None, accept))["items"]
+        return items or []
+
     async def create(self, path: str, body: Object) -> Object:
         # Strict, so that a misspelt field in a pod template is an error and is not dropped.
         return await self._call("POST", path, body, fieldValidation="Strict")
+
+    async def rehearse(self, path: str, body: Object) -> Object:
+        """The object as `create` would store it."""
+        return await self._call("POST", path, body, fieldValidation="Strict", dryRun="All")
 
     async def replace(self, path: str, body: Object) -> Object:
         return await self._call("PUT", path, body)
@@ -62,20 +88,34 @@ class Kube:
     async def patch(self, path: str, body: Object) -> Object:
         return await self._call("PATCH", path, body)
 
-    async def delete(self, path: str, uid: str) -> None:
+    async def amend(self, path: str, uid: str, changes: Object) -> Object | None:
+        """Patches that very object, and not a later one of its name. None if it is gone."""
         try:
-            await self._call("DELETE", path, {"preconditions": {"uid": uid}})
+            return await self.patch(path, changes | {"metadata": changes.get("metadata", {}) | {"uid": uid}})
+        except ApiError as error:
+            if error.code != 404:
+                raise
+        return None
+
+    async def delete(self, path: str, uid: str, version: str | None = None, **options: Any) -> Object | None:
+        """Deletes that very object. None if it is gone, or is not at that version any more."""
+        preconditions = {"uid": uid} | ({"resourceVersion": version} if version else {})
+        try:
+            return await self._call("DELETE", path, {"preconditions": preconditions, **options})
         except ApiError as error:
             if error.code not in (404, 409):
                 raise
+        return None
 
-    async def _call(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:
-        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+    async def _call(
+        self, method: str, path: str, body: Object | None = None, accept: str = _JSON, **query: str
+    ) -> Object:
+        content_type = "application/merge-patch+json" if method == "PATCH" else _JSON
         request = await self._client.param_serialize(
             method,
             path,
             query_params=list(query.items()),
-            header_params={"Accept": "application/json", "Content-Type": content_type},
+            header_params={"Accept": accept, "Content-Type": content_type},
             body=body,
             auth_settings=["BearerToken"],
         )

@@ -9,7 +9,7 @@ import asyncio
 import itertools
 import logging
 import os
-from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
@@ -18,45 +18,64 @@ import prometheus_client
 from kubernetes.aio import client, config
 
 from steadytune import __version__
-from steadytune.spec import GROUP, KIND, PLURAL, VERSION
+from steadytune.spec import API_VERSION, GROUP, KIND, PLURAL, VERSION
 from steadytune_operator.controller import Controller
-from steadytune_operator.kube import ALL_JOBS, ApiError, Kube
+from steadytune_operator.health import Health
+from steadytune_operator.kube import ALL_JOBS, Kube, job_path
 from steadytune_operator.pods import UID_LABEL
 from steadytune_operator.reconcile import Context
 from steadytune_operator.tokens import load_key
 
 log = logging.getLogger(__name__)
 
-METRICS_PORT, HEALTH_PORT = 8080, 8081
+
+@dataclass(frozen=True)
+class Options:
+    own_namespace: str
+    trainer_image: str
+    namespaces: list[str]
+    """Those to serve. Empty: all."""
+    metrics_port: int
+    health_port: int
+
+    @property
+    def job_paths(self) -> list[str]:
+        return list(map(job_path, self.namespaces)) or [ALL_JOBS]
 
 
-def _handlers(controller: Controller, kube: Kube) -> kopf.OperatorRegistry:
-    registry = kopf.OperatorRegistry()
+def _read_options() -> Options:
+    if missing := [name for name in ("POD_NAMESPACE", "STEADYTUNE_TRAINER_IMAGE") if name not in os.environ]:
+        raise SystemExit(f"Set {' and '.join(missing)}, as the Helm chart does.")
+    return Options(
+        own_namespace=os.environ["POD_NAMESPACE"],
+        trainer_image=os.environ["STEADYTUNE_TRAINER_IMAGE"],
+        namespaces=os.environ.get("STEADYTUNE_NAMESPACES", "").replace(",", " ").split(),
+        metrics_port=int(os.environ.get("STEADYTUNE_METRICS_PORT", 8080)),
+        health_port=int(os.environ.get("STEADYTUNE_HEALTH_PORT", 8081)),
+    )
+
+
+def _handlers(controller: Controller, kube: Kube, options: Options) -> kopf.OperatorRegistry:
+    registry, health = kopf.OperatorRegistry(), Health(controller.lanes)
 
     @kopf.on.login(registry=registry)
     async def login(**arguments: Any) -> kopf.ConnectionInfo | None:
         return kopf.login_with_service_account(**arguments) or kopf.login_with_kubeconfig(**arguments)
 
     @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
-    async def job_changed(meta: kopf.Meta, type: str | None, **_: Any) -> None:
-        version = None if type == "DELETED" else meta["resourceVersion"]
-        controller.touch((meta["namespace"], meta["name"]), version)
+    async def job_changed(body: kopf.Body, **_: Any) -> None:
+        controller.job_changed(dict(body))
 
     @kopf.on.event("v1", "pods", registry=registry)
-    async def pod_changed(meta: kopf.Meta, **_: Any) -> None:
-        for owner in meta.get("ownerReferences", []):
-            if owner["kind"] == KIND:
-                controller.touch((meta["namespace"], owner["name"]))
+    async def pod_changed(body: kopf.Body, type: str | None, **_: Any) -> None:
+        for owner in body.meta.get("ownerReferences", []):
+            if (owner["apiVersion"], owner["kind"]) == (API_VERSION, KIND):
+                controller.pod_changed(owner["name"], dict(body), deleted=type == "DELETED")
 
-    @kopf.on.probe(id="api", registry=registry)
+    @kopf.on.probe(id="reconciling", registry=registry)
     async def probe(**_: Any) -> None:
-        """kopf would report health with its watch refused. An outage is not ours to fix by restarting."""
-        try:
-            with suppress(aiohttp.ClientError, TimeoutError):
-                await asyncio.wait_for(kube.list(ALL_JOBS, limit="1"), 2)
-        except ApiError as error:
-            if error.code in (401, 403, 404):
-                raise kopf.PermanentError(f"Cannot list {PLURAL}: {error}") from None
+        if fault := await health.examine(kube, options.job_paths):
+            raise kopf.PermanentError(fault)
 
     return registry
 
@@ -75,14 +94,14 @@ def _settings() -> kopf.OperatorSettings:
     return settings
 
 
-async def _await_crd(kube: Kube) -> None:
+async def _await_crd(kube: Kube, path: str) -> None:
     """kopf looks for the CRD only once."""
-    while await kube.get(f"{ALL_JOBS}?limit=1") is None:
+    while await kube.get(f"{path}?limit=1") is None:
         log.warning("The %s CRD is not installed yet.", KIND)
         await asyncio.sleep(2)
 
 
-async def serve() -> None:
+async def serve(options: Options) -> None:
     if "KUBERNETES_SERVICE_HOST" in os.environ:
         config.load_incluster_config()
     else:
@@ -92,28 +111,28 @@ async def serve() -> None:
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
     ):
         kube = Kube(api)
-        await _await_crd(kube)
-        key = await load_key(kube, os.environ["POD_NAMESPACE"])
-        controller = Controller(Context(kube, session, key, os.environ["STEADYTUNE_TRAINER_IMAGE"]))
-        prometheus_client.start_http_server(METRICS_PORT)
-        log.info("steadytune %s is watching %s in all namespaces.", __version__, PLURAL)
+        await _await_crd(kube, options.job_paths[0])
+        key = await load_key(kube, options.own_namespace)
+        controller = Controller(Context(kube, session, key, options.trainer_image, options.own_namespace))
+        prometheus_client.start_http_server(options.metrics_port)
+        scope = ", ".join(options.namespaces) or "all namespaces"
+        log.info("steadytune %s is watching %s in %s.", __version__, PLURAL, scope)
         try:
             await kopf.operator(
-                registry=_handlers(controller, kube),
+                registry=_handlers(controller, kube, options),
                 settings=_settings(),
                 standalone=True,
-                clusterwide=True,
-                liveness_endpoint=f"http://0.0.0.0:{HEALTH_PORT}/healthz",
+                clusterwide=not options.namespaces,
+                namespaces=options.namespaces,
+                liveness_endpoint=f"http://0.0.0.0:{options.health_port}/healthz",
             )
         finally:
             controller.close()
 
 
 def main() -> None:
-    if missing := [name for name in ("POD_NAMESPACE", "STEADYTUNE_TRAINER_IMAGE") if name not in os.environ]:
-        raise SystemExit(f"Set {' and '.join(missing)}, as the Helm chart does.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
     for chatty in ("kopf", "aiohttp.access"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-    asyncio.run(serve())
+    asyncio.run(serve(_read_options()))

@@ -1,15 +1,15 @@
-"""Puts Kubernetes objects in the policy's terms. No side effects."""
+"""Puts a Kubernetes pod in the policy's terms. No side effects."""
 
 from datetime import datetime
 
-from steadytune.recovery import Obstacle, Pod, PodState
-from steadytune.spec import JobSpec
+from steadytune.recovery import Pod, PodState
 from steadytune.status import HOST_MEMORY_ADVICE, FailureKind
+from steadytune_operator.gangs import holds_quota
 from steadytune_operator.kube import Object
-from steadytune_operator.pods import CONTAINER, HASH_ANNOTATION
+from steadytune_operator.pods import CONTAINER, GANG_ANNOTATION, HASH_ANNOTATION
 
 
-def read_pod(pod: Object) -> Pod:
+def read_pod(pod: Object, node: Object | None = None) -> Pod:
     metadata, status = pod["metadata"], pod.get("status", {})
     conditions = {each["type"]: each for each in status.get("conditions", [])}
     states = {each["name"]: each.get("state", {}) for each in status.get("containerStatuses", [])}
@@ -35,8 +35,28 @@ def read_pod(pod: Object) -> Pod:
         ready=conditions.get("Ready", {}).get("status") == "True",
         message=message,
         exit_kind=kind,
-        silent_since=_ignored_since(status, conditions) if state is PodState.PENDING else None,
+        silent_since=None
+        if state is PodState.EXITED
+        else _ignored_since(status, conditions) or _down_since(node),
+        gang=metadata.get("annotations", {}).get(GANG_ANNOTATION),
+        holds_quota=holds_quota(pod),
+        deleted=deleted,
     )
+
+
+def outlives_trainer(pod: Object) -> bool:
+    """Whether sidecars, which a service mesh may have added, keep the pod running and nothing ends them."""
+    statuses = pod.get("status", {}).get("containerStatuses", [])
+    running = [each["name"] for each in statuses if "terminated" not in each.get("state", {})]
+    return bool(running) and CONTAINER not in running and pod["spec"].get("activeDeadlineSeconds") != 1
+
+
+def _down_since(node: Object | None) -> datetime | None:
+    """Nothing in a pending pod's own status tells that its node has died, say while pulling the image."""
+    for condition in node["status"]["conditions"] if node else []:
+        if condition["type"] == "Ready" and condition["status"] != "True":
+            return datetime.fromisoformat(condition["lastTransitionTime"])
+    return None
 
 
 def _ignored_since(status: Object, conditions: dict[str, Object]) -> datetime | None:
@@ -86,23 +106,3 @@ def _explain_wait(status: Object, conditions: dict[str, Object]) -> str:
             "or correct spec.model.tokenSecret or spec.podTemplate."
         )
     return text
-
-
-def check_claim(spec: JobSpec, claim: Object | None) -> Obstacle | None:
-    assert spec.storage
-    name = f"spec.storage.claimName: the PersistentVolumeClaim {spec.storage.claim_name}"
-    if claim is None:
-        # It may be the next document in the same `kubectl apply`.
-        return Obstacle(
-            f"{name} does not exist in this namespace. Create it, and the job starts.", fatal=False
-        )
-    modes = claim["spec"].get("accessModes", [])
-    if modes == ["ReadOnlyMany"]:
-        return Obstacle(f"{name} is ReadOnlyMany. Create the job again with a writable claim.", fatal=True)
-    if spec.nodes > 1 and "ReadWriteMany" not in modes:
-        return Obstacle(
-            f"{name} is {', '.join(modes)}, but {spec.nodes} nodes must share it. "
-            "Use a ReadWriteMany claim, or set spec.nodes to 1.",
-            fatal=True,
-        )
-    return None

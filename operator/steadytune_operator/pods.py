@@ -8,8 +8,9 @@ from kubernetes.utils import parse_quantity
 from steadytune.errors import BadInput
 from steadytune.protocol import AGENT_PORT, CONFIG_VARIABLE, STORE_PORT, AgentConfig
 from steadytune.recovery import Job
-from steadytune.spec import API_VERSION, GROUP, KIND, JobSpec, PodTemplate
+from steadytune.spec import API_VERSION, GPU_RESOURCES, GROUP, KIND, JobSpec, PodTemplate
 from steadytune.units import seconds
+from steadytune_operator import gangs
 from steadytune_operator.kube import Object
 
 CONTAINER = "trainer"
@@ -17,11 +18,28 @@ VOLUME_ROOT = PurePosixPath("/mnt/volume")
 JOB_LABEL = f"{GROUP}/job"
 UID_LABEL = f"{GROUP}/job-uid"
 INDEX_LABEL = f"{GROUP}/index"
+ROLE_LABEL = f"{GROUP}/role"
 HASH_ANNOTATION = f"{GROUP}/pod-hash"
+GANG_ANNOTATION = f"{GROUP}/gang"
+# NCCL needs more than a container's 64 MB. This is a cap, and reserves nothing.
+SHM_GIB_PER_WORKER = 2
+
+
+def child_metadata(job: Job, namespace: str, name: str) -> Object:
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid, "controller": True}
+    labels = {JOB_LABEL: job.name[:63].rstrip("-."), UID_LABEL: job.uid}
+    return {"name": name, "namespace": namespace, "labels": labels, "ownerReferences": [owner]}
 
 
 def build_pod(
-    job: Job, namespace: str, name: str, index: int, image: str, token_hash: str, avoid_nodes: list[str]
+    job: Job,
+    namespace: str,
+    name: str,
+    index: int,
+    image: str,
+    token_hash: str,
+    avoid_nodes: list[str],
+    gang: str | None = None,
 ) -> Object:
     spec = job.spec
     assert spec.storage
@@ -33,6 +51,7 @@ def build_pod(
         root=str(VOLUME_ROOT),
         run_folder=str(VOLUME_ROOT / (spec.storage.path or f"runs/{namespace}/{job.name}")),
     )
+    shm = f"{SHM_GIB_PER_WORKER * spec.workers_per_node}Gi"
     defaults = {
         "terminationGracePeriodSeconds": max(1, round(seconds(spec.recovery.stop_timeout))),
         "automountServiceAccountToken": False,
@@ -42,25 +61,28 @@ def build_pod(
         "volumes": [
             {"name": "volume", "persistentVolumeClaim": {"claimName": spec.storage.claim_name}},
             {"name": "tmp", "emptyDir": {}},
-            # NCCL needs more than a container's 64 MB.
-            {"name": "shm", "emptyDir": {"medium": "Memory"}},
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shm}},
         ],
+        **(gangs.pod_defaults(job.scheduling) if job.scheduling else {}),
     }
     template = spec.pod_template or PodTemplate()
     _check_template(template, job)
     # We restart workers ourselves, at once; the kubelet would back off.
     pod_spec = merge(defaults, template.spec or {}) | {"restartPolicy": "Never"}
-    ours = {
-        "name": name,
-        "namespace": namespace,
-        "labels": {JOB_LABEL: job.name[:63].rstrip("-."), UID_LABEL: job.uid, INDEX_LABEL: str(index)},
+    pod_spec = _avoiding(_tolerating_gpus(pod_spec, spec), avoid_nodes)
+    metadata = merge(template.metadata or {}, _metadata(job, namespace, name, index, gang))
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod_spec}
+
+
+def _metadata(job: Job, namespace: str, name: str, index: int, gang: str | None) -> Any:
+    place: Object = {
+        "labels": {INDEX_LABEL: str(index), ROLE_LABEL: "worker" if index else "leader"},
         "annotations": {HASH_ANNOTATION: job.pod_hash, "kubectl.kubernetes.io/default-container": CONTAINER},
-        "ownerReferences": [
-            {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid, "controller": True}
-        ],
     }
-    metadata = merge(template.metadata or {}, ours)
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": _avoiding(pod_spec, avoid_nodes)}
+    if job.scheduling and gang:
+        place["annotations"][GANG_ANNOTATION] = gang
+        place = merge(place, gangs.pod_metadata(job.scheduling, gang, job.spec.nodes, index))
+    return merge(child_metadata(job, namespace, name), place)
 
 
 def _container(job: Job, image: str, config: AgentConfig) -> Object:
@@ -149,6 +171,8 @@ def merge(base: Any, overlay: Any) -> Any:
     if isinstance(base, dict) and isinstance(overlay, dict):
         if "valueFrom" in overlay:  # A variable cannot have both.
             base = {key: value for key, value in base.items() if key != "value"}
+        if "emptyDir" in base and overlay.keys() - {"name", "emptyDir"}:  # Nor a volume two sources.
+            return overlay
         return base | {key: merge(base.get(key), value) for key, value in overlay.items()}
     if isinstance(base, list) and isinstance(overlay, list) and all(map(_identity, base + overlay)):
         merged = {_identity(item): item for item in base}
@@ -163,6 +187,15 @@ def _identity(item: Any) -> str:
     if not isinstance(item, dict):
         return ""
     return str(item.get("mountPath") or item.get("containerPort") or item.get("name") or "")
+
+
+def _tolerating_gpus(pod_spec: Object, spec: JobSpec) -> Object:
+    """GPU nodes are commonly tainted with the resource's name, to keep other pods off them."""
+    limits = (spec.resources and spec.resources.limits) or {}
+    asked = [name for name in GPU_RESOURCES if int(limits.get(name, 0))]
+    ours = [{"key": name, "operator": "Exists", "effect": "NoSchedule"} for name in asked]
+    users = pod_spec.get("tolerations") or []
+    return pod_spec | {"tolerations": users + ours} if ours and isinstance(users, list) else pod_spec
 
 
 def _avoiding(pod_spec: Object, nodes: list[str]) -> Object:

@@ -1,14 +1,14 @@
 """Writes a job's status, and the Events that follow from it."""
 
 import logging
-from contextlib import suppress
 from datetime import UTC, datetime
 
+from steadytune.data_summary import printable
 from steadytune.recovery import Decision, Notice
 from steadytune.spec import API_VERSION, KIND
-from steadytune.status import JobStatus
+from steadytune.status import JobStatus, Trouble
 from steadytune.units import show_bytes, show_seconds
-from steadytune_operator.kube import ApiError, Conflict, Kube, Object, core, job_path
+from steadytune_operator.kube import ApiError, Kube, Object, core, job_path
 
 log = logging.getLogger(__name__)
 
@@ -16,8 +16,20 @@ PROGRESS_SECONDS = 3
 _CLOCK = {"time": True, "attempt": {"counted"}}
 # The next decision derives these again from the reports, so they can wait, and may be lost.
 _PROGRESS = _CLOCK | dict.fromkeys(
-    ("step", "loss", "eval_loss", "message", "latest_checkpoint", "failures_in_a_row"), True
+    (
+        "step",
+        "loss",
+        "eval_loss",
+        "message",
+        "latest_checkpoint",
+        "failures_in_a_row",
+        "time_left",
+        "tokens_per_second",
+    ),
+    True,
 )
+# Each of these has one Event, which tells the latest, or they would bury the others.
+_RECURRING = {"Checkpoint", "Saved", *Trouble}
 
 
 def needs_writing(old: JobStatus, decision: Decision, seconds_since_write: float) -> bool:
@@ -35,25 +47,31 @@ async def write_status(kube: Kube, job: Object, status: JobStatus) -> Object:
 async def post_events(kube: Kube, job: Object, decision: Decision) -> None:
     """Events are a courtesy: failing to post one changes nothing else."""
     metadata = job["metadata"]
-    namespace, stem = metadata["namespace"], metadata["name"][:200].rstrip("-.")
     try:
         for checkpoint in decision.commits[-1:]:
             took = f"{show_bytes(checkpoint.bytes)} in {show_seconds(checkpoint.timings.commit_seconds)}"
-            notice = Notice("Checkpoint", f"Saved step {checkpoint.step} ({took}) to {checkpoint.path}.")
-            # One Event for all saves, or they would bury the others.
-            name = f"{stem}.checkpoint-{metadata['uid'][:8]}"
-            event = _event(metadata, notice, {"name": name})
-            with suppress(Conflict):
-                await kube.create(core(namespace, "events"), event)
-                continue
-            await kube.patch(core(namespace, "events", name), event)
+            message = f"Saved step {checkpoint.step} ({took}) to {checkpoint.path}."
+            await _post(kube, metadata, Notice("Checkpoint", message))
         for notice in decision.notices:
-            log.info("%s/%s: %s", namespace, metadata["name"], notice.message)
-            await kube.create(
-                core(namespace, "events"), _event(metadata, notice, {"generateName": f"{stem}-"})
-            )
+            log.info("%s/%s: %s", metadata["namespace"], metadata["name"], printable(notice.message))
+            await _post(kube, metadata, notice)
     except ApiError as error:
-        log.warning("%s/%s: an Event was not posted: %s", namespace, metadata["name"], error)
+        log.warning("%s/%s: an Event was not posted: %s", metadata["namespace"], metadata["name"], error)
+
+
+async def _post(kube: Kube, job: Object, notice: Notice) -> None:
+    events, stem = core(job["namespace"], "events"), job["name"][:200].rstrip("-.")
+    if notice.reason not in _RECURRING:
+        await kube.create(events, _event(job, notice, {"generateName": f"{stem}-"}))
+        return
+    name = f"{stem}.{notice.reason.lower()}-{job['uid'][:8]}"
+    event = _event(job, notice, {"name": name})
+    try:
+        await kube.patch(f"{events}/{name}", event)
+    except ApiError as error:
+        if error.code != 404:
+            raise
+        await kube.create(events, event)
 
 
 def _event(job: Object, notice: Notice, metadata: Object) -> Object:

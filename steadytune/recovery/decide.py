@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from steadytune.protocol import Action, Outcome
-from steadytune.recovery import causes, observe, restarts
+from steadytune.recovery import causes, deadline, gangs, observe, restarts, saves
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Decision, Job, Obstacle, Pod, PodState
 from steadytune.status import Attempt, AttemptState, Failure, FailureKind, JobStatus, Phase
@@ -23,7 +23,9 @@ def decide(job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> Decis
         _supervise(plan, plan.live_attempt)
     if not plan.live_attempt:
         _prepare_next_attempt(plan)
-    _dismiss_other_pods(plan)
+    _dismiss_outsiders(plan)
+    saves.answer_request(plan)
+    deadline.keep_time(plan)
     observe.summarize(plan, before=status)
     return plan.decision
 
@@ -54,6 +56,7 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
     plan.move_attempt(AttemptState.ENDED)
     cause, attempt.cause = attempt.cause, None
     if finished:
+        plan.status.time_left = "0s"
         plan.end(Phase.SUCCEEDED, _success(plan.status))
         return
     plan.status.phase = Phase.RESTARTING
@@ -65,6 +68,8 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
 def _reason_to_stop(plan: Plan, attempt: Attempt) -> str | None:
     if plan.job.spec.suspend:
         return "the job is suspended"
+    if deadline.has_passed(plan):
+        return "the deadline has passed"
     if plan.job.attempt_hash != attempt.spec_hash:
         return "the spec was edited"
     return next((f"pod {pod.name} is leaving" for pod in plan.members if pod.leaving and pod.answer), None)
@@ -90,7 +95,11 @@ def _prepare_next_attempt(plan: Plan) -> None:
         status.phase, status.ended_with, status.completion_time = Phase.PENDING, None, None
         status.failures_in_a_row = 0
     if job.spec.suspend:
-        status.phase, status.message, status.pods = Phase.SUSPENDED, f"Suspended at step {status.step}.", []
+        status.phase, status.message = Phase.SUSPENDED, f"Suspended at step {status.step}."
+        plan.free_pods()
+        return
+    if deadline.has_passed(plan):
+        deadline.end_job(plan)
         return
     if status.phase is Phase.SUSPENDED:
         status.phase = Phase.PENDING
@@ -100,7 +109,10 @@ def _prepare_next_attempt(plan: Plan) -> None:
     if plan.ended:
         return
     obstacle = (
-        job.obstacle or next(filter(None, map(_why_not_ready, plan.members)), None) or restarts.pause(plan)
+        job.obstacle
+        or gangs.admission(plan)
+        or next(filter(None, map(_why_not_ready, plan.members)), None)
+        or restarts.pause(plan)
     )
     if obstacle is None:
         _start_attempt(plan)
@@ -127,8 +139,8 @@ def _fill_places(plan: Plan) -> None:
                 return
     while len(plan.status.pods) < plan.job.spec.nodes:
         plan.status.pods.append(plan.new_pod_name(len(plan.status.pods)))
-    plan.decision.create = [name for name in plan.status.pods if name not in plan.pods]
-    plan.decision.avoid_nodes = restarts.bad_nodes(plan)
+    if gangs.form(plan):
+        plan.decision.create, plan.decision.avoid_nodes = plan.missing, gangs.nodes_to_avoid(plan)
 
 
 def _why_not_ready(pod: Pod) -> Obstacle | None:
@@ -157,16 +169,23 @@ def _start_attempt(plan: Plan) -> None:
     plan.order(plan.members, Action.RUN)
 
 
-def _dismiss_other_pods(plan: Plan) -> None:
+def _dismiss_outsiders(plan: Plan) -> None:
     """An ended job's pods exit and stay, for their logs. Any other pod that has no place is deleted."""
-    patience = seconds(plan.job.spec.recovery.node_lost_timeout)
-    for pod in plan.pods.values():
-        if pod.name in plan.status.pods or pod.state in (PodState.GONE, PodState.LEAVING):
+    for pod in plan.outsiders:
+        if pod.deleted or pod.state in (PodState.GONE, PodState.LEAVING):
             continue
-        if not plan.ended or pod.state is PodState.PENDING or plan.age(pod.silent_since) > patience:
+        if not plan.ended or pod.state is PodState.PENDING or _will_not_exit(plan, pod):
             plan.decision.delete.append(pod.name)
         elif pod.state is PodState.RUNNING:
             plan.order([pod], Action.EXIT)
+    gangs.write_off_lost_pods(plan)
+
+
+def _will_not_exit(plan: Plan, pod: Pod) -> bool:
+    recovery = plan.job.spec.recovery
+    patience = max(seconds(recovery.stop_timeout), KILL_SECONDS)
+    overdue = pod.state is PodState.RUNNING and plan.age(plan.status.completion_time) > patience
+    return overdue or plan.age(pod.silent_since) > seconds(recovery.node_lost_timeout)
 
 
 def _success(status: JobStatus) -> str:

@@ -3,6 +3,7 @@
 from steadytune.protocol import Progress, Report
 from steadytune.recovery.plan import Plan
 from steadytune.status import Attempt, AttemptState, JobStatus, Phase, Trouble
+from steadytune.units import show_duration
 
 _MIRRORED = (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
 _CHARGED_TO = {Phase.PENDING: "starting", Phase.STARTING: "starting", Phase.RESTARTING: "recovering"}
@@ -40,14 +41,15 @@ def _checkpoints(plan: Plan, leader: Report, resumed: bool) -> None:
 
 def _troubles(plan: Plan, attempt: Attempt) -> None:
     reports = [report for pod in plan.members if (report := pod.report_on(attempt.number))]
+    messages = {trouble: text for each in reversed(reports) for trouble, text in each.troubles.items()}
     for trouble in Trouble:
-        message = next((each.troubles[trouble] for each in reports if trouble in each.troubles), None)
+        message = messages.get(trouble)
         held = plan.status.is_true(trouble)
         if message:
             plan.status.set_condition(trouble, True, trouble, message, plan.now)
             if not held:
                 plan.tell(trouble, message, warning=True)
-        elif held and attempt.trained and len(reports) == len(plan.members):
+        elif held and attempt.trained and len(reports) == len(plan.status.pods):
             plan.status.set_condition(trouble, False, "Resolved", "", plan.now)
 
 
@@ -60,6 +62,9 @@ def _training(plan: Plan, attempt: Attempt, now: Progress) -> None:
     status.step, status.total_steps = now.step, now.total_steps
     status.loss = status.loss if now.loss is None else round(now.loss, 4)
     status.eval_loss = status.eval_loss if now.eval_loss is None else round(now.eval_loss, 4)
+    status.tokens_per_second = now.tokens_per_second and round(now.tokens_per_second, 1)
+    if now.seconds_left is not None:
+        status.time_left = show_duration(min(now.seconds_left, 1e9))
     if attempt.state is AttemptState.ACTIVE:
         status.phase = Phase.RUNNING
     for part, seconds in now.time:
@@ -84,9 +89,9 @@ def summarize(plan: Plan, before: JobStatus) -> None:
         plan.tell(Phase.SUSPENDED, status.message)
     for phase in _MIRRORED:
         holds = status.phase is phase
-        failure = status.last_failure if holds and phase is Phase.FAILED else None
+        ending = status.condition(phase) if holds and plan.ended else None
         message = status.message if holds and phase is not Phase.RUNNING else ""
-        status.set_condition(phase, holds, failure.kind if failure else status.phase, message, plan.now)
+        status.set_condition(phase, holds, ending.reason if ending else status.phase, message, plan.now)
     _charge_remaining_time(plan, before.phase)
 
 

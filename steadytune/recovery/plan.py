@@ -21,6 +21,16 @@ class Plan:
         return [self.pods.get(name) or Pod(name, PodState.GONE) for name in self.status.pods]
 
     @property
+    def missing(self) -> list[str]:
+        return [name for name in self.status.pods if name not in self.pods]
+
+    @property
+    def outsiders(self) -> list[Pod]:
+        """The pods that have no place in the job any more."""
+        members = set(self.status.pods)
+        return [pod for pod in self.pods.values() if pod.name not in members]
+
+    @property
     def live_attempt(self) -> Attempt | None:
         attempt = self.status.attempt
         return attempt if attempt and attempt.state is not AttemptState.ENDED else None
@@ -39,12 +49,16 @@ class Plan:
         assert self.status.attempt
         self.status.attempt.state, self.status.attempt.since = state, self.now
 
-    def end(self, phase: Phase, message: str) -> None:
+    def end(self, phase: Phase, message: str, reason: str | None = None) -> None:
         status = self.status
         status.phase, status.message, status.completion_time = phase, message, self.now
         status.ended_with = self.job.ending_hash(succeeded=phase is Phase.SUCCEEDED)
-        status.pods, self.decision.create = [], []
+        status.set_condition(phase, True, reason or phase, message, self.now)
+        self.free_pods()
         self.tell(phase, message, warning=phase is Phase.FAILED)
+
+    def free_pods(self) -> None:
+        self.status.pods, self.status.gang, self.decision.create = [], None, []
 
     def new_pod_name(self, index: int) -> str:
         self.status.pods_named += 1
@@ -65,16 +79,13 @@ class Plan:
             if pod.answer and position(pod.answer.attempt, pod.answer.action) < position(number, action)
         ]
         launch = self._launch() if behind and action is Action.RUN else None
-        if action is Action.RUN and launch is None:
+        if not behind or (action is Action.RUN and launch is None):
             return
-        for name in behind:
-            self.decision.orders[name] = Order(
-                job_uid=self.job.uid,
-                attempt=number,
-                action=action,
-                launch=launch,
-                last_failure=self.status.last_failure,
-            )
+        failure = self.status.last_failure
+        order = Order(
+            job_uid=self.job.uid, attempt=number, action=action, launch=launch, last_failure=failure
+        )
+        self.decision.orders |= dict.fromkeys(behind, order)
 
     def _launch(self) -> Launch | None:
         leader = self.members[0]

@@ -19,17 +19,18 @@ def count(plan: Plan, failure: Failure) -> None:
     status, limit = plan.status, plan.job.spec.recovery.max_restarts
     previous, status.last_failure = status.last_failure, failure
     if failure.kind is FailureKind.BAD_INPUT:
-        plan.end(Phase.FAILED, failure.message)
+        plan.end(Phase.FAILED, failure.message, failure.kind)
         return
     if failure.kind not in UNCOUNTED:
         status.failures_in_a_row += 1
     if status.failures_in_a_row > 1 and previous and _is_repeat(previous, failure):
-        plan.end(Phase.FAILED, f"{failure.describe()} It happened twice at the same step.")
+        plan.end(Phase.FAILED, f"{failure.describe()} It happened twice at the same step.", failure.kind)
     elif status.failures_in_a_row > limit:
         plan.end(
             Phase.FAILED,
             f"{failure.describe()} Gave up after {limit} restarts with no new checkpoint "
             f"(spec.recovery.maxRestarts). Fix the cause, then run the job again or set {RETRY_ANNOTATION}.",
+            failure.kind,
         )
     else:
         plan.tell(failure.kind, failure.describe(), warning=True)

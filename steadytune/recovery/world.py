@@ -3,11 +3,20 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
+from functools import cached_property
 
 from steadytune.protocol import Order, Report
 from steadytune.records import digest
-from steadytune.spec import JobSpec, SecretKey
+from steadytune.spec import JobSpec, Scheduling, SecretKey
 from steadytune.status import CheckpointStatus, FailureKind, JobStatus
+
+# Only the driver reads these, so an edit to them stops no attempt.
+_LIVE: dict[str, bool | set[str]] = {
+    "suspend": True,
+    "active_deadline_seconds": True,
+    "ttl_seconds_after_finished": True,
+    "recovery": {"max_restarts", "node_lost_timeout"},
+}
 
 
 @dataclass(frozen=True)
@@ -36,12 +45,22 @@ class Job:
     generation: int | None = None
     retry: str = ""
     """Any change of this revives a failed job."""
+    save: str = ""
+    """Any change of this asks for a save."""
+    scheduling: Scheduling | None = None
+    """Set by a driver that has its pods admitted as a gang."""
     obstacle: Obstacle | None = None
 
     def pod_name(self, index: int, serial: int) -> str:
         """A valid host name that differs from every other pod's, also of a re-created job."""
-        stem = self.name.replace(".", "-")[:48].rstrip("-")
-        return f"{stem}-{index}-{digest([self.uid, serial])[:6]}"
+        return f"{self._stem}-{index}-{digest([self.uid, serial])[:6]}"
+
+    def gang_name(self, serial: int) -> str:
+        return f"{self._stem}-{digest([self.uid, serial])[:10]}"
+
+    @property
+    def _stem(self) -> str:
+        return self.name.replace(".", "-")[:48].rstrip("-")
 
     @property
     def secrets(self) -> list[SecretVariable]:
@@ -58,19 +77,21 @@ class Job:
             if source
         ]
 
-    @property
+    @cached_property
     def pod_hash(self) -> str:
         """Of the settings that a pod is built from."""
         spec = self.spec
         parts = [part and part.plain() for part in (spec.resources, spec.pod_template)]
         secrets = [[each.name, each.source.plain()] for each in self.secrets]
-        return digest([spec.image, *parts, spec.recovery.stop_timeout, spec.workers_per_node, *secrets])
+        gang = [self.scheduling.plain(), spec.nodes] if self.scheduling else []
+        return digest(
+            [spec.image, *parts, spec.recovery.stop_timeout, spec.workers_per_node, *secrets, *gang]
+        )
 
-    @property
+    @cached_property
     def attempt_hash(self) -> str:
         """Of the settings that an attempt runs with."""
-        live = {"suspend": True, "recovery": {"max_restarts", "node_lost_timeout"}}
-        return digest(self.spec.model_dump(mode="json", exclude=live, exclude_defaults=True))  # type: ignore[arg-type]
+        return digest(self.spec.model_dump(mode="json", exclude=_LIVE, exclude_defaults=True))
 
     def ending_hash(self, succeeded: bool) -> str:
         """Of the settings whose change revives the job."""
@@ -81,7 +102,8 @@ class Job:
             return digest(
                 [spec.training.epochs, spec.training.max_steps, spec.export.enabled, *ending.items()]
             )
-        return digest([spec.model_dump(mode="json", exclude_defaults=True), self.retry])
+        settings = spec.model_dump(mode="json", exclude={"ttl_seconds_after_finished"}, exclude_defaults=True)
+        return digest([settings, self.retry])
 
 
 class PodState(Enum):
@@ -108,7 +130,11 @@ class Pod:
     report: Report | None = None
     """The last that its agent gave, however long ago."""
     silent_since: datetime | None = None
-    """Since when its agent has not answered or, for a pending pod, its node has not taken it up."""
+    """Since when its agent has not answered or, for a pending pod, its node has not."""
+    gang: str | None = None
+    holds_quota: bool = False
+    """Its gang's queue counts it, so no other pod can take its place in that gang."""
+    deleted: bool = False
 
     @property
     def dead(self) -> bool:
@@ -146,6 +172,8 @@ class Decision:
     """Names from `status.pods`, where a name's position is the pod's node index."""
     avoid_nodes: list[str] = field(default_factory=list)
     delete: list[str] = field(default_factory=list)
+    write_off: list[str] = field(default_factory=list)
+    """Deleted pods that are to be forgotten without waiting for their node."""
     notices: list[Notice] = field(default_factory=list)
     commits: list[CheckpointStatus] = field(default_factory=list)
     """Checkpoints that the previous status did not know of."""

@@ -1,10 +1,10 @@
 """The agent's side of the run folder. All of it may block, so it runs off the event loop."""
 
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from steadytune import paths
 from steadytune.errors import BadInput
 from steadytune.protocol import AgentConfig, Event, FolderReport
 from steadytune.spec import JobSpec
@@ -20,7 +20,7 @@ class Volume:
         self.folder = RunFolder(Path(config.run_folder))
         self._job_uid = config.job_uid
         self._field = "spec.storage.path" if config.in_pod else "--output"
-        self._root = config.root if config.in_pod else None
+        self._root = Path(config.root) if config.in_pod else None
         self._hold: int | None = None
         self._events: logs.Log | None = None
         self._logged_failures: set[object] = set()
@@ -28,7 +28,8 @@ class Volume:
     def inspect(self, try_writing: bool) -> FolderReport:
         try:
             if self._hold is None:
-                self._check_inside()
+                if self._root:
+                    paths.check_run_folder(self.folder.path, self._root)
                 self._hold = hold(self.folder, self._job_uid, self._field)
             if try_writing:
                 probe = self.folder.holders / f".{self._job_uid}.{time.time_ns()}"
@@ -44,17 +45,10 @@ class Volume:
         except OSError as error:
             return FolderReport(obstacle=f"Waiting for the volume: {files.explain(error)}")
 
-    def _check_inside(self) -> None:
-        """The API server refuses `..` and absolute paths, but it cannot see links."""
-        target = Path(os.path.realpath(self.folder.path))
-        if self._root and not target.is_relative_to(os.path.realpath(self._root)):
-            raise BadInput(
-                f"{self._field}: a link leads from {self.folder.path} out of the volume, to {target}. "
-                "Remove the link, or choose another folder."
-            )
-
     def begin(self, number: int, spec: JobSpec) -> None:
         """The leader's part before any worker starts. A run with another recipe is left as it is."""
+        if self._root:
+            paths.check_links(spec, self._root)
         record.check_settings(self.folder, spec)
         claim = Claim(self.folder, number)
         claim.take(self._job_uid)

@@ -1,0 +1,136 @@
+"""Makes and removes one job's pods and pod groups. It touches nothing that the job does not own."""
+
+import time
+from contextlib import suppress
+
+from steadytune.errors import BadInput
+from steadytune.recovery import Decision, Job, Obstacle
+from steadytune.spec import Scheduling
+from steadytune_operator import gangs
+from steadytune_operator.kube import ApiError, Conflict, Kube, Object, core, custom, is_owned_by
+from steadytune_operator.observe import outlives_trainer
+from steadytune_operator.pods import UID_LABEL, build_pod, child_metadata
+from steadytune_operator.view import View
+
+RETRY_SECONDS = 3
+
+
+class _Missing(Exception):
+    """The cluster lacks something that may yet be installed."""
+
+
+class Fleet:
+    def __init__(self, kube: Kube, namespace: str, view: View, token_hash: str) -> None:
+        self.refusal: Obstacle | None = None
+        """Why the last pods could not be made."""
+        self._kube, self._namespace, self._view, self._token_hash = kube, namespace, view, token_hash
+        self._refused_at = 0.0
+        self._gang: str | None = None
+        """The one whose predecessors are known to be gone. Empty: all are."""
+
+    async def carry_out(self, job: Job, decision: Decision) -> None:
+        gang = decision.status.gang.name if decision.status.gang else ""
+        if gang != self._gang:
+            await self._disband_others(job, gang)
+            self._gang = gang
+        for name in decision.delete:
+            await self._delete(self._view.objects[name])
+        for name in decision.write_off:
+            await self._write_off(self._view.objects[name])
+        if decision.status.completion_time:
+            for pod in filter(outlives_trainer, self._view.objects.values()):
+                # The kubelet then ends the sidecars and frees the GPUs. Deleting would lose the logs.
+                await self._patch(pod, {"spec": {"activeDeadlineSeconds": 1}})
+        if not decision.create:
+            self.refusal = None
+        elif not self.refusal or time.monotonic() - self._refused_at >= RETRY_SECONDS:
+            self.refusal, self._refused_at = await self._try_creating(job, decision), time.monotonic()
+
+    async def _disband_others(self, job: Job, gang: str) -> None:
+        for name, pod in self._view.objects.items():
+            if self._view.pods[name].gang not in (None, gang):
+                await release_quota(self._kube, pod)
+        if not (job.scheduling or self._gang):
+            return
+        for api in gangs.POD_GROUP_APIS.values():
+            path = custom(api, self._namespace, "podgroups")
+            try:
+                groups = await self._kube.list(path, labelSelector=f"{UID_LABEL}={job.uid}")
+            except ApiError as error:
+                if error.code not in (403, 404):  # Then we cannot have made one either.
+                    raise
+                continue
+            for group in groups:
+                if group["metadata"]["name"] != gang and is_owned_by(group, job.uid):
+                    await self._kube.delete(f"{path}/{group['metadata']['name']}", group["metadata"]["uid"])
+
+    async def _try_creating(self, job: Job, decision: Decision) -> Obstacle | None:
+        try:
+            await self._create(job, decision)
+        except (BadInput, _Missing) as error:
+            return Obstacle(str(error), fatal=isinstance(error, BadInput))
+        except ApiError as error:
+            if error.code not in (400, 403, 422):
+                raise
+            advice = f"Check spec.podTemplate{', spec.scheduling' * bool(job.scheduling)} and spec.resources."
+            # A quota or an admission policy may relent; an invalid pod stays invalid.
+            return Obstacle(f"The cluster refuses the job's pods: {error}. {advice}", error.code != 403)
+        return None
+
+    async def _create(self, job: Job, decision: Decision) -> None:
+        status, path = decision.status, core(self._namespace, "pods")
+        assert status.image
+        gang = status.gang.name if status.gang else None
+        for name in decision.create:
+            place = name, status.pods.index(name)
+            pod = build_pod(
+                job, self._namespace, *place, status.image, self._token_hash, decision.avoid_nodes, gang
+            )
+            try:
+                if gang and job.scheduling and job.scheduling.gang != "kueue" and name == decision.create[0]:
+                    await self._create_group(job, job.scheduling, gang, await self._kube.rehearse(path, pod))
+                self._view.notice_pod(await self._kube.create(path, pod))
+            except Conflict:
+                self._view.expire()
+
+    async def _create_group(self, job: Job, scheduling: Scheduling, name: str, pod: Object) -> None:
+        group = gangs.pod_group(scheduling, child_metadata(job, self._namespace, name), job.spec.nodes, pod)
+        try:
+            with suppress(Conflict):
+                await self._kube.create(custom(group["apiVersion"], self._namespace, "podgroups"), group)
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            raise _Missing(
+                f"spec.scheduling.gang: the cluster has no PodGroup of {group['apiVersion']}. "
+                f"Install {scheduling.gang}, and the job starts; or remove spec.scheduling."
+            ) from None
+
+    async def _delete(self, pod: Object, **options: int) -> None:
+        await self._kube.delete(_path(pod), pod["metadata"]["uid"], None, **options)
+        self._view.expire()
+
+    async def _write_off(self, pod: Object) -> None:
+        """Safe though the pod may still run, because attempts fence each other."""
+        metadata = pod["metadata"]
+        others = [each for each in metadata.get("finalizers", []) if each != gangs.FINALIZER]
+        if others != metadata.get("finalizers", []):
+            await self._patch(
+                pod, {"metadata": {"finalizers": others, "resourceVersion": metadata["resourceVersion"]}}
+            )
+        if metadata.get("deletionGracePeriodSeconds"):
+            await self._delete(pod, gracePeriodSeconds=0)
+
+    async def _patch(self, pod: Object, changes: Object) -> None:
+        if changed := await self._kube.amend(_path(pod), pod["metadata"]["uid"], changes):
+            self._view.notice_pod(changed)
+
+
+async def release_quota(kube: Kube, pod: Object) -> None:
+    """Tells Kueue that the pod's group is over."""
+    if gangs.expects_replacement(pod):
+        await kube.amend(_path(pod), pod["metadata"]["uid"], {"metadata": {"annotations": gangs.LAST_WORD}})
+
+
+def _path(pod: Object) -> str:
+    return core(pod["metadata"]["namespace"], "pods", pod["metadata"]["name"])
