@@ -30,7 +30,6 @@ class AgentClient:
         token: str,
         pace_seconds: float,
         on_change: Callable[[], None],
-        keep_notes: bool = True,
     ) -> None:
         """Mere progress arrives every `pace_seconds`, unannounced; what needs a decision, at once."""
         self.report: Report | None = None
@@ -39,7 +38,7 @@ class AgentClient:
         self._url = URL.build(scheme="http", host=address[0], port=address[1])
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         self._pace_seconds = pace_seconds
-        self._on_change, self._keep_notes = on_change, keep_notes
+        self._on_change = on_change
         self._answers = Allowance(ANSWERS_PER_SECOND, burst=5 * ANSWERS_PER_SECOND)
         self._following = asyncio.create_task(self._follow())
         self._sending: asyncio.Task[None] | None = None
@@ -101,7 +100,7 @@ class AgentClient:
                 raise ValueError("the report is too large")
             self._answers.spend(size / ANSWER_BYTES)
             report = Report.model_validate_json(await response.read())
-        if not self._keep_notes:
-            report.notes = []
+        for note in report.notes:  # No driver reads these, and only they are of unbounded size.
+            note.details = {}
         if self.report is None or report.version >= self.report.version:
             self.report = report

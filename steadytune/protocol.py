@@ -13,6 +13,7 @@ from steadytune.data_summary import DataSummary
 from steadytune.records import Record
 from steadytune.spec import JobSpec
 from steadytune.status import CheckpointStatus, Failure, Message, SaveRequest, TimeSplit, Trouble, Whole
+from steadytune.totals import SaveTotals
 
 AGENT_PORT = 8700
 STORE_PORT = 29500
@@ -73,6 +74,8 @@ class Launch(Record):
     store_port: int
     checkpoint: CheckpointStatus | None = None
     """The newest that the driver knows of. A volume may be slow to show it, so it is waited for."""
+    saves: SaveTotals = Field(default_factory=SaveTotals)
+    """As far as the driver has heard of them."""
 
     @field_serializer("spec")
     def _without_defaults(self, spec: JobSpec) -> dict[str, Any]:
@@ -185,6 +188,8 @@ class Report(Record):
     troubles: dict[Trouble, Message] = {}
     commits: list[CheckpointStatus] = Field(default=[], max_length=RECENT)
     """The most recent, so that none is missed between two reports."""
+    saves: SaveTotals | None = None
+    """The leader's count for the whole job, however long the driver was away."""
     notes: list[Event] = Field(default=[], max_length=RECENT)
     """The most recent events that a person watching the job should see."""
     takes_save_requests: bool = False

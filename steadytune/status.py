@@ -8,6 +8,7 @@ from pydantic import AfterValidator, AwareDatetime, Field
 
 from steadytune.data_summary import DataSummary
 from steadytune.records import Record
+from steadytune.totals import Totals
 
 MESSAGE_LIMIT = 1500
 HOST_MEMORY_ADVICE = "Raise spec.resources.limits.memory, lower spec.training.microBatchTokens or add nodes."
@@ -249,6 +250,8 @@ class JobStatus(Record):
     """The last step's loss per trained token."""
     eval_loss: float | None = None
     """The last evaluation's loss per trained token."""
+    tokens_per_second: float | None = None
+    """The last step's speed, over all ranks."""
     data: DataSummary | None = None
     """What became of the training data's rows."""
     eval_data: DataSummary | None = None
@@ -261,6 +264,7 @@ class JobStatus(Record):
     save_request: SaveRequest | None = None
     last_failure: Failure | None = None
     time: TimeSplit = Field(default_factory=TimeSplit)
+    totals: Totals = Field(default_factory=Totals)
     start_time: AwareDatetime | None = None
     """When the job was first seen."""
     completion_time: AwareDatetime | None = None

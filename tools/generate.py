@@ -63,7 +63,7 @@ def reference() -> str:
         lines.append(f"| {' | '.join(cells)} | {field['description']} |")
     lines.append("\n## status\n\n| Field | Type | Meaning |\n|---|---|---|")
     for path, field, _ in _fields(crd.status_schema()):
-        if not path.startswith(("attempt.counted.", "evalData.")):
+        if not path.startswith(("attempt.counted.", "evalData.", "totals.")):
             lines.append(f"| `{path}` | {_type(field)} | {field['description']} |")
     return "\n".join(lines) + "\n"
 

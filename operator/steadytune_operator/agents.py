@@ -32,9 +32,7 @@ class Agents:
                 address = pod.address, AGENT_PORT
                 self._lines[pod.name] = (
                     pod,
-                    AgentClient(
-                        self._session, address, self._token, PACE_SECONDS, self._on_change, keep_notes=False
-                    ),
+                    AgentClient(self._session, address, self._token, PACE_SECONDS, self._on_change),
                 )
         return [self._with_report(pod) for pod in seen.values()]
 

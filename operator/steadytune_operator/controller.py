@@ -70,7 +70,8 @@ class Lane:
         if not self.view.job:
             return None
         self._reconciler = self._reconciler or Reconciler(self._context, self._key, self.view, self.wake.set)
-        return await self._reconciler.reconcile()
+        with metrics.RECONCILE_SECONDS.time():
+            return await self._reconciler.reconcile()
 
     def close(self) -> None:
         self._task.cancel()

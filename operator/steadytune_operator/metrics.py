@@ -1,68 +1,155 @@
-"""Prometheus metrics. The operator serves them, so they outlive the pods."""
+"""Prometheus metrics. A job's are a view of its stored status, so they outlive its pods and the operator."""
 
-from prometheus_client import Counter, Gauge, Histogram
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
 
-from steadytune.recovery import Decision
-from steadytune.status import JobStatus, Phase
+from prometheus_client import REGISTRY, Counter, Histogram, Info
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from steadytune import __version__
+from steadytune.recovery.totals import LOSS_CAUSES, RESTART_CAUSES
+from steadytune.spec import JobSpec
+from steadytune.status import CheckpointStatus, FailureKind, JobStatus, Phase, Trouble
+from steadytune.totals import BUCKETS, Durations
+
+RECONCILE_ERRORS = Counter("steadytune_reconcile_errors", "Passes over a job that failed and were retried.")
+RECONCILE_SECONDS = Histogram("steadytune_reconcile_seconds", "Time that a pass over a job took.")
+STATUS_WRITES = Counter("steadytune_status_writes", "Writes of a job's status.")
+Info("steadytune_build", "The operator's version.").info({"version": __version__})
 
 # Prometheus has a label `job` of its own.
 _LABELS = ("namespace", "finetunejob")
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 900)
+_Key = tuple[str, str]
 
 
-def _histogram(name: str, text: str) -> Histogram:
-    return Histogram(f"steadytune_{name}", text, _LABELS, buckets=_SECONDS)
+@dataclass(frozen=True)
+class _Job:
+    status: JobStatus
+    spec: JobSpec | None
 
 
-def _gauge(name: str, text: str, *labels: str) -> Gauge:
-    return Gauge(f"steadytune_{name}", text, (*_LABELS, *labels))
+_jobs: dict[_Key, _Job] = {}
 
 
-BLOCKED = _histogram("checkpoint_blocked_seconds", "Time that training stood still for a save.")
-WRITE = _histogram("checkpoint_write_seconds", "Time that the slowest rank took to write and sync its shard.")
-COMMIT = _histogram("checkpoint_commit_seconds", "Time from a step's end until its checkpoint was committed.")
-RECOVERY = _histogram("recovery_seconds", "Time from a failure until training went on.")
-CHECKPOINT_STEP = _gauge("checkpoint_step", "Step of the latest complete checkpoint.")
-CHECKPOINT_BYTES = _gauge("checkpoint_bytes", "Size of the latest complete checkpoint.")
-CHECKPOINT_TIME = _gauge("checkpoint_timestamp_seconds", "When the latest complete checkpoint was committed.")
-STEP = _gauge("step", "Last completed step.")
-LOSS = _gauge("loss", "Loss of the last completed step.")
-PHASE = _gauge("phase", "1 for the job's phase, 0 for the others.", "phase")
-RESTARTS = _gauge("restarts", "Attempts after the first, as in the job's status.")
-FAILURES = Counter("steadytune_failures", "Failures by first cause.", (*_LABELS, "kind"))
-RECONCILE_ERRORS = Counter("steadytune_reconcile_errors", "Passes over a job that failed and were retried.")
-
-_PER_JOB = (
-    *(BLOCKED, WRITE, COMMIT, RECOVERY, CHECKPOINT_STEP, CHECKPOINT_BYTES, CHECKPOINT_TIME),
-    *(STEP, LOSS, PHASE, RESTARTS, FAILURES),
-)
+def show(key: _Key, status: JobStatus, spec: JobSpec | None = None) -> None:
+    """Takes only a status that is stored: a count in any other could go back."""
+    _jobs[key] = _Job(status, spec)
 
 
-def count(key: tuple[str, str], old: JobStatus, decision: Decision) -> None:
-    """Call it once the decision's status is stored: only then will no later decision repeat its news."""
-    for checkpoint in decision.commits:
-        BLOCKED.labels(*key).observe(checkpoint.timings.blocked_seconds)
-        WRITE.labels(*key).observe(checkpoint.timings.write_seconds)
-        COMMIT.labels(*key).observe(checkpoint.timings.commit_seconds)
-    if decision.recovery_seconds is not None:
-        RECOVERY.labels(*key).observe(decision.recovery_seconds)
-    if (failure := decision.status.last_failure) and failure != old.last_failure:
-        FAILURES.labels(*key, failure.kind).inc()
+def forget(key: _Key) -> None:
+    _jobs.pop(key, None)
 
 
-def show(key: tuple[str, str], status: JobStatus) -> None:
-    STEP.labels(*key).set(status.step)
-    RESTARTS.labels(*key).set(status.restarts)
-    for phase in Phase:
-        PHASE.labels(*key, phase).set(status.phase is phase)
-    if status.loss is not None:
-        LOSS.labels(*key).set(status.loss)
-    if checkpoint := status.latest_checkpoint:
-        CHECKPOINT_STEP.labels(*key).set(checkpoint.step)
-        CHECKPOINT_BYTES.labels(*key).set(checkpoint.bytes)
-        CHECKPOINT_TIME.labels(*key).set(checkpoint.time.timestamp())
+def _steps_at_risk(status: JobStatus) -> int:
+    saved = status.latest_checkpoint.step if status.latest_checkpoint else 0
+    return max(0, status.step - saved) if status.pods else 0
 
 
-def forget(key: tuple[str, str]) -> None:
-    for metric in _PER_JOB:
-        metric.remove_by_labels(dict(zip(_LABELS, key, strict=True)))
+def _latest(value: Callable[[CheckpointStatus], float | None]) -> Callable[[JobStatus], float | None]:
+    return lambda status: value(status.latest_checkpoint) if status.latest_checkpoint else None
+
+
+def _all(names: Iterable[str], counts: Mapping[str, float]) -> dict[str, float]:
+    """Each series starts at 0, or `increase` would miss its first count."""
+    return {name: counts.get(name, 0) for name in names}
+
+
+_HISTOGRAMS: dict[str, tuple[str, Callable[[JobStatus], Durations]]] = {
+    "checkpoint_blocked_seconds": (
+        "Time that training stood still for a save.",
+        lambda s: s.totals.saves.blocked,
+    ),
+    "checkpoint_write_seconds": (
+        "The slowest rank's time to write its shard.",
+        lambda s: s.totals.saves.write,
+    ),
+    "checkpoint_commit_seconds": (
+        "Time from a step's end until its commit.",
+        lambda s: s.totals.saves.commit,
+    ),
+    "recovery_seconds": ("Time from a failure until training went on.", lambda s: s.totals.recovery),
+}
+# A name that ends in `_total` is a counter, and any other a gauge. A value of None has no series.
+_VALUES: dict[str, tuple[str, Callable[[JobStatus], float | None]]] = {
+    "checkpoint_written_bytes_total": ("Size of all checkpoints.", lambda s: s.totals.saves.bytes),
+    "checkpoint_failures_total": ("Saves and exports that failed.", lambda s: s.totals.saves.failed),
+    "checkpoint_step": ("Step of the latest checkpoint.", _latest(lambda c: c.step)),
+    "checkpoint_bytes": ("Size of the latest checkpoint.", _latest(lambda c: c.bytes)),
+    "checkpoint_timestamp_seconds": ("When it was committed.", _latest(lambda c: c.time.timestamp())),
+    "checkpoint_age_seconds": (
+        "Time since then.",
+        _latest(lambda c: max(0, time.time() - c.time.timestamp())),
+    ),
+    "checkpoint_slowest_rank": ("The rank that wrote it slowest.", _latest(lambda c: c.timings.slowest_rank)),
+    "steps_at_risk": ("Steps that a crash now would lose.", _steps_at_risk),
+    "step": ("Last completed step.", lambda s: s.step),
+    "total_steps": ("The run's length.", lambda s: s.total_steps),
+    "loss": ("Loss of the last completed step.", lambda s: s.loss),
+    "eval_loss": ("Loss of the last evaluation.", lambda s: s.eval_loss),
+    "tokens_per_second": (
+        "Training speed over all ranks.",
+        lambda s: (s.tokens_per_second or 0) if s.phase is Phase.RUNNING else 0,
+    ),
+    "restarts": ("Attempts after the first.", lambda s: s.restarts),
+}
+# These have one more label, with a fixed set of values.
+_SPLITS: dict[str, tuple[str, str, Callable[[JobStatus], Mapping[str, float]]]] = {
+    "phase": ("1 for the job's phase.", "phase", lambda s: _all(Phase, {s.phase: 1})),
+    "condition": ("1 while the warning holds.", "condition", lambda s: {c: s.is_true(c) for c in Trouble}),
+    "time_seconds": (
+        "Where the wall time went.",
+        "part",
+        lambda s: {part.removesuffix("_seconds"): seconds for part, seconds in s.time},
+    ),
+    "failures_total": ("Failures by first cause.", "kind", lambda s: _all(FailureKind, s.totals.failures)),
+    "restart_causes_total": (
+        "Restarts by cause.",
+        "cause",
+        lambda s: _all(RESTART_CAUSES, s.totals.restarts),
+    ),
+    "lost_worker_seconds_total": (
+        "Time spent recovering, redoing steps or waiting for a save, times the workers.",
+        "cause",
+        lambda s: _all(LOSS_CAUSES, s.totals.lost_worker_seconds),
+    ),
+}
+
+
+def _family(name: str, text: str, *labels: str) -> CounterMetricFamily | GaugeMetricFamily:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"steadytune_{name}", text, labels=(*_LABELS, *labels))
+
+
+class _Jobs(Collector):
+    def collect(self) -> Iterator[Metric]:
+        jobs = _jobs.copy()  # This runs in the metrics server's thread.
+        for name, (text, durations_of) in _HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(f"steadytune_{name}", text, labels=_LABELS)
+            for key, job in jobs.items():
+                durations = durations_of(job.status)
+                counts = accumulate(_all(BUCKETS, durations.buckets).values())
+                histogram.add_metric(key, list(zip(BUCKETS, counts, strict=True)), durations.seconds)
+            yield histogram
+        for name, (text, value_of) in _VALUES.items():
+            family = _family(name, text)
+            for key, job in jobs.items():
+                if (value := value_of(job.status)) is not None:
+                    family.add_metric(key, value)
+            yield family
+        for name, (text, label, values_of) in _SPLITS.items():
+            family = _family(name, text, label)
+            for key, job in jobs.items():
+                for part, value in values_of(job.status).items():
+                    family.add_metric((*key, part), value)
+            yield family
+        family = _family("checkpoint_enabled", "1 unless the spec turns saving off.")
+        for key, job in jobs.items():
+            if job.spec:
+                family.add_metric(key, job.spec.checkpoint.enabled)
+        yield family
+
+
+REGISTRY.register(_Jobs())

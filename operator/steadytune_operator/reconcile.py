@@ -12,6 +12,7 @@ from steadytune.errors import BadInput
 from steadytune.pacing import Allowance
 from steadytune.protocol import token_hash
 from steadytune.recovery import Decision, Job, Notice, PodState, decide
+from steadytune.spec import JobSpec
 from steadytune.status import FailureKind, JobStatus, Phase
 from steadytune_operator import metrics
 from steadytune_operator.agents import Agents
@@ -52,15 +53,14 @@ class Reconciler:
         try:
             job = self._reader.read(view.job, view.claim, old, self._fleet.refusal)
         except BadInput as error:
-            if await self._store(
-                decision := _refuse_spec(old, view.job["metadata"]["generation"], str(error))
-            ):
+            decision = _refuse_spec(old, view.job["metadata"]["generation"], str(error))
+            if await self._store(decision):
                 await post_events(self._kube, view.job, decision)
             return min(RESYNC_SECONDS, await self._delete_when_expired())
         pods = self._agents.attach(list(view.pods.values()), old.pods)
 
         decision = self._complete(decide(job, old, pods, datetime.now(UTC)))
-        stored = await self._store(decision)
+        stored = await self._store(decision, job.spec)
 
         for name, order in decision.orders.items():
             self._agents.send(name, order)
@@ -77,15 +77,15 @@ class Reconciler:
                 decision.status.message = self._fleet.refusal.message
         return decision
 
-    async def _store(self, decision: Decision) -> bool:
+    async def _store(self, decision: Decision, spec: JobSpec | None = None) -> bool:
         view, old = self._view, self._view.status
         needed = needs_writing(old, decision, time.monotonic() - self._written_at)
         if needed:
             self.writes.spend(1)
             view.take_job(await write_status(self._kube, view.job, decision.status))
             self._written_at = time.monotonic()
-            metrics.count(self._key, old, decision)
-        metrics.show(self._key, view.status)
+            metrics.STATUS_WRITES.inc()
+        metrics.show(self._key, view.status, spec)
         return needed
 
     def _patience(self, job: Job) -> float:

@@ -13,21 +13,14 @@ from steadytune_operator.kube import ApiError, Kube, Object, core, job_path
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 3
-_CLOCK = {"time": True, "attempt": {"counted"}}
+_CLOCK = {"time": True, "attempt": {"counted"}, "totals": {"lost_worker_seconds"}}
 # The next decision derives these again from the reports, so they can wait, and may be lost.
-_PROGRESS = _CLOCK | dict.fromkeys(
-    (
-        "step",
-        "loss",
-        "eval_loss",
-        "message",
-        "latest_checkpoint",
-        "failures_in_a_row",
-        "time_left",
-        "tokens_per_second",
-    ),
-    True,
-)
+_PROGRESS = {
+    **_CLOCK,
+    **dict.fromkeys(("step", "loss", "eval_loss", "tokens_per_second", "time_left", "message"), True),
+    **dict.fromkeys(("latest_checkpoint", "failures_in_a_row"), True),
+    "totals": {"lost_worker_seconds", "saves"},
+}
 # Each of these has one Event, which tells the latest, or they would bury the others.
 _RECURRING = {"Checkpoint", "Saved", *Trouble}
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from steadytune.protocol import Action, Outcome
-from steadytune.recovery import causes, deadline, gangs, observe, restarts, saves
+from steadytune.recovery import causes, deadline, gangs, observe, restarts, saves, totals
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Decision, Job, Obstacle, Pod, PodState
 from steadytune.status import Attempt, AttemptState, Failure, FailureKind, JobStatus, Phase
@@ -19,6 +19,7 @@ def decide(job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> Decis
     """What to do next. Call it whenever anything changes, and about once a second while time matters."""
     plan = Plan(job, status, pods, now)
     observe.progress(plan)
+    totals.count_saves(plan)
     if plan.live_attempt:
         _supervise(plan, plan.live_attempt)
     if not plan.live_attempt:
@@ -27,6 +28,7 @@ def decide(job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> Decis
     saves.answer_request(plan)
     deadline.keep_time(plan)
     observe.summarize(plan, before=status)
+    totals.count_setbacks(plan, before=status)
     return plan.decision
 
 

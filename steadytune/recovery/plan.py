@@ -96,4 +96,5 @@ class Plan:
             leader_address=leader.address,
             store_port=leader.report.store_port,
             checkpoint=self.status.latest_checkpoint,
+            saves=self.status.totals.saves,
         )

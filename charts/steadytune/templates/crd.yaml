@@ -1046,7 +1046,7 @@ spec:
                 description: The run's length.
               tokensPerSecond:
                 type: number
-                description: Over all ranks, in the last step.
+                description: The last step's speed, over all ranks.
               timeLeft:
                 type: string
                 description: How long the remaining steps will take at this attempt's pace, such as `2h05m`.
@@ -1360,6 +1360,88 @@ spec:
                   pausedSeconds:
                     type: number
                     description: Suspended, or ended and later revived.
+              totals:
+                type: object
+                description: Counts since the job was created, from which the operator serves its metrics.
+                properties:
+                  saves:
+                    type: object
+                    description: The job's saves. Each attempt's leader is given these, counts on, and reports the
+                      whole.
+                    properties:
+                      blocked:
+                        type: object
+                        description: A histogram.
+                        properties:
+                          seconds:
+                            type: number
+                            description: Their sum.
+                          buckets:
+                            type: object
+                            description: How many took up to so many seconds, and more than the next lower bound.
+                            x-kubernetes-preserve-unknown-fields: true
+                      write:
+                        type: object
+                        description: A histogram.
+                        properties:
+                          seconds:
+                            type: number
+                            description: Their sum.
+                          buckets:
+                            type: object
+                            description: How many took up to so many seconds, and more than the next lower bound.
+                            x-kubernetes-preserve-unknown-fields: true
+                      commit:
+                        type: object
+                        description: A histogram.
+                        properties:
+                          seconds:
+                            type: number
+                            description: Their sum.
+                          buckets:
+                            type: object
+                            description: How many took up to so many seconds, and more than the next lower bound.
+                            x-kubernetes-preserve-unknown-fields: true
+                      bytes:
+                        type: integer
+                        minimum: 0
+                        maximum: 9007199254740992
+                        description: Of all checkpoints, kept or not.
+                      failed:
+                        type: integer
+                        minimum: 0
+                        maximum: 9007199254740992
+                        description: Saves and exports that failed.
+                      until:
+                        type: string
+                        format: date-time
+                        description: Whatever happened up to then is counted, or was another job's.
+                  recovery:
+                    type: object
+                    description: A histogram.
+                    properties:
+                      seconds:
+                        type: number
+                        description: Their sum.
+                      buckets:
+                        type: object
+                        description: How many took up to so many seconds, and more than the next lower bound.
+                        x-kubernetes-preserve-unknown-fields: true
+                  failures:
+                    type: object
+                    description: By kind.
+                    x-kubernetes-preserve-unknown-fields: true
+                  restarts:
+                    type: object
+                    description: By cause.
+                    x-kubernetes-preserve-unknown-fields: true
+                  lostWorkerSeconds:
+                    type: object
+                    description: By cause.
+                    x-kubernetes-preserve-unknown-fields: true
+                  cause:
+                    type: string
+                    description: Why the last attempt that ended did so.
               startTime:
                 type: string
                 format: date-time

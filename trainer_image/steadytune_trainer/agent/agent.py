@@ -26,6 +26,7 @@ from steadytune.protocol import (
 )
 from steadytune.status import CheckpointStatus, Failure, FailureKind, SaveRequest
 from steadytune.store import files
+from steadytune.totals import SaveTotals
 from steadytune.units import seconds
 from steadytune_trainer.agent.crew import Crew
 from steadytune_trainer.agent.narrator import Narrator
@@ -63,6 +64,7 @@ class Agent:
         self._commits: deque[CheckpointStatus] = deque(maxlen=RECENT)
         self._save_request: SaveRequest | None = None
         self._asked_at_step = 0
+        self._saves = SaveTotals()
         self._unstarted: Failure | Outcome | None = None
         """How the attempt ended, if that was before it had workers."""
         for work in (self._fill_standby(), self._watch_folder(), self._watch_crew()):
@@ -90,6 +92,7 @@ class Agent:
             progress=beats[0].progress,
             troubles={trouble: text for each in troubles for trouble, text in each.items()},
             commits=list(self._commits),
+            saves=self._saves,
             notes=list(self._notes),
             takes_save_requests=True,
             save_request=self._save_request,
@@ -170,8 +173,8 @@ class Agent:
     async def _claim(self, order: Order, launch: Launch, hang_seconds: float) -> Failure | None:
         fail = partial(Failure, time=datetime.now(UTC), rank=0, phase="preparing")
         try:
-            await asyncio.wait_for(
-                asyncio.to_thread(self.volume.begin, order.attempt, launch.spec), hang_seconds
+            self._saves = await asyncio.wait_for(
+                asyncio.to_thread(self.volume.begin, order.attempt, launch.spec, launch.saves), hang_seconds
             )
         except BadInput as error:
             return fail(kind=FailureKind.BAD_INPUT, message=str(error))
@@ -219,8 +222,11 @@ class Agent:
             self._commits.append(commit)
             if self._save_request and commit.step >= self._asked_at_step:
                 self._save_request.step = self._save_request.step or commit.step
+            self._saves.add_commit(commit)
         else:
             self._notes.append(event)
+        if event.type == "saveFailed":
+            self._saves.add_failure(event.time)
         self._announce()
 
     def _keep_file(self, attempt: int, name: str, text: str) -> None:

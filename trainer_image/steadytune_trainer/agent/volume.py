@@ -8,11 +8,12 @@ from steadytune import paths
 from steadytune.errors import BadInput
 from steadytune.protocol import AgentConfig, Event, FolderReport
 from steadytune.spec import JobSpec
-from steadytune.status import Failure
+from steadytune.status import CheckpointStatus, Failure
 from steadytune.store import attempts, checkpoints, files, logs, record
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import FolderBusy, hold
+from steadytune.totals import SaveTotals
 
 
 class Volume:
@@ -45,8 +46,11 @@ class Volume:
         except OSError as error:
             return FolderReport(obstacle=f"Waiting for the volume: {files.explain(error)}")
 
-    def begin(self, number: int, spec: JobSpec) -> None:
-        """The leader's part before any worker starts. A run with another recipe is left as it is."""
+    def begin(self, number: int, spec: JobSpec, heard: SaveTotals | None = None) -> SaveTotals:
+        """The leader's part before any worker starts. A run with another recipe is left as it is.
+
+        Returns the job's saves: those that the driver has heard of, and those that only the folder knows.
+        """
         if self._root:
             paths.check_links(spec, self._root)
         record.check_settings(self.folder, spec)
@@ -60,6 +64,18 @@ class Volume:
         self._logged_failures |= {
             line["details"].get("time") for line in history if line["type"] == "failure"
         }
+        return self._all_saves(heard or SaveTotals(), history)
+
+    def _all_saves(self, heard: SaveTotals, history: list[logs.Line]) -> SaveTotals:
+        # A leader may have died between a manifest and its line in the log.
+        commits = list(filter(None, [checkpoints.latest(self.folder)]))
+        for line in history:
+            if line["type"] == "commit":
+                with suppress(ValueError):  # A damaged line must not keep the job from resuming.
+                    commits.append(CheckpointStatus.model_validate(line["details"]))
+        saves = heard.model_copy(deep=True)
+        saves.catch_up(commits, [line["time"] for line in history if line["type"] == "saveFailed"])
+        return saves
 
     def log(self, event: Event) -> None:
         """Does not block."""
