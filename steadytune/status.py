@@ -242,8 +242,6 @@ class JobStatus(Record):
     """The last step that was completed."""
     total_steps: int | None = None
     """The run's length."""
-    tokens_per_second: float | None = None
-    """Over all ranks, in the last step."""
     time_left: str | None = None
     """How long the remaining steps will take at this attempt's pace, such as `2h05m`."""
     loss: float | None = None

@@ -20,10 +20,13 @@ class _Missing(Exception):
 
 
 class Fleet:
-    def __init__(self, kube: Kube, namespace: str, view: View, token_hash: str) -> None:
+    def __init__(
+        self, kube: Kube, namespace: str, view: View, token_hash: str, pull_secrets: list[str]
+    ) -> None:
         self.refusal: Obstacle | None = None
         """Why the last pods could not be made."""
         self._kube, self._namespace, self._view, self._token_hash = kube, namespace, view, token_hash
+        self._pull_secrets = pull_secrets
         self._refused_at = 0.0
         self._gang: str | None = None
         """The one whose predecessors are known to be gone. Empty: all are."""
@@ -84,7 +87,14 @@ class Fleet:
         for name in decision.create:
             place = name, status.pods.index(name)
             pod = build_pod(
-                job, self._namespace, *place, status.image, self._token_hash, decision.avoid_nodes, gang
+                job,
+                self._namespace,
+                *place,
+                status.image,
+                self._token_hash,
+                decision.avoid_nodes,
+                gang,
+                self._pull_secrets,
             )
             try:
                 if gang and job.scheduling and job.scheduling.gang != "kueue" and name == decision.create[0]:

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 class Options:
     own_namespace: str
     trainer_image: str
+    pull_secrets: list[str]
     namespaces: list[str]
     """Those to serve. Empty: all."""
     metrics_port: int
@@ -49,10 +50,15 @@ def _read_options() -> Options:
     return Options(
         own_namespace=os.environ["POD_NAMESPACE"],
         trainer_image=os.environ["STEADYTUNE_TRAINER_IMAGE"],
-        namespaces=os.environ.get("STEADYTUNE_NAMESPACES", "").replace(",", " ").split(),
+        pull_secrets=_names("STEADYTUNE_TRAINER_PULL_SECRETS"),
+        namespaces=_names("STEADYTUNE_NAMESPACES"),
         metrics_port=int(os.environ.get("STEADYTUNE_METRICS_PORT", 8080)),
         health_port=int(os.environ.get("STEADYTUNE_HEALTH_PORT", 8081)),
     )
+
+
+def _names(variable: str) -> list[str]:
+    return os.environ.get(variable, "").replace(",", " ").split()
 
 
 def _handlers(controller: Controller, kube: Kube, options: Options) -> kopf.OperatorRegistry:
@@ -113,7 +119,9 @@ async def serve(options: Options) -> None:
         kube = Kube(api)
         await _await_crd(kube, options.job_paths[0])
         key = await load_key(kube, options.own_namespace)
-        controller = Controller(Context(kube, session, key, options.trainer_image, options.own_namespace))
+        controller = Controller(
+            Context(kube, session, key, options.trainer_image, options.own_namespace, options.pull_secrets)
+        )
         prometheus_client.start_http_server(options.metrics_port)
         scope = ", ".join(options.namespaces) or "all namespaces"
         log.info("steadytune %s is watching %s in %s.", __version__, PLURAL, scope)

@@ -1,5 +1,6 @@
 """Builds a job's pods. No side effects."""
 
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -40,6 +41,7 @@ def build_pod(
     token_hash: str,
     avoid_nodes: list[str],
     gang: str | None = None,
+    pull_secrets: Sequence[str] = (),
 ) -> Object:
     spec = job.spec
     assert spec.storage
@@ -63,6 +65,7 @@ def build_pod(
             {"name": "tmp", "emptyDir": {}},
             {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shm}},
         ],
+        **({"imagePullSecrets": [{"name": each} for each in pull_secrets]} if pull_secrets else {}),
         **(gangs.pod_defaults(job.scheduling) if job.scheduling else {}),
     }
     template = spec.pod_template or PodTemplate()

@@ -31,6 +31,7 @@ class Context:
     key: bytes
     trainer_image: str
     own_namespace: str
+    pull_secrets: list[str]
 
 
 class Reconciler:
@@ -42,9 +43,9 @@ class Reconciler:
         token = job_token(context.key, self.uid)
         self._reader = JobReader(context.own_namespace)
         self._agents = Agents(context.session, token, wake)
-        self._fleet = Fleet(context.kube, key[0], view, token_hash(token))
-        # A restart takes a handful of writes. Only a job that never settles is slowed down.
-        self.writes = Allowance(per_second=0.5, burst=20)
+        self._fleet = Fleet(context.kube, key[0], view, token_hash(token), context.pull_secrets)
+        # A restart takes three writes. Only a job that never settles is slowed down.
+        self.writes = Allowance(per_second=1, burst=120)
         self._written_at = 0.0
 
     async def reconcile(self) -> float:

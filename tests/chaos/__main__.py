@@ -16,7 +16,7 @@ def targets(options, stack, home):
     if not options.cluster:
         return LocalTarget.factory(home)
     from tests.chaos.cluster import ClusterTarget
-    from tests.e2e.cluster import open_cluster
+    from tests.e2e.opening import open_cluster
 
     return ClusterTarget.factory(stack.enter_context(open_cluster()), home)
 

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.cluster import SYSTEM_NAMESPACE, Cluster, ClusterError, Workspace, open_cluster
+from tests.e2e.cluster import SYSTEM_NAMESPACE, Cluster, Workspace
+from tests.e2e.commands import ClusterError
 from tests.e2e.jobs import Job, build_inputs
+from tests.e2e.opening import open_cluster
 from tests.runs import Folder
 
 

@@ -1044,9 +1044,6 @@ spec:
               totalSteps:
                 type: integer
                 description: The run's length.
-              tokensPerSecond:
-                type: number
-                description: The last step's speed, over all ranks.
               timeLeft:
                 type: string
                 description: How long the remaining steps will take at this attempt's pace, such as `2h05m`.
@@ -1056,6 +1053,9 @@ spec:
               evalLoss:
                 type: number
                 description: The last evaluation's loss per trained token.
+              tokensPerSecond:
+                type: number
+                description: The last step's speed, over all ranks.
               data:
                 type: object
                 description: What became of the training data's rows.

@@ -1,0 +1,111 @@
+"""How fast and how large the operator is with many jobs, and with one large job.
+
+    python -m benchmarks.operator_scale [JOBSxPODS ...]
+
+The API server, etcd and the operator are real. Kubelets and agents are simulated in this process.
+"""
+
+import argparse
+import math
+import random
+import re
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+
+from steadytune.protocol import Action
+from tests.e2e.commands import wait_for
+from tests.e2e.simulated import control_plane
+from tests.e2e.simulated.jobs import Job
+from tests.e2e.simulated.nodes import open_nodes
+
+STEADY_SECONDS = 15
+# Between two failures of one job. The operator slows down a job that fails faster for long.
+FAILURE_SECONDS = 0.8
+
+
+def percentile(values: list[float], share: float) -> float:
+    return sorted(values)[math.ceil(share * len(values)) - 1]
+
+
+def status_writes(plane: control_plane.ControlPlane) -> int:
+    """As the API server counts them."""
+    line = r'^apiserver_request_total\{.*resource="finetunejobs".*subresource="status".*\} (\d+)$'
+    return sum(map(int, re.findall(line, plane.kubectl("get", "--raw", "/metrics"), re.MULTILINE)))
+
+
+def time_restart(job: Job, rng: random.Random) -> float:
+    """From an agent's having a failure to report until the last agent has the order to run again."""
+    status = job.until(lambda status: status["phase"] == "Running", "the job to train")
+    agents = [job.nodes.agents[name] for name in status["pods"]]
+    wanted = status["attempt"]["number"] + 1, Action.RUN
+    began = time.monotonic()
+    job.nodes.do(rng.choice(agents).fail)
+    wait_for(
+        lambda: all((a.state.attempt, a.state.action) == wanted for a in agents), "a restart", every=0.02
+    )
+    return max(agent.orders[-1][1] for agent in agents) - began
+
+
+def measure(folder: Path, job_count: int, pod_count: int) -> list[str]:
+    with (
+        control_plane.open_control_plane(folder) as plane,
+        open_nodes(plane) as nodes,
+        closing(control_plane.Operator(plane).start()) as operator,
+    ):
+        spec = {"nodes": pod_count, "resources": {"limits": {"nvidia.com/gpu": 8}}}
+        namespace, began = plane.namespace(), time.monotonic()
+        jobs = [Job(plane, nodes, namespace, f"job-{number}", **spec) for number in range(job_count)]
+        for job in jobs:
+            job.running()
+        start_seconds = time.monotonic() - began
+
+        process = psutil.Process(operator.process.pid)
+        writes, began = status_writes(plane), time.monotonic()
+        process.cpu_percent()
+        time.sleep(STEADY_SECONDS)
+        cpu, elapsed = process.cpu_percent(), time.monotonic() - began
+        between_writes = elapsed * job_count / (status_writes(plane) - writes)
+
+        rng, delays, began = random.Random(0), [], time.monotonic()
+        failures = min(50 * job_count, 200)
+        for number in range(failures):
+            job = jobs[number % job_count]
+            time.sleep(max(0, began + number // job_count * FAILURE_SECONDS - time.monotonic()))
+            delays.append(time_restart(job, rng))
+        operator.metrics()
+        peak_kib = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]
+        assert sum(job.status()["restarts"] for job in jobs) == failures, "a restart without a failure"
+    return [
+        f"{job_count} x {pod_count}",
+        f"{start_seconds:.1f} s",
+        str(failures),
+        *(f"{percentile(delays, share) * 1000:.0f} ms" for share in (0.5, 0.99)),
+        f"{int(peak_kib) * 1024 / 1e6:.0f} MB",
+        f"{cpu:.0f}%",
+        f"{between_writes:.1f} s",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sizes", nargs="*", metavar="JOBSxPODS", default=["20x2", "200x2", "1x26", "1x256"])
+    arguments = parser.parse_args()
+    if not all(re.fullmatch(r"[1-9]\d*x[1-9]\d*", size) for size in arguments.sizes):
+        parser.error("write sizes like 200x2")
+    if not control_plane.is_installed():
+        sys.exit(control_plane.MISSING)
+    print("| Jobs x pods | All running | Failures | Restart: median | p99 | Peak RSS | CPU | Write every |")
+    print("|---" * 8 + "|")
+    for size in arguments.sizes:
+        with tempfile.TemporaryDirectory() as folder:
+            job_count, pod_count = map(int, size.split("x"))
+            print(f"| {' | '.join(measure(Path(folder), job_count, pod_count))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""An agent with no workers, behind the real agent's HTTP server."""
+
+import asyncio
+import time
+from datetime import UTC, datetime
+
+from steadytune.protocol import (
+    RECENT,
+    Action,
+    FolderReport,
+    Outcome,
+    Progress,
+    Report,
+    WorkerReport,
+    position,
+)
+from steadytune.status import CheckpointStatus, Failure, FailureKind, SaveRequest, SaveTimings, TimeSplit
+
+SAVE_SECONDS = 10
+
+
+class SimulatedAgent:
+    """Takes ten steps a second. A leader saves as often as the automatic interval ever does."""
+
+    def __init__(self, config):
+        self.config, self.changed = config, asyncio.Event()
+        self.state = Report(store_port=1, folder=FolderReport(), takes_save_requests=True)
+        self.exit_code = asyncio.get_running_loop().create_future()
+        self.orders = []
+        """Those that it took, each with the monotonic time."""
+        self.saves_asked = 0
+        self._began = 0.0
+        self._saving = None
+
+    @property
+    def version(self):
+        return self.state.version
+
+    def report(self):
+        state = self.state
+        if state.running and not (state.failure or state.outcome):
+            spent = time.monotonic() - self._began
+            state.progress.step = step = state.progress.first_step + int(10 * spent)
+            state.progress.loss, state.progress.time = 1 / (1 + step), TimeSplit(training_seconds=spent)
+            first = self.config.index * self.config.workers
+            state.workers = [
+                WorkerReport(rank=first + n, pid=1, step=step) for n in range(self.config.workers)
+            ]
+        return state
+
+    def obey(self, order):
+        state = self.state
+        if order.save and state.takes_save_requests:
+            self.saves_asked += 1
+            state.save_request = SaveRequest(value=order.save, step=self._commit())
+        if position(order.attempt, order.action) <= position(state.attempt, state.action):
+            return
+        self.orders.append((order, time.monotonic()))
+        state.attempt, state.action = order.attempt, order.action
+        if order.action is Action.RUN:
+            self._run(order.launch)
+        elif order.action is Action.STOP:
+            self._stop()
+        else:
+            state.running = False
+        if order.action is Action.EXIT:
+            self._exit(0)
+        self.announce()
+
+    def fail(self):
+        """With a kind of failure that no node is blamed for, so that the restart is in place."""
+        self.state.failure = Failure(
+            kind=FailureKind.OUT_OF_MEMORY, message="Simulated.", time=datetime.now(UTC)
+        )
+        self.announce()
+
+    def finish(self):
+        self.state.outcome = Outcome.FINISHED
+        self.announce()
+
+    def leave(self):
+        self.state.leaving = True
+        self._stop()
+        self.announce()
+        self._exit(143)
+
+    def announce(self):
+        self.state.version += 1
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+    def _run(self, launch):
+        state, step = self.state, launch.checkpoint.step if launch.checkpoint else 0
+        state.running, state.failure, state.outcome, state.commits = True, None, None, []
+        state.progress, state.activity = (
+            Progress(first_step=step, step=step, total_steps=100_000),
+            "Training.",
+        )
+        self._began = time.monotonic()
+        if self.config.index == 0 and launch.spec.checkpoint.enabled:
+            self._saving = asyncio.create_task(self._keep_saving(state.attempt))
+
+    async def _keep_saving(self, attempt):
+        while self.state.running and self.state.attempt == attempt:
+            self._commit()
+            await asyncio.sleep(SAVE_SECONDS)
+
+    def _stop(self):
+        if self.state.running and not self.state.outcome:
+            self._commit()
+            self.state.outcome = Outcome.STOPPED
+
+    def _commit(self):
+        state = self.report()
+        facts = {"path": "checkpoints/x", "time": datetime.now(UTC), "bytes": 1, "timings": SaveTimings()}
+        state.folder.checkpoint = CheckpointStatus(step=state.progress.step, attempt=state.attempt, **facts)
+        state.commits = [*state.commits, state.folder.checkpoint][-RECENT:]
+        self.announce()
+        return state.progress.step
+
+    def _exit(self, code):
+        if not self.exit_code.done():
+            self.exit_code.set_result(code)
