@@ -28,7 +28,7 @@ lint: $(INSTALLED) ## Check style, types, import layers and generated files
 	$(BIN)/lint-imports
 	$(BIN)/python tools/generate.py --check
 
-generate: $(INSTALLED) ## Write the generated files, the CRD and deploy/ among them (needs helm)
+generate: $(INSTALLED) ## Write the generated files, the CRD, the dashboards and deploy/ among them (needs helm)
 	$(BIN)/python tools/generate.py
 	manifests=$$(deploy/render.sh) && printf '%s\n' "$$manifests" > deploy/steadytune.yaml
 

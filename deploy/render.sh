@@ -1,5 +1,6 @@
 #!/bin/bash
 # Prints what deploy/steadytune.yaml should hold: the namespace, then the chart with its default values.
+# Arguments go to helm.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -19,4 +20,4 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: restricted
 EOF
-helm template steadytune charts/steadytune --namespace steadytune-system
+helm template steadytune charts/steadytune --namespace steadytune-system "$@"

@@ -1654,21 +1654,30 @@ metadata:
     app.kubernetes.io/component: operator
     app.kubernetes.io/version: "0.1.0"
 rules:
+  # It deletes a job whose time to live is over.
   - apiGroups: [steadytune.dev]
     resources: [finetunejobs]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, delete]
   - apiGroups: [steadytune.dev]
     resources: [finetunejobs/status]
     verbs: [update]
+  # It patches pods to release Kueue's quota and to end sidecars.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, create, delete]
+    verbs: [list, watch, create, delete, patch]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
+  - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
+    resources: [podgroups]
+    verbs: [list, create, delete]
+  # To see that a node died before its pod's agent had started.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
 ---
 # Source: steadytune/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -1786,6 +1795,10 @@ spec:
           env:
             - name: STEADYTUNE_TRAINER_IMAGE
               value: "steadytune-trainer:0.1.0"
+            - name: STEADYTUNE_TRAINER_PULL_SECRETS
+              value: ""
+            - name: STEADYTUNE_NAMESPACES
+              value: ""
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: POD_ID
@@ -1799,6 +1812,7 @@ spec:
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 120
+          # /healthz fails when reconciling has stopped, and not for a mere outage of the API server.
           livenessProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 10

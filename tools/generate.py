@@ -1,10 +1,11 @@
-"""Writes the files that follow from the spec and status models. With --check, it only looks for drift."""
+"""Writes the CRD, the field reference and the dashboards. With --check, it only looks for drift."""
 
 import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import dashboards
 import yaml
 
 from steadytune import crd, recipe
@@ -72,6 +73,7 @@ def main() -> int:
     files = {
         ROOT / "charts/steadytune/templates/crd.yaml": chart_crd(),
         ROOT / "docs/reference.md": reference(),
+        **{ROOT / "charts/steadytune/dashboards" / name: text for name, text in dashboards.render().items()},
     }
     stale = [path for path, text in files.items() if not path.exists() or path.read_text() != text]
     if "--check" in sys.argv:

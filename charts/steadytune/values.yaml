@@ -1,3 +1,6 @@
+# The namespaces whose jobs the operator runs. It gets rights in these alone. Empty: all of them.
+namespaces: []
+
 crd:
   # Whether the chart installs and upgrades the FineTuneJob CRD. It never removes it.
   install: true
@@ -6,7 +9,7 @@ operator:
   # A full image reference. Empty: steadytune-operator:<appVersion>.
   image: ""
   imagePullPolicy: IfNotPresent
-  # Such as [{name: registry}]. Jobs name their own, in spec.podTemplate.
+  # Such as [{name: registry}]. Secrets in the operator's namespace.
   imagePullSecrets: []
   resources:
     requests: {cpu: 50m, memory: 256Mi}
@@ -24,3 +27,38 @@ operator:
 trainer:
   # A full image reference, for jobs that set no spec.image. Empty: steadytune-trainer:<appVersion>.
   image: ""
+  # Such as [{name: registry}], for every job's pods. Each namespace that runs jobs needs its own copy.
+  imagePullSecrets: []
+
+userRoles:
+  # The ClusterRoles steadytune-edit and steadytune-view. Whoever may edit a job may in effect create pods.
+  enabled: false
+  # Whether Kubernetes' own admin, edit and view roles then include them.
+  aggregate: false
+
+networkPolicy:
+  # Lets only the operator reach a job's agents, and only job pods of the same namespace its other ports.
+  enabled: false
+  # Where jobs run. Empty: the value `namespaces`.
+  namespaces: []
+  # NetworkPolicy peers that may read the operator's metrics. Empty: anyone.
+  metricsFrom: []
+
+# These two need the Prometheus Operator's CRDs. Their labels are what your Prometheus selects them by.
+serviceMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+prometheusRule:
+  enabled: false
+  labels: {}
+  # Merged into the rules of alerts.yaml by name, such as {SteadytuneCheckpointStale: {for: 3h}}.
+  overrides: {}
+
+dashboards:
+  # A ConfigMap with the dashboards, for Grafana's sidecar.
+  enabled: false
+  # Empty: the operator's.
+  namespace: ""
+  labels: {grafana_dashboard: "1"}
+  annotations: {}

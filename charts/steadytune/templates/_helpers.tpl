@@ -1,6 +1,6 @@
 {{/*
-Names do not depend on the release. One operator serves the whole cluster, and with fixed names a second
-release fails on the ClusterRole instead of competing for the same jobs.
+Names do not depend on the release. With fixed names, a second release for the whole cluster, or for a
+namespace that has an operator, fails on the role instead of competing for the same jobs.
 */}}
 
 {{- define "steadytune.selector" -}}

@@ -34,6 +34,10 @@ spec:
           env:
             - name: STEADYTUNE_TRAINER_IMAGE
               value: {{ .Values.trainer.image | default (print "steadytune-trainer:" .Chart.AppVersion) | quote }}
+            - name: STEADYTUNE_TRAINER_PULL_SECRETS
+              value: "{{ range $i, $secret := .Values.trainer.imagePullSecrets }}{{ if $i }},{{ end }}{{ $secret.name }}{{ end }}"
+            - name: STEADYTUNE_NAMESPACES
+              value: {{ join "," .Values.namespaces | quote }}
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: POD_ID
@@ -47,6 +51,7 @@ spec:
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 120
+          # /healthz fails when reconciling has stopped, and not for a mere outage of the API server.
           livenessProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 10

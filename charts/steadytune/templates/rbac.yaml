@@ -1,3 +1,6 @@
+{{- if has .Release.Namespace .Values.namespaces }}
+{{- fail (printf "namespaces: %s is the operator's own, where a job could read its key. Remove it, or install the operator elsewhere." .Release.Namespace) }}
+{{- end -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -5,44 +8,64 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "steadytune.labels" . | nindent 4 }}
+{{- $kind := ternary "ClusterRole" "Role" (empty .Values.namespaces) }}
+{{- range $namespace := .Values.namespaces | default (list "") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
   name: steadytune-operator
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
   labels:
-    {{- include "steadytune.labels" . | nindent 4 }}
+    {{- include "steadytune.labels" $ | nindent 4 }}
 rules:
+  # It deletes a job whose time to live is over.
   - apiGroups: [steadytune.dev]
     resources: [finetunejobs]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, delete]
   - apiGroups: [steadytune.dev]
     resources: [finetunejobs/status]
     verbs: [update]
+  # It patches pods to release Kueue's quota and to end sidecars.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, create, delete]
+    verbs: [list, watch, create, delete, patch]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
+  - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
+    resources: [podgroups]
+    verbs: [list, create, delete]
+  {{- if not $namespace }}
+  # To see that a node died before its pod's agent had started.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
   name: steadytune-operator
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
   labels:
-    {{- include "steadytune.labels" . | nindent 4 }}
+    {{- include "steadytune.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
+  kind: {{ $kind }}
   name: steadytune-operator
 subjects:
   - kind: ServiceAccount
     name: steadytune-operator
-    namespace: {{ .Release.Namespace }}
+    namespace: {{ $.Release.Namespace }}
+{{- end }}
 ---
 # The operator makes the key that the jobs' tokens are derived from. A key made by the chart would change
 # with each render.

@@ -9,7 +9,7 @@ DEBIAN_PACKAGES=(
 )
 CONDA_PACKAGES=(
   kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3
-  kubernetes-helm=4.2.0 etcd=3.4.16 coredns=1.8.4 cni-plugins=1.3.0
+  kubernetes-helm=4.2.0 etcd=3.4.16 coredns=1.8.4 cni-plugins=1.3.0 actionlint=1.7.12
 )
 INSTEAD="To test on a cluster of your own, set STEADYTUNE_E2E_CONTEXT; see tests/e2e/lab/README.md."
 
@@ -39,4 +39,14 @@ fi
 if ((${#missing[@]})); then
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}"
+fi
+
+# Only unpacked, because installing it would start a service. conda-forge's build has no promtool.
+if [ ! -x "$TOOLS/promtool" ]; then
+  package=$(mktemp -d)
+  chmod 777 "$package" # apt downloads as a user of its own
+  apt-get update -qq
+  (cd "$package" && apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb .)
+  mv "$package"/usr/bin/{prometheus,promtool} "$TOOLS"
+  rm -r "$package"
 fi
