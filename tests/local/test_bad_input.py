@@ -71,8 +71,9 @@ def test_an_unwritable_folder(new_run, tmp_path):
     assert run.stderr.startswith(f"error: --output: user {os.getuid()} cannot write to {run.path}")
 
 
-def test_checkpoints_of_a_folder_that_is_no_run(tmp_path):
-    result = steadytune("checkpoints", tmp_path)
+@pytest.mark.parametrize("command", ["checkpoints", "report"])
+def test_a_folder_that_is_no_run(tmp_path, command):
+    result = steadytune(command, tmp_path)
 
     assert (result.returncode, result.stdout) == (2, "")
     assert "is not a run folder" in result.stderr

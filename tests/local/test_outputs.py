@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shutil
 import warnings
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
 from tests.forked import Forked
+from tests.pages import Page
 from tests.runs import Folder, parse_lines, steadytune
 
 
@@ -122,6 +124,22 @@ def test_checkpoints_lists_and_verifies(undisturbed, tmp_path):
     assert result.stderr == "Step 16 is damaged: shard-00001-of-00002.safetensors does not match its hash.\n"
 
 
+def test_the_report_of_a_moved_run_needs_no_torch(undisturbed, tmp_path):
+    run = Folder(shutil.copytree(undisturbed().path, tmp_path / "copy"))
+    tiny.flip_bit(run.checkpoints()[0] / "manifest.json")
+
+    result = steadytune("report", run.path, check=True, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+
+    assert result.stdout == f"{run.path / 'report.html'}\n"
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert imported & {"pydantic", "torch", "numpy", "rich"} == {"pydantic"}
+    page, last = Page((run.path / "report.html").read_text()), run.metrics()[-1]
+    assert page.figures()["Loss"] == f"{last['loss']:.4f}"
+    assert page.flaws == []
+    assert [row[3].split(":")[0] for row in page.rows("Saves")] == ["Cannot be read", "Complete", "Complete"]
+    assert "everySteps: 4" in page.text("Settings")
+
+
 def test_preview_marks_what_is_trained(base_spec, tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"q": "[red]cat\x1b[2J", "a": "dog"}))
     data = {"train": "rows.jsonl", "columns": {"prompt": "q", "completion": "a"}}
@@ -141,6 +159,16 @@ def test_without_checkpoints_a_restart_begins_again_and_the_export_is_still_made
     assert [path.parent.name for path in run.path.rglob("*.safetensors")] == ["model"]
     run.assert_same_result(Forked(tmp_path / "whole", run.spec).run(checkpoint={"enabled": True}))
     assert "redone steps" in run.stdout
+
+    page = Page.of(run.path)
+    assert page.state == "Succeeded"
+    assert [row[3:] for row in page.rows("Timeline")] == [
+        [f"1 to {len(Folder(run.path / 'attempts/0001').metrics())}", "0", "Crash"],
+        ["1 to 18", "0", "Finished"],
+    ]
+    assert "rank 0, pod node-0" in page.text("Failures")
+    assert "killed by signal 9" in page.text("Failures")
+    assert {"training", "redone steps", "recovering", "exporting"} <= page.split().keys()
 
 
 def test_timed_saves_without_an_export(new_run):

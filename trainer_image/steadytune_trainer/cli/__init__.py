@@ -15,6 +15,7 @@ from steadytune.errors import BadInput
 from steadytune.units import quantity_bytes
 
 FAILED, BAD_INPUT = 1, 2
+_TRAINER_PACKAGES = ("torch", "peft", "rich", "pyarrow", "ijson")
 
 
 def _count(text: str) -> int:
@@ -40,20 +41,24 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"steadytune {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, text: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=text, description=text)
+    def on_job(name: str, text: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text, description=text)
+        command.add_argument("job", type=Path, metavar="JOB.yaml", help="a FineTuneJob")
+        return command
 
-    run = command("run", "Run a job on this machine. Run it again to resume.")
-    run.add_argument("job", type=Path, metavar="JOB.yaml", help="a FineTuneJob")
+    def on_run(name: str, text: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text, description=text)
+        command.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
+        return command
+
+    run = on_job("run", "Run a job on this machine. Run it again to resume.")
     run.add_argument("--output", type=Path, required=True, metavar="DIR", help="the run folder")
 
-    preview = command("preview", "Show the first examples as the model will see them.")
-    preview.add_argument("job", type=Path, metavar="JOB.yaml", help="a FineTuneJob")
+    preview = on_job("preview", "Show the first examples as the model will see them.")
     preview.add_argument("--limit", type=_count, default=5, metavar="N", help="how many (default: 5)")
     preview.add_argument("--json", action="store_true", help='one line each: {"tokens": [], "trained": []}')
 
-    validate = command("validate", "Check a job, and plan its steps, memory and disk. It reads no weights.")
-    validate.add_argument("job", type=Path, metavar="JOB.yaml", help="a FineTuneJob")
+    validate = on_job("validate", "Check a job, and plan its steps, memory and disk. It reads no weights.")
     validate.add_argument(
         "--gpu-memory",
         type=_size,
@@ -65,8 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     validate.add_argument("--json", action="store_true", help="as a JSON object, with sizes in bytes")
 
-    export = command("export", "Turn a checkpoint into a Hugging Face model or adapter.")
-    export.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
+    export = on_run("export", "Turn a checkpoint into a Hugging Face model or adapter.")
     export.add_argument("--output", type=Path, required=True, metavar="OUT", help="a new or empty folder")
     export.add_argument(
         "--step", type=_step, default="last", metavar="N", help="a step, best or last (default)"
@@ -79,12 +83,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--model", type=Path, metavar="FOLDER", help="the base model, if it has moved")
 
-    checkpoints = command("checkpoints", "List a run's checkpoints, oldest first.")
-    checkpoints.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
+    checkpoints = on_run("checkpoints", "List a run's checkpoints, oldest first.")
     checkpoints.add_argument(
         "--verify", action="store_true", help="hash every shard; exit 1 if one is damaged"
     )
     checkpoints.add_argument("--json", action="store_true", help="as a JSON array")
+
+    report = on_run("report", "Write one page about a run: its loss, attempts, saves, time and failures.")
+    report.add_argument(
+        "--output", type=Path, metavar="FILE", help="the page, or - for stdout (default: DIR/report.html)"
+    )
     return parser
 
 
@@ -102,8 +110,8 @@ def main(argv: list[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     name = options.pop("command")
     try:
-        if name != "checkpoints" and not all(
-            map(importlib.util.find_spec, ("torch", "peft", "rich", "pyarrow", "ijson"))
+        if name not in ("checkpoints", "report") and not all(
+            map(importlib.util.find_spec, _TRAINER_PACKAGES)
         ):
             raise BadInput(
                 f"`{name}` needs the trainer's packages. Install steadytune with the [trainer] extra."

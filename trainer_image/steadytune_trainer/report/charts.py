@@ -1,0 +1,141 @@
+"""The page's pictures. Each is None if the run has nothing to draw in it."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean, median
+from xml.etree.ElementTree import Element
+
+from steadytune.units import show_seconds
+from steadytune_trainer.report.history import History, Step
+from steadytune_trainer.report.markup import tag
+from steadytune_trainer.report.plot import COLUMNS, Axis, Plot, Point, legend
+from steadytune_trainer.report.timeline import Timeline
+
+FLAGGED_FAILURES = 50
+_PARTS = {"blocked": "blocked by saves", "redone": "redone steps"}
+
+
+def series(history: History, value: Callable[[Step], float | None]) -> list[Point]:
+    """Without what is not finite, or is too large to scale."""
+    return [(each.step, y) for each in history.steps if (y := value(each)) is not None and abs(y) < 1e30]
+
+
+def loss(history: History) -> Element | None:
+    trained, held_out = series(history, lambda s: s.loss), series(history, lambda s: s.eval_loss)
+    if not trained:
+        return None
+    plot = Plot("Loss by step", _steps_axis(history), Axis.around([y for _, y in trained + held_out]))
+    keys = {"training": "loss (mean and range)" if len(trained) > 2 * COLUMNS else "loss"}
+    for _, failure in history.failures[-FLAGGED_FAILURES:]:
+        if failure.details.step and failure.details.step <= history.steps[-1].step:
+            plot.rule("failure", failure.details.step)
+            keys["failure.dashed"] = "failure"
+    plot.line("training", trained)
+    if held_out:
+        plot.line("evaluating", held_out)
+        plot.dots("evaluating", held_out)
+        keys["evaluating"] = "evaluation loss"
+
+    def describe(column: Sequence[Point]) -> str:
+        evaluated = [y for x, y in held_out if column[0][0] <= x <= column[-1][0]]
+        return _describe(column) + (f", evaluation {evaluated[-1]:.4g}" if evaluated else "")
+
+    plot.readouts(trained, describe)
+    return tag("figure.tall", plot.svg, legend(keys))
+
+
+def curve(history: History, title: str, value: Callable[[Step], float | None]) -> Element | None:
+    if not (points := series(history, value)):
+        return None
+    plot = Plot(f"{title} by step", _steps_axis(history), Axis.around([0, *(y for _, y in points)]))
+    plot.line("training", points)
+    plot.readouts(points, _describe)
+    return tag("figure", tag("figcaption", title), plot.svg)
+
+
+def progress(history: History, timeline: Timeline) -> Element | None:
+    """Each attempt's steps against the time, so that a failure shows as a fall back to a checkpoint."""
+    if not timeline.length:
+        return None
+    highest = max((each.step for attempt in history.attempts for each in attempt.steps), default=1)
+    plot = Plot("Steps by time", Axis.of_time(timeline.length), Axis.around([0, highest], whole=True))
+    keys = {"training": "an attempt's steps", "save.round": "checkpoint"}
+    for part in ("starting", "recovering", "redone", "blocked", "exporting"):
+        if spans := [each for each in timeline.spans if each.part == part]:
+            plot.shade(part, ((each.elapsed, timeline.elapsed(each.until)) for each in spans))
+            keys[f"{part}.faint"] = _PARTS.get(part, part)
+    for span in timeline.spans[:-1]:
+        if span.part == "paused":
+            plot.rule("paused", span.elapsed)
+            keys["paused.dashed"] = "a pause, cut out"
+    for attempt in history.attempts:
+        some = attempt.steps[:: len(attempt.steps) // COLUMNS + 1] + attempt.steps[-1:]
+        points = [(timeline.elapsed(each.time), each.step) for each in some]
+        if points and (start := attempt.last("start")):
+            points.insert(0, (timeline.elapsed(start.time), start.details.step or 0))
+        plot.outline("training", points)
+    saves = [(timeline.elapsed(each.time), each.details.step or 0) for each in history.events("commit")]
+    plot.dots("save", (each for each in saves if each[1] <= highest))
+    for number, (_, failure) in list(enumerate(history.failures, 1))[-FLAGGED_FAILURES:]:
+        plot.rule("failure", x := timeline.elapsed(failure.happened))
+        plot.flag(x, str(number), failure.details.kind, f"failure-{number}")
+        keys["failure.round"] = "failure"
+    return tag("figure.tall", plot.svg, legend(keys))
+
+
+def time_split(timeline: Timeline) -> Element | None:
+    parts = {name.removesuffix("_seconds"): value for name, value in timeline.split if value >= 0.0005}
+    paused = parts.pop("paused", 0)
+    if not (total := sum(parts.values())):
+        return None
+    bar = tag("div.bar", *(tag(f"i.{part}", style=f"flex:{n / total:.5f}") for part, n in parts.items()))
+    rows = [
+        tag(
+            "li",
+            tag(f"i.{part}"),
+            _PARTS.get(part, part),
+            tag("b", show_seconds(n)),
+            tag("span", f"{n / total:.1%}"),
+        )
+        for part, n in parts.items()
+    ]
+    note = (
+        f"{show_seconds(total)} in all{f', besides {show_seconds(paused)} paused' * bool(paused)}. "
+        "Worked out from the logs: it begins with the first attempt, and an evaluation counts as the time "
+        "by which its step outlasted a usual one."
+    )
+    return tag("figure", bar, tag("ul.legend.split", *rows), tag("p.note", note))
+
+
+def saves(history: History) -> Element | None:
+    commits = sorted(history.events("commit"), key=lambda each: each.details.step or 0)
+    costs = [(each.details.step or 0, each.details.timings) for each in commits]
+    if not (costs := [each for each in costs if 0 < each[1].commit_seconds < 1e9]):
+        return None
+    figures = []
+    for title, style, points in (
+        ("Until committed", "save", [(step, cost.commit_seconds) for step, cost in costs]),
+        (
+            "Training blocked",
+            "blocked",
+            [(step, min(abs(cost.blocked_seconds), 1e9)) for step, cost in costs],
+        ),
+    ):
+        values = [y for _, y in points]
+        unit, size = (" ms", 0.001) if max(values) < 1 else (" s", 1)
+        x = Axis(0, costs[-1][0], whole=True)
+        plot = Plot(f"{title}, by step", x, Axis.around([0, max(values) / size], unit=unit))
+        plot.dots(style, ((step, y / size) for step, y in points))
+        plot.readouts(points, lambda column: _describe(column, show_seconds))
+        facts = f" median {show_seconds(median(values))}, longest {show_seconds(max(values))}"
+        figures.append(tag("figure", tag("figcaption", title, tag("span.note", facts)), plot.svg))
+    return tag("div.pair", *figures)
+
+
+def _steps_axis(history: History) -> Axis:
+    return Axis(history.steps[0].step - 1, history.steps[-1].step, whole=True)
+
+
+def _describe(column: Sequence[Point], show: Callable[[float], str] = "{:.4g}".format) -> str:
+    value = show(fmean(y for _, y in column))
+    first, last = column[0][0], column[-1][0]
+    return f"step {first:,}: {value}" if first == last else f"steps {first:,} to {last:,}: mean {value}"

@@ -1,0 +1,192 @@
+"""Puts the page together. It has no script and fetches nothing, so it can be mailed or opened offline."""
+
+from collections.abc import Iterator
+from importlib import resources
+from itertools import starmap
+from xml.etree.ElementTree import Element, tostring
+
+import yaml
+
+from steadytune import __version__
+from steadytune.data_summary import counted
+from steadytune.errors import BadInput
+from steadytune.store import checkpoints
+from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.manifest import Damaged
+from steadytune.units import show_bytes, show_seconds
+from steadytune_trainer.report import charts, failures
+from steadytune_trainer.report.history import Attempt, Event, History
+from steadytune_trainer.report.markup import Child, moment, table, tag
+from steadytune_trainer.report.timeline import Timeline
+
+LISTED_CHECKPOINTS = 10
+LISTED_EVENTS = 30
+_WARNINGS = ("warning", "saveFailed", "damaged", "trackerFailed")
+_NOTES = ("data", "example", "plan", "startFrom", "length", "earlyStop", "tracker", "export")
+
+
+def render(history: History, now: float) -> str:
+    name, timeline = history.folder.path.resolve().name, Timeline(history.attempts)
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag(
+            "meta",
+            http_equiv="Content-Security-Policy",
+            content="default-src 'none'; style-src 'unsafe-inline'",
+        ),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{name} - steadytune"),
+        tag("style", resources.files(__package__).joinpath("style.css").read_text()),
+    )
+    body = tag(
+        "body",
+        _header(history, name, now),
+        tag("dl.figures", *starmap(_figure, _figures(history, timeline))),
+        _section(
+            "Loss",
+            charts.loss(history),
+            _pair(
+                charts.curve(history, "Learning rate", lambda step: step.learning_rate),
+                charts.curve(history, "Gradient norm", lambda step: step.grad_norm),
+            ),
+        ),
+        _section("Timeline", charts.progress(history, timeline), _attempts(history)),
+        _section("Where the time went", charts.time_split(timeline)),
+        _section("Failures", *failures.cards(history)),
+        _section("Warnings", *_events(history.events(*_WARNINGS))),
+        _section("Saves", charts.saves(history), *_checkpoints(history)),
+        _section("Log", *_events(history.events(*_NOTES))),
+        _section("Settings", _settings(history)),
+        tag("footer.note", f"Written by steadytune {__version__} at {moment(now)}. All times are UTC."),
+    )
+    return f"<!doctype html>\n{tostring(tag('html', head, body, lang='en'), 'unicode', 'html')}\n"
+
+
+def _section(title: str, *parts: Element | None) -> Element | None:
+    return tag("section", tag("h2", title), *parts) if any(each is not None for each in parts) else None
+
+
+def _pair(*figures: Element | None) -> Element | None:
+    return tag("div.pair", *figures) if any(each is not None for each in figures) else None
+
+
+def _header(history: History, name: str, now: float) -> Element:
+    about = None
+    if spec := history.record and history.record.spec:
+        method = "all weights"
+        if spec.lora:
+            method = f"{'QLoRA' if spec.model.quantization else 'LoRA'} of rank {spec.lora.rank}"
+        about = tag("p.note", f"{spec.model.name}, {method}, on {spec.data.train}")
+    state = tag(f"span.state.{history.state.lower().replace(' ', '-')}", history.state)
+    flaws = (tag("p.flaw", each) for each in history.flaws[:LISTED_EVENTS])
+    return tag("header", tag("h1", name, state), about, tag("p", _verdict(history, now)), *flaws)
+
+
+def _verdict(history: History, now: float) -> str:
+    if not history.attempts:
+        return "No attempt has begun."
+    last = history.attempts[-1]
+    if history.state == "Running":
+        age = show_seconds(max(0, now - last.last_sign))
+        return f"Attempt {last.number} last wrote to its log {age} before this page was made."
+    if history.state == "Failed" and last.failure:
+        return last.failure.message
+    if end := last.last("earlyStop") or last.last("finish", "stop"):
+        return end.message
+    return (
+        f"The logs break off at {moment(last.last_sign)} UTC. The job was killed, or this is a copy, or its "
+        "lock cannot be seen from here."
+    )
+
+
+def _figure(title: str, value: str, remark: str) -> Element:
+    return tag("div", tag("dt", title), tag("dd", value, tag("small", remark)))
+
+
+def _figures(history: History, timeline: Timeline) -> Iterator[tuple[str, str, str]]:
+    if history.steps:
+        starts = history.events("start")
+        total = starts[-1].details.total_steps if starts else None
+        yield "Step", f"{history.steps[-1].step:,}", f"of {total:,}" if total else ""
+    if losses := charts.series(history, lambda step: step.loss):
+        yield "Loss", f"{losses[-1][1]:.4f}", f"from {losses[0][1]:.4f}"
+    if scores := charts.series(history, lambda step: step.eval_loss):
+        step, best = min(scores, key=lambda score: score[1])
+        yield "Best evaluation loss", f"{best:.4f}", f"at step {step:,}"
+    if timeline.length:
+        yield (
+            "Time",
+            show_seconds(timeline.length),
+            f"{timeline.split.training_seconds / timeline.length:.0%} training",
+        )
+    if history.steps:
+        yield "Trained tokens", f"{sum(step.tokens for step in history.steps):,}", ""
+    if history.attempts:
+        yield "Failures", f"{len(history.failures):,}", f"in {counted(len(history.attempts), 'attempt')}"
+
+
+def _attempts(history: History) -> Element | None:
+    def row(attempt: Attempt) -> list[Child]:
+        start, first = attempt.last("start"), attempt.first_step or 0
+        return [
+            str(attempt.number),
+            moment(attempt.began),
+            str(len(start.details.workers) or "-") if start else "-",
+            f"{first + 1:,} to {attempt.steps[-1].step:,}" if attempt.steps else "-",
+            f"{len(attempt.all('commit')):,}",
+            ending(attempt),
+        ]
+
+    def ending(attempt: Attempt) -> Child:
+        if attempt.failure:
+            return tag("a", attempt.failure.details.kind, href=f"#failure-{numbers[id(attempt.failure)]}")
+        if end := attempt.last("finish", "stop"):
+            return "Finished" if end.type == "finish" else "Stopped"
+        return "Running" if attempt is history.attempts[-1] and history.state == "Running" else "Not recorded"
+
+    numbers = {id(failure): number for number, (_, failure) in enumerate(history.failures, 1)}
+    heads = ("Attempt", "Began", "Ranks", "Steps", "Saves", "End")
+    return table(heads, map(row, history.attempts)) if history.attempts else None
+
+
+def _events(events: list[Event]) -> list[Element]:
+    rows = [
+        tag("li", tag("time", moment(each.time)), tag("span", each.message))
+        for each in events[-LISTED_EVENTS:]
+    ]
+    return [tag("ul.events", *rows), *_more(len(events) - len(rows), "events.jsonl")] if rows else []
+
+
+def _checkpoints(history: History) -> list[Element]:
+    def row(checkpoint: Checkpoint) -> list[Child]:
+        try:
+            facts = checkpoint.status(checkpoint.read_manifest())
+            damage = checkpoint.known_damage()
+        except (Damaged, BadInput, OSError, ValueError) as error:
+            return [checkpoint.path.name, "-", "-", f"Cannot be read: {error}"]
+        loss = "-" if facts.eval_loss is None else f"{facts.eval_loss:.4f}"
+        return [
+            checkpoint.path.name,
+            show_bytes(facts.bytes),
+            loss,
+            f"Damaged: {damage}" if damage else "Complete",
+        ]
+
+    kept = checkpoints.committed(history.folder) if history.folder.checkpoints.is_dir() else []
+    heads, rows = (
+        ("On the volume", "Size", "Evaluation loss", "State"),
+        list(map(row, kept[-LISTED_CHECKPOINTS:])),
+    )
+    return [table(heads, rows), *_more(len(kept) - len(rows), "checkpoints/")] if rows else []
+
+
+def _more(count: int, where: str) -> list[Element]:
+    return [tag("p.note", f"{count:,} more, from before these, are in {where}.")] if count else []
+
+
+def _settings(history: History) -> Element | None:
+    if history.record is None:
+        return None
+    spec = history.record.spec.model_dump(mode="json", exclude_defaults=True, exclude={"pod_template"})
+    return tag("pre", yaml.safe_dump(spec, sort_keys=False, allow_unicode=True))
