@@ -78,7 +78,7 @@ def _volume_of(named: _Named, spec: JobSpec, root: PurePath) -> PurePath:
 
 
 def _other_mounts(spec: JobSpec) -> Iterator[PurePath]:
-    for container in _items(spec.pod_template and spec.pod_template.spec, "containers"):
+    for container in _items(spec.pod_template.spec if spec.pod_template else None, "containers"):
         for mount in _items(container, "volumeMounts") if container.get("name") == "trainer" else []:
             yield PurePath("/", str(mount.get("mountPath")))
 

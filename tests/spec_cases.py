@@ -50,6 +50,8 @@ INVALID = [
     ({"storage": {"path": "runs/../../x"}}, "relative to the volume's root"),
     ({"resources": {"limit": {}}}, "limit"),
     ({"podTemplate": {"containers": []}}, "containers"),
+    ({"scheduling": {"gang": "kueue"}}, "kueue needs queue"),
+    ({"scheduling": {"gang": "coscheduling", "queue": "q"}}, "coscheduling has no queues"),
 ]
 
 VALID = [
@@ -65,6 +67,11 @@ VALID = [
     {"startFrom": {"run": "r"}, "data": {"evalFraction": 0.1}, "export": {"select": "best"}},
     {"storage": {"path": "runs/a..b"}},
     {
+        "scheduling": {"gang": "kueue", "queue": "team"},
+        "activeDeadlineSeconds": 60,
+        "ttlSecondsAfterFinished": 0,
+    },
+    {
         "resources": {"limits": {"nvidia.com/gpu": 8, "cpu": 0.5}},
         "podTemplate": {"spec": {"nodeSelector": {"a": "b"}}},
     },
@@ -77,6 +84,7 @@ EDITS = [
     ({"model": {"name": "moved"}, "data": {"train": "moved.jsonl"}}, True),
     ({"training": {"tensorParallel": 2, "sharding": "hybrid"}, "tracking": {"wandb": {}}}, True),
     ({"model": {"tokenSecret": {"name": "hf"}, "trustRemoteCode": True}}, True),
+    ({"scheduling": {"gang": "volcano"}, "activeDeadlineSeconds": 60}, True),
     ({"startFrom": {"run": "r"}}, False),
     ({"training": {"warmupRatio": 0.1}}, False),
     ({"lora": {}}, False),

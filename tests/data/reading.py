@@ -8,6 +8,7 @@ from steadytune import spec
 from steadytune_trainer.data.examples import ExampleMaker, Tally
 from steadytune_trainer.data.preparation import read_examples, with_holdout
 from steadytune_trainer.data.sources import Request, find
+from steadytune_trainer.data.tokens import Block, writing_tokens
 
 NOW = datetime(2001, 2, 3, tzinfo=UTC)
 
@@ -43,6 +44,14 @@ def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def write_tokens(examples, destination):
+    """Writes the examples, and returns their fingerprint."""
+    with writing_tokens(destination) as writer:
+        for example in examples:
+            writer.add(Block.of([example]))
+    return writer.fingerprint
 
 
 def read(folder, rows, tokenizer, **options):

@@ -21,11 +21,11 @@ from steadytune_trainer.data import pool, preparation
 from steadytune_trainer.data.examples import ExampleMaker
 from steadytune_trainer.data.sources import Request, find
 from steadytune_trainer.data.survey import describe_lengths, survey
-from steadytune_trainer.data.tokens import Tokens, write_tokens, writing_tokens
+from steadytune_trainer.data.tokens import Tokens, writing_tokens
 from steadytune_trainer.wire import Assignment
 from steadytune_trainer.worker.tokenizing import Tokenizing
 from tests import tiny
-from tests.data.reading import NOW, assistant, chat, read, read_file, user, write_rows
+from tests.data.reading import NOW, assistant, chat, read, read_file, user, write_rows, write_tokens
 from tests.runs import wait_for
 
 ROWS = [{"prompt": f"red {n}", "completion": " cat" * (n % 7 + 1)} for n in range(40)]
@@ -91,7 +91,7 @@ def test_the_trainer_the_preview_and_the_survey_agree(leader, tokenizer, tmp_pat
         examples = leader.examples(tokenized)
         assert tokenized.summary == surveyed.summary
         assert surveyed.lengths.tolist() == [len(example.tokens) for example in examples]
-        assert surveyed.trained_counts.tolist() == [sum(example.trained) for example in examples]
+        assert surveyed.summary.trained_tokens == sum(sum(example.trained) for example in examples)
     assert [message.split(" (")[0] for type_, message in leader.events if type_ == "data"] == [
         "train.jsonl: 30 examples",
         "Held out of train.jsonl: 10 examples",

@@ -8,7 +8,8 @@ import pytest
 import xxhash
 
 from steadytune_trainer.data.examples import Example
-from steadytune_trainer.data.tokens import BATCH_TOKENS, Block, Tokens, write_tokens, writing_tokens
+from steadytune_trainer.data.tokens import BATCH_TOKENS, Block, Tokens, writing_tokens
+from tests.data.reading import write_tokens
 
 
 def example(length, first=0):
@@ -64,8 +65,9 @@ def test_the_fingerprint_follows_tokens_masks_order_and_boundaries(tmp_path):
 
 def test_token_files_do_not_cost_the_import_of_pandas(tmp_path):
     code = (
-        "import pathlib, sys; from steadytune_trainer.data.tokens import *; path = pathlib.Path('t');"
-        "write_tokens([Example([1], [True])], path); Tokens(path)[0]; print(*sys.modules)"
+        "import sys; from steadytune_trainer.data.tokens import *\n"
+        "with writing_tokens(Path('t')) as writer: writer.add(Block.of([Example([1], [True])]))\n"
+        "Tokens(Path('t'))[0]; print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path).split()
     assert not {"pandas", "datasets", "torch"} & set(modules)

@@ -5,6 +5,7 @@ import os
 import uuid
 from pathlib import Path
 
+from steadytune.data_summary import counted
 from steadytune.errors import BadInput
 from steadytune.jobfile import read_job
 from steadytune.recovery import Job
@@ -20,6 +21,8 @@ from steadytune_trainer.local.display import Display, describe_time
 from steadytune_trainer.local.driver import LocalDriver
 from steadytune_trainer.model import source
 from steadytune_trainer.model.grid import Grid
+
+_CLUSTER_FIELDS = ("storage", "image", "podTemplate", "scheduling", "ttlSecondsAfterFinished")
 
 
 def main(job: Path, output: Path) -> int:
@@ -64,8 +67,8 @@ def _check_quickly(spec: JobSpec, root: Path, folder: RunFolder) -> None:
 
 def _mention_cluster_fields(job: Job, display: Display) -> None:
     spec = job.spec
-    fields = {"storage": spec.storage, "image": spec.image, "podTemplate": spec.pod_template}
-    if unused := [name for name, value in fields.items() if value]:
+    given = spec.model_dump(exclude_defaults=True)
+    if unused := [name for name in _CLUSTER_FIELDS if name in given]:
         display.say(f"Used only in a cluster: {', '.join(unused)}.", "dim")
     if spec.resources:
         display.say("Of resources, only the GPU count is used here.", "dim")
@@ -77,13 +80,12 @@ def _mention_cluster_fields(job: Job, display: Display) -> None:
 def _summary(status: JobStatus, spec: JobSpec, folder: RunFolder) -> str:
     losses = {"last loss": status.loss, "evaluation loss": status.eval_loss}
     facts = [f"{name} {value:.4f}" for name, value in losses.items() if value is not None]
-    facts.append(f"{status.restarts} restart{'s' * (status.restarts != 1)}")
+    facts.append(counted(status.restarts, "restart"))
     early = f" of {status.total_steps}, stopping early" if status.step < (status.total_steps or 0) else ""
     lines = [f"Succeeded at step {status.step}{early}: {', '.join(facts)}.", describe_time(status.time)]
     if spec.export.enabled:
-        lines.append(
-            f"{'Adapter' if spec.lora else 'Model'}{' of the best step' * (spec.export.select == 'best')}: "
-            f"{folder.export}"
-        )
-        lines += [f"Merged model: {folder.merged}"] * spec.export.merge
+        which = " of the best step" if spec.export.select == "best" else ""
+        lines.append(f"{'Adapter' if spec.lora else 'Model'}{which}: {folder.export}")
+        if spec.export.merge:
+            lines.append(f"Merged model: {folder.merged}")
     return "\n".join(lines)

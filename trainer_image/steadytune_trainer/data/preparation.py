@@ -61,7 +61,8 @@ def read_examples(source: Source, maker: ExampleMaker, tally: Tally) -> Iterator
     """The examples that are not held out, made as they are asked for. `tally` covers the rows so far."""
     for item in read_items(source, maker.data, lambda _: None):
         held_out, examples = maker.make(item, (tally, Tally()))
-        yield from () if held_out else examples
+        if not held_out:
+            yield from examples
     maker.require_examples(tally, source)
 
 

@@ -61,7 +61,8 @@ def read_items(source: Source, data: spec.Data, on_progress: Progress) -> Iterat
         readers = [FileReader(path, field, data) for path in paths]
         start, stop = part.bounds(partial(count, readers))
         current = file = None
-        for reader, place, row in islice(((r, *each) for r in readers for each in r), start, stop):
+        rows = ((reader, place, row) for reader in readers for place, row in reader)
+        for reader, place, row in islice(rows, start, stop):
             try:
                 size = measure(row)
                 if not isinstance(row, dict):

@@ -38,8 +38,9 @@ def choose_slices(written: str | None, splits: Collection[str], field: str, *, f
     if written is None:
         written = next((name for name in _HELD_OUT if for_eval and name in splits), TRAIN)
     slices = [Slice(*re.split(r"[\[:\]]", part.strip())[:3]) for part in written.split("+")]
-    for name in (each.split for each in slices if each.split not in splits):
-        raise BadInput(f"{field}: the source has no split {name}. {did_you_mean(name, splits)}")
+    for name in (each.split for each in slices):
+        if name not in splits:
+            raise BadInput(f"{field}: the source has no split {name}. {did_you_mean(name, splits)}")
     return slices
 
 

@@ -13,7 +13,7 @@ from steadytune import spec
 from steadytune.data_summary import DataSummary
 from steadytune_trainer.data.examples import ExampleMaker
 from steadytune_trainer.data.preparation import prepare, with_holdout
-from steadytune_trainer.data.sources import Request, Source, check_paths, find
+from steadytune_trainer.data.sources import Request, Source, find
 from steadytune_trainer.data.tokens import Block
 
 _BARS = 8
@@ -24,7 +24,6 @@ _BAR_WIDTH = 30
 class Survey:
     summary: DataSummary
     lengths: NDArray[np.int64]
-    trained_counts: NDArray[np.int64]
 
 
 def survey(
@@ -36,7 +35,6 @@ def survey(
     on_progress: Callable[[str], None],
 ) -> tuple[Survey, Survey | None]:
     """Of the training data and of the evaluation data. Nothing is written, except to the hub's cache."""
-    check_paths(root, data)
     maker = ExampleMaker(tokenizer, data, max_length, datetime.now().astimezone())
     train = find(root, data, Request.train(data))
     request = Request.eval(data)
@@ -46,20 +44,15 @@ def survey(
     return surveys[0], surveys[1] if surveys[1:] else None
 
 
-class _Counts:
-    def __init__(self) -> None:
-        self.lengths: list[NDArray[np.int64]] = []
-        self.trained: list[NDArray[np.int64]] = []
-
+class _Lengths(list[NDArray[np.int64]]):
     def __call__(self, block: Block) -> None:
-        self.lengths.append(block.lengths)
-        self.trained.append(block.trained_counts)
+        self.append(block.lengths)
 
 
 def _surveys(source: Source, maker: ExampleMaker, on_progress: Callable[[str], None]) -> list[Survey]:
-    sinks = [_Counts() for _ in range(2 if maker.holdout else 1)]
+    sinks = [_Lengths() for _ in range(2 if maker.holdout else 1)]
     return [
-        Survey(summary, np.concatenate(sink.lengths), np.concatenate(sink.trained))
+        Survey(summary, np.concatenate(sink))
         for summary, sink in zip(prepare(source, maker, sinks, on_progress), sinks, strict=True)
     ]
 

@@ -32,7 +32,7 @@ class Table:
         records = self._records()
         place, cells = next(records, ("", []))
         header = [cell.strip() for cell in cells]
-        for name in (name for name, times in Counter(header).items() if name and times > 1):
+        if name := next((name for name, times in Counter(header).items() if name and times > 1), None):
             raise BadRow(place, f"the header has two columns named {name:.60}. Rename or remove one of them.")
         width = max((number for number, name in enumerate(header, 1) if name), default=0)
         for place, cells in records:

@@ -6,7 +6,7 @@ Arrays cross between NumPy and Arrow as buffers. Arrow's own converters would im
 import mmap
 import os
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, chain
 from pathlib import Path
@@ -107,14 +107,6 @@ def writing_tokens(destination: Path) -> Iterator[TokenWriter]:
         writer.close()
         file.flush()
         os.fsync(file.fileno())
-
-
-def write_tokens(examples: Iterable[Example], destination: Path) -> str:
-    """Writes the examples, and returns their fingerprint."""
-    with writing_tokens(destination) as writer:
-        for example in examples:
-            writer.add(Block.of([example]))
-    return writer.fingerprint
 
 
 class Tokens:
