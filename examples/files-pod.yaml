@@ -1,4 +1,4 @@
-# A pod to copy files to and from the volume with `kubectl cp`. See docs/first-job.md.
+# A pod to copy files to and from the volume, and to make a report. See docs/first-job.md.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -17,7 +17,7 @@ spec:
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
       volumeMounts:
-        - {name: volume, mountPath: /volume}
+        - {name: volume, mountPath: /mnt/volume}
   volumes:
     - name: volume
       persistentVolumeClaim: {claimName: training-data}

@@ -1,0 +1,34 @@
+"""The manual's links lead somewhere, and its jobs are valid."""
+
+import re
+
+import pytest
+
+from steadytune.jobfile import parse_spec
+from tests import manual
+
+
+def prose(page):
+    return manual.FENCE.sub("", page.read_text())
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: str(page.relative_to(manual.REPOSITORY)))
+def test_links_resolve(page):
+    broken = []
+    for path, anchor in re.findall(r"]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+
+    assert broken == []
+
+
+@pytest.mark.parametrize("job", list(manual.jobs()), ids=lambda job: job["metadata"]["name"])
+def test_the_jobs_in_it_are_valid(job):
+    assert parse_spec(job["spec"]).storage
