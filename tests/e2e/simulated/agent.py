@@ -3,6 +3,7 @@
 import asyncio
 import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 from steadytune.protocol import (
     RECENT,
@@ -28,7 +29,8 @@ class SimulatedAgent:
         self.exit_code = asyncio.get_running_loop().create_future()
         self.orders = []
         """Those that it took, each with the monotonic time."""
-        self.saves_asked = 0
+        self.saves_asked = self.false_answers = 0
+        self._false_answer = None
         self._began = 0.0
         self._saving = None
 
@@ -37,6 +39,17 @@ class SimulatedAgent:
         return self.state.version
 
     def report(self):
+        if self._false_answer:
+            self.false_answers += 1
+            return SimpleNamespace(model_dump_json=lambda: self._false_answer)
+        return self._advance()
+
+    def answer_with(self, text):
+        """From now on, in place of a report."""
+        self._false_answer = text
+        self.announce()
+
+    def _advance(self):
         state = self.state
         if state.running and not (state.failure or state.outcome):
             spent = time.monotonic() - self._began
@@ -111,7 +124,7 @@ class SimulatedAgent:
             self.state.outcome = Outcome.STOPPED
 
     def _commit(self):
-        state = self.report()
+        state = self._advance()
         facts = {"path": "checkpoints/x", "time": datetime.now(UTC), "bytes": 1, "timings": SaveTimings()}
         state.folder.checkpoint = CheckpointStatus(step=state.progress.step, attempt=state.attempt, **facts)
         state.commits = [*state.commits, state.folder.checkpoint][-RECENT:]

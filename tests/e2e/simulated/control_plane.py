@@ -124,8 +124,12 @@ class Operator:
     def __init__(self, plane, namespaces=()):
         self.log, self.process = plane.folder / "operator.log", None
         self._ports = {"METRICS": free_port(), "HEALTH": free_port()}
-        self._stack = ExitStack()
-        values = f"--namespace={SYSTEM_NAMESPACE}", f"--set-json=namespaces={json.dumps(list(namespaces))}"
+        self._plane, self._namespaces, self._stack = plane, list(namespaces), ExitStack()
+        self.install()
+
+    def install(self):
+        plane = self._plane
+        values = f"--namespace={SYSTEM_NAMESPACE}", f"--set-json=namespaces={json.dumps(self._namespaces)}"
         chart = list(filter(None, yaml.safe_load_all(run(TOOLS / "helm", "template", CHART, *values).stdout)))
         plane.kubectl("delete", "clusterrolebinding", "steadytune-operator", "--ignore-not-found")
         plane.kubectl("apply", "--filename=-", stdin=yaml.safe_dump_all(chart))
@@ -141,6 +145,7 @@ class Operator:
             **{each["name"]: each["value"] for each in container["env"] if "value" in each},
             **{f"STEADYTUNE_{name}_PORT": str(port) for name, port in self._ports.items()},
         }
+        return self
 
     def start(self):
         command = [sys.executable, "-c", "from steadytune_operator.main import main; main()"]
