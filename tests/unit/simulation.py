@@ -100,11 +100,13 @@ class World:
         for pod in self.pods.values():
             pod.heard, pod.silent_since = None, self.now
 
+    def decide(self):
+        pods = [view for pod in self.pods.values() if (view := self._view(pod))]
+        return decide(self.job, self.status, pods, self.now)
+
     def drive(self, stores=True, acts=True, loses=lambda: False):
         """One pass. A driver may die before it stores the status, or between that and acting."""
-        decision = decide(
-            self.job, self.status, [view for pod in self.pods.values() if (view := self._view(pod))], self.now
-        )
+        decision = self.decide()
         if not stores:
             return
         self.status = JobStatus.model_validate(decision.status.plain())

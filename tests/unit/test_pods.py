@@ -193,3 +193,34 @@ def test_a_pod_that_its_node_never_takes_up_is_replaced_elsewhere(taken_up, repl
     decision = decide(job, JobStatus(pods=["bot-1-abc"]), [read_pod(pod)], later)
 
     assert (decision.delete, decision.avoid_nodes) == ((["bot-1-abc"], ["dead"]) if replaced else ([], []))
+
+
+def test_a_gpu_pod_gets_shared_memory_and_tolerates_the_gpu_taint():
+    own = {"key": "dedicated", "operator": "Exists"}
+    spec = pod_for(resources={"limits": {"nvidia.com/gpu": 8}}, podTemplate={"spec": {"tolerations": [own]}})[
+        "spec"
+    ]
+
+    assert spec["volumes"][-1] == {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "16Gi"}}
+    assert spec["tolerations"] == [
+        own,
+        {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"},
+    ]
+    assert "tolerations" not in pod_for(resources={"limits": {"nvidia.com/gpu": 0}})["spec"]
+
+
+def test_a_template_can_resize_one_of_our_volumes_or_give_it_another_source():
+    volumes = [{"name": "tmp", "ephemeral": {}}, {"name": "shm", "emptyDir": {"sizeLimit": "64Gi"}}]
+
+    assert pod_for(podTemplate={"spec": {"volumes": volumes}})["spec"]["volumes"][1:] == [
+        {"name": "tmp", "ephemeral": {}},
+        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "64Gi"}},
+    ]
+
+
+def test_the_operators_pull_secrets_join_the_templates():
+    template = {"podTemplate": {"spec": {"imagePullSecrets": [{"name": "own"}]}}}
+    job = Job("uid", "bot", parse_spec(MINIMAL | template))
+
+    pod = build_pod(job, "team", "p", 0, "i", "hash", [], pull_secrets=["shared"])
+    assert pod["spec"]["imagePullSecrets"] == [{"name": "shared"}, {"name": "own"}]
