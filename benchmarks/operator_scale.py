@@ -11,8 +11,10 @@ import random
 import re
 import sys
 import tempfile
+import threading
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psutil
@@ -23,7 +25,7 @@ from tests.e2e.simulated import control_plane
 from tests.e2e.simulated.jobs import Job
 from tests.e2e.simulated.nodes import open_nodes
 
-STEADY_SECONDS = 15
+STEADY_SECONDS = SCRAPE_SECONDS = 15
 # Between two failures of one job. The operator slows down a job that fails faster for long.
 FAILURE_SECONDS = 0.8
 
@@ -36,6 +38,23 @@ def status_writes(plane: control_plane.ControlPlane) -> int:
     """As the API server counts them."""
     line = r'^apiserver_request_total\{.*resource="finetunejobs".*subresource="status".*\} (\d+)$'
     return sum(map(int, re.findall(line, plane.kubectl("get", "--raw", "/metrics"), re.MULTILINE)))
+
+
+@contextmanager
+def scraped(operator: control_plane.Operator) -> Iterator[None]:
+    """As by Prometheus, since a scrape competes with the passes."""
+    done = threading.Event()
+
+    def scrape() -> None:
+        while not done.wait(SCRAPE_SECONDS):
+            operator.metrics()
+
+    (thread := threading.Thread(target=scrape)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def time_restart(job: Job, rng: random.Random) -> float:
@@ -56,6 +75,7 @@ def measure(folder: Path, job_count: int, pod_count: int) -> list[str]:
         control_plane.open_control_plane(folder) as plane,
         open_nodes(plane) as nodes,
         closing(control_plane.Operator(plane).start()) as operator,
+        scraped(operator),
     ):
         spec = {"nodes": pod_count, "resources": {"limits": {"nvidia.com/gpu": 8}}}
         namespace, began = plane.namespace(), time.monotonic()
@@ -77,7 +97,6 @@ def measure(folder: Path, job_count: int, pod_count: int) -> list[str]:
             job = jobs[number % job_count]
             time.sleep(max(0, began + number // job_count * FAILURE_SECONDS - time.monotonic()))
             delays.append(time_restart(job, rng))
-        operator.metrics()
         peak_kib = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]
         assert sum(job.status()["restarts"] for job in jobs) == failures, "a restart without a failure"
     return [

@@ -77,9 +77,10 @@ class View:
         self._fresh_until = time.monotonic() + RESYNC_SECONDS
         job = await self._kube.get(job_path(namespace, name))
         if job is None or "deletionTimestamp" in job["metadata"]:
-            self.job, self.objects, self.pods = {}, {}, {}
+            self._forget_job()
             return
-        uid = job["metadata"]["uid"]
+        if (uid := job["metadata"]["uid"]) != self.uid:
+            self._forget_job()
         # After the job, so that a pod which its status counts on cannot be missing for being too new.
         listed = await self._kube.list(core(namespace, "pods"), labelSelector=f"{UID_LABEL}={uid}")
         pods = [pod for pod in listed if is_owned_by(pod, uid)]
@@ -90,6 +91,10 @@ class View:
         self.objects, self.pods = {}, {}
         for pod in pods:
             self._take_pod(pod)
+
+    def _forget_job(self) -> None:
+        self.orphans |= self.objects
+        self.job, self.objects, self.pods = {}, {}, {}
 
     async def _read_node(self, name: str) -> Object | None:
         try:

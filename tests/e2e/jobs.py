@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from tests import tiny
-from tests.e2e.cluster import wait_for
+from tests.e2e.commands import wait_for
 from tests.runs import INJECTED, Folder, merged, parse_lines, tiny_spec
 
 ENVIRONMENT = {"PYTHONPATH": "/mnt/volume/injected", "STEADYTUNE_TEST_FAULTS": "/mnt/volume/faults"}
@@ -95,6 +95,10 @@ class Job:
         """The pods that the job has now, by index."""
         by_name = {pod["metadata"]["name"]: pod for pod in self.pods()}
         return [by_name[name] for name in self.status()["pods"]]
+
+    def leaders_log(self):
+        selector = f"--selector=steadytune.dev/job={self.name},steadytune.dev/role=leader"
+        return self.kubectl("logs", selector, "--tail=-1").stdout
 
     def notices(self):
         events = self.cluster.get("events", None, self.workspace.namespace)

@@ -7,7 +7,8 @@ import pytest
 from steadytune.jobfile import parse_spec
 from tests import spec_cases, tiny
 from tests.data import spec_cases as data_cases
-from tests.e2e.cluster import REPOSITORY, wait_for
+from tests.e2e.cluster import REPOSITORY
+from tests.e2e.commands import wait_for
 from tests.runs import merged
 
 

@@ -7,7 +7,8 @@ from datetime import datetime
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.e2e.cluster import OPERATOR, SYSTEM_NAMESPACE, wait_for
+from tests.e2e.cluster import OPERATOR, SYSTEM_NAMESPACE
+from tests.e2e.commands import wait_for
 from tests.e2e.jobs import OFF_THE_OPERATORS_NODE, SPEC
 
 
@@ -49,6 +50,7 @@ def test_a_killed_worker_and_a_deleted_pod_change_nothing(cluster, new_job, undi
     where = [failure[field] for field in ("kind", "rank", "pod", "node", "phase", "step")]
     assert where == ["Crash", 1, name(first_pods[1]), first_pods[1]["spec"]["nodeName"], "forward", 7]
     assert list(map(name, job.members())) == list(map(name, first_pods)), "a worker restarts in place"
+    assert "The job's last failure: Crash (rank 1" in job.leaders_log()
     job.kubectl("delete", "pod", name(first_pods[0]), "--wait=false")
 
     job.kubectl("wait", "finetunejob/tiny", "--for=condition=Succeeded", "--timeout=240s")
@@ -180,7 +182,15 @@ def test_edits_take_effect_by_a_warned_stop(cluster, new_job):
         nodes=1, checkpoint={"everySteps": 100}, training={"epochs": 2}, recovery={"maxRestarts": 0}
     )
     gates = [job.add_fault("gate", 0, step) for step in (3, 5, 8)]
-    job.apply().reach(gates[0])
+    early = job.add_fault("gate", 0, step=2)
+    job.apply().reach(early)
+    job.kubectl("annotate", "finetunejob/tiny", "steadytune.dev/save=now")
+    log = wait_for(lambda: "Asked for a save" in (log := job.leaders_log()) and log, "the leader to be asked")
+    assert all(line.isprintable() for line in log.split("\n"))
+    job.open(early)
+    status = job.until(lambda status: "saveRequest" in status, "the save")
+    assert (status["saveRequest"], status["latestCheckpoint"]["step"]) == ({"value": "now", "step": 2}, 2)
+    job.reach(gates[0])
     image = job.status()["image"]
 
     job.apply(suspend=True)
