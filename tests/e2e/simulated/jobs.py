@@ -8,7 +8,7 @@ SPEC = {"model": {"name": "m"}, "data": {"train": "d"}, "storage": {"claimName":
 
 
 class Job:
-    def __init__(self, plane, nodes, namespace, name="job", metadata=None, **changes):
+    def __init__(self, plane, nodes, /, namespace, name="job", metadata=None, **changes):
         self.plane, self.nodes, self.namespace, self.name = plane, nodes, namespace, name
         self.path = job_path(namespace, name)
         body = {

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
+from steadytune.status import Trouble
 from steadytune_operator.kube import core
 
 RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
@@ -26,7 +27,7 @@ def test_kubectl_shows_the_job_and_a_few_events_tell_its_story(nodes, new_job):
     assert leaders.split() == [f"pod/{job.status()['pods'][0]}"]
 
     for message in ("The disk is full.", None, "It is full again."):
-        job.agent().state.troubles = {"SaveFailing": message} if message else {}
+        job.agent().state.troubles = {Trouble.SAVE_FAILING: message} if message else {}
         nodes.do(job.agent().announce)
         job.kubectl("wait", "ftj/job", f"--for=condition=SaveFailing={bool(message)}", "--timeout=60s")
     nodes.do(job.agent().finish)
