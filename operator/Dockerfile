@@ -2,15 +2,10 @@
 #   docker build -f operator/Dockerfile -t steadytune-operator:0.1.0 .
 ARG BASE_IMAGE=python:3.11-slim
 
-# The requirements are copied out of pyproject.toml, so that its other sections can change without
-# invalidating the layer that installs them.
 FROM ${BASE_IMAGE} AS requirements
-COPY pyproject.toml /
-RUN python -c "import pathlib, tomllib; \
-file = tomllib.loads(pathlib.Path('/pyproject.toml').read_text()); \
-runtime = file['project']['dependencies'] + file['project']['optional-dependencies']['operator']; \
-pathlib.Path('/requirements.txt').write_text('\n'.join(runtime)); \
-pathlib.Path('/build-requirements.txt').write_text('\n'.join(file['build-system']['requires']))"
+WORKDIR /
+COPY pyproject.toml tools/requirements.py /
+RUN python requirements.py operator
 
 FROM ${BASE_IMAGE} AS wheel
 COPY --from=requirements /build-requirements.txt /

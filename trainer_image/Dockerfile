@@ -3,18 +3,12 @@
 # It gets PyPI's torch, which brings its CUDA libraries. `--build-arg DEVICE=cpu` leaves those out.
 ARG BASE_IMAGE=python:3.11-slim
 
-# The requirements are copied out of pyproject.toml, so that its other sections can change without
-# invalidating the layer that installs them.
 FROM ${BASE_IMAGE} AS requirements
 # Leave out the trackers' extras for a smaller image.
 ARG EXTRAS=trainer,wandb,mlflow
-COPY pyproject.toml /
-RUN python -c "import pathlib, tomllib; \
-file = tomllib.loads(pathlib.Path('/pyproject.toml').read_text()); \
-extras = [file['project']['optional-dependencies'][name] for name in '$EXTRAS'.split(',')]; \
-runtime = sum(extras, file['project']['dependencies']); \
-pathlib.Path('/requirements.txt').write_text('\n'.join(runtime)); \
-pathlib.Path('/build-requirements.txt').write_text('\n'.join(file['build-system']['requires']))"
+WORKDIR /
+COPY pyproject.toml tools/requirements.py /
+RUN python requirements.py "$EXTRAS"
 
 FROM ${BASE_IMAGE} AS wheel
 COPY --from=requirements /build-requirements.txt /
@@ -44,6 +38,10 @@ RUN case "$DEVICE" in \
       *) echo "DEVICE must be cuda or cpu, not '$DEVICE'" >&2; exit 1 ;; \
     esac \
  && pip install --no-cache-dir -c /opt/steadytune/constraints.txt -r /opt/steadytune/requirements.txt
+
+# training.compile builds its kernels' launchers at run time.
+RUN [ "$DEVICE" = cpu ] || command -v g++ \
+ || { apt-get update && apt-get install -y --no-install-recommends g++ && rm -r /var/lib/apt/lists; }
 
 COPY --from=wheel /dist /opt/steadytune/
 RUN pip install --no-cache-dir --no-deps --no-index /opt/steadytune/*.whl

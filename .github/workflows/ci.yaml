@@ -4,6 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
@@ -39,6 +40,11 @@ jobs:
       - uses: actions/setup-python@v5
         with: {python-version: "3.11", cache: pip, cache-dependency-path: constraints.txt}
       - uses: azure/setup-helm@v4
+      - name: Install Prometheus, promtool and actionlint
+        run: |
+          sudo apt-get update
+          sudo apt-get install -y --no-install-recommends prometheus promtool
+          GOBIN="$HOME/.local/bin" go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
       - name: Build the images
         run: >-
           make images DEVICE=cpu
