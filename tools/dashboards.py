@@ -73,10 +73,12 @@ def figure(title: str, text: str, unit: str, expr: str) -> stat.Panel:
     return _now(stat.Panel(), title, text, unit, _query(expr, title), 4).reduce_options(_last()).span(6)
 
 
-def bars(title: str, text: str, unit: str, legend: str, expr: str) -> bargauge.Panel:
-    panel = _now(bargauge.Panel(), title, text, unit, _query(expr, legend), 8).reduce_options(_last())
-    # Without a display name, a single bar has no label.
-    return panel.orientation(look.VizOrientation.HORIZONTAL).min(0).display_name("${__field.name}")
+def bars(title: str, text: str, unit: str, label: str, expr: str) -> bargauge.Panel:
+    panel = _now(bargauge.Panel(), title, text, unit, _query(expr, "__auto"), 8).reduce_options(_last())
+    # Not a legend, which Grafana leaves out where there is only one bar.
+    return (
+        panel.orientation(look.VizOrientation.HORIZONTAL).min(0).display_name(f"${{__field.labels.{label}}}")
+    )
 
 
 def heat(title: str, text: str, histogram: str) -> heatmap.Panel:
@@ -228,7 +230,7 @@ def jobs() -> dashboard.Dashboard:
                 "Restarts by cause",
                 "In the time range.",
                 "none",
-                "{{cause}}",
+                "cause",
                 f"round({by_cause('restart_causes_total')}) > 0",
             )
         )
@@ -237,7 +239,7 @@ def jobs() -> dashboard.Dashboard:
                 "GPU-hours lost by cause",
                 "Recovering, redoing steps or saving, in the time range. A worker counts as a GPU.",
                 "none",
-                "{{cause}}",
+                "cause",
                 f"{by_cause('lost_worker_seconds_total')} / 3600 > 0",
             ).decimals(2)
         )
@@ -252,7 +254,7 @@ def jobs() -> dashboard.Dashboard:
             .min(0)
             .max(1)
         )
-        .with_panel(bars("Time split", "Since the jobs began.", "s", "{{part}}", f"sum by (part) ({split})"))
+        .with_panel(bars("Time split", "Since the jobs began.", "s", "part", f"sum by (part) ({split})"))
         .with_row(dashboard.Row("Operator"))
         .with_panel(
             lines(

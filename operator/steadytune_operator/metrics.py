@@ -45,7 +45,7 @@ def forget(key: _Key) -> None:
 
 def _steps_at_risk(status: JobStatus) -> int:
     saved = status.latest_checkpoint.step if status.latest_checkpoint else 0
-    return max(0, status.step - saved) if status.pods else 0
+    return max(0, status.step - saved) if status.phase is Phase.RUNNING else 0
 
 
 def _latest(value: Callable[[CheckpointStatus], float | None]) -> Callable[[JobStatus], float | None]:

@@ -1,14 +1,19 @@
 """What gets installed: the chart, the manifests rendered from it, and the two images."""
 
 import json
+import os
 import subprocess
+from pathlib import Path
 from typing import Any
 
 import pytest
 import yaml
 
 from steadytune import __version__
+from steadytune.protocol import AGENT_PORT
+from steadytune_operator.pods import UID_LABEL
 from tests.e2e.cluster import CHART, REPOSITORY, SYSTEM_NAMESPACE, Cluster, Workspace
+from tests.e2e.prometheus import lab_value, tool
 
 DEPLOY = REPOSITORY / "deploy"
 
@@ -59,11 +64,90 @@ def test_the_crd_outlives_the_release_and_can_be_left_out(cluster: Cluster) -> N
     assert "CustomResourceDefinition" not in render(cluster, "--set=crd.install=false")
 
 
-def test_a_misspelt_value_is_refused(cluster: Cluster) -> None:
-    result = cluster.helm("template", "steadytune", str(CHART), "--set=trainer.imgae=mine", check=False)
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ("trainer.imgae=mine", "imgae"),
+        ("namespaces=team", "want array"),
+        ("namespaces={Team_A}", "does not match pattern"),
+        ("namespaces={team,ours}", "ours is the operator's own"),
+        ("networkPolicy.enabled=true", "List those that run jobs"),
+        ("prometheusRule.enabled=true,prometheusRule.overrides.Stale.for=3h", "no alert Stale"),
+    ],
+)
+def test_a_bad_value_is_refused(cluster: Cluster, values: str, words: str) -> None:
+    result = cluster.helm("template", str(CHART), "--namespace=ours", f"--set={values}", check=False)
 
     assert result.returncode == 1
-    assert "imgae" in result.stderr
+    assert words in result.stderr
+
+
+def test_named_namespaces_need_nothing_of_the_cluster_but_the_crd(cluster: Cluster) -> None:
+    manifests = cluster.helm(
+        "template", str(CHART), "--namespace=ours", "--set-string=namespaces={a,1}"
+    ).stdout
+    homes = [(obj["kind"], obj["metadata"].get("namespace")) for obj in objects(manifests)]
+
+    assert [kind for kind, home in homes if home is None] == ["CustomResourceDefinition"]
+    assert {home for kind, home in homes if kind == "RoleBinding"} == {"a", "1", "ours"}
+
+
+def test_the_network_policy_admits_only_the_operator_and_other_job_pods(cluster: Cluster) -> None:
+    values = "--set=networkPolicy.enabled=true,networkPolicy.namespaces={team}"
+    manifests = objects(cluster.helm("template", str(CHART), "--namespace=ours", values).stdout)
+    found = {(obj["kind"], obj["metadata"].get("namespace")): obj.get("spec") for obj in manifests}
+    job_pods = {"matchExpressions": [{"key": UID_LABEL, "operator": "Exists"}]}
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "ours"}},
+        "podSelector": found["Deployment", "ours"]["selector"],
+    }
+
+    assert found["NetworkPolicy", "team"]["podSelector"] == job_pods
+    assert found["NetworkPolicy", "team"]["ingress"] == [
+        {"from": [operator], "ports": [{"port": AGENT_PORT}]},
+        {"from": [{"podSelector": job_pods}]},
+    ]
+
+
+def test_pull_secrets_reach_the_operators_pod_and_its_settings(cluster: Cluster) -> None:
+    ours = '--set-json=operator.imagePullSecrets=[{"name": "a"}]'
+    jobs = '--set-json=trainer.imagePullSecrets=[{"name": "b"}, {"name": "c"}]'
+    pod = render(cluster, ours, jobs)["Deployment"]["spec"]["template"]["spec"]
+
+    assert pod["imagePullSecrets"] == [{"name": "a"}]
+    assert {"name": "STEADYTUNE_TRAINER_PULL_SECRETS", "value": "b,c"} in pod["containers"][0]["env"]
+
+
+def test_the_monitoring_objects_carry_the_charts_files(cluster: Cluster) -> None:
+    options = [f"--set={name}.enabled=true" for name in ("dashboards", "prometheusRule", "serviceMonitor")]
+    found = render(cluster, *options, "--set=prometheusRule.overrides.SteadytuneCheckpointStale.for=3h")
+    rules = yaml.safe_load((CHART / "alerts.yaml").read_text())
+    rules["groups"][0]["rules"][0]["for"] = "3h"
+    monitor, service = found["ServiceMonitor"]["spec"], found["Service"]
+
+    assert found["PrometheusRule"]["spec"] == rules
+    assert found["ConfigMap"]["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert {name: json.loads(text) for name, text in found["ConfigMap"]["data"].items()} == {
+        path.name: json.loads(path.read_text()) for path in (CHART / "dashboards").iterdir()
+    }
+    assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert monitor["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
+
+
+def test_a_release_names_the_images_that_were_pushed(cluster: Cluster, tmp_path: Path) -> None:
+    path = {"PATH": f"{os.environ['PATH']}:{lab_value('$TOOLS')}"}
+    package = [REPOSITORY / "tools/package.sh", "example.com/operator:1", "example.com/trainer:1", tmp_path]
+    subprocess.run(package, env=os.environ | path, check=True)
+    chart = cluster.helm("template", str(tmp_path / f"steadytune-{__version__}.tgz")).stdout
+
+    for manifests in (chart, (tmp_path / "steadytune.yaml").read_text()):
+        assert 'image: "example.com/operator:1"' in manifests
+        assert 'value: "example.com/trainer:1"' in manifests
+
+
+@pytest.mark.usefixtures("cluster")  # The lab brings actionlint.
+def test_the_workflows_lint() -> None:
+    subprocess.run([tool("actionlint")], cwd=REPOSITORY, check=True)
 
 
 @pytest.mark.parametrize(
