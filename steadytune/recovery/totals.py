@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 
+from steadytune.recovery import deadline
 from steadytune.recovery.plan import Plan
 from steadytune.status import Attempt, AttemptState, FailureKind, JobStatus, Phase
 
@@ -60,7 +61,8 @@ def _why_ended(plan: Plan, attempt: Attempt) -> str:
         return failure.kind
     if plan.job.spec.suspend:
         return Stop.SUSPENDED
-    # Only an edit can follow a success.
-    if plan.job.attempt_hash != attempt.spec_hash or plan.status.phase is Phase.SUCCEEDED:
+    # Only an edit can follow a success or a deadline.
+    over = plan.status.phase is Phase.SUCCEEDED or deadline.has_passed(plan)
+    if over or plan.job.attempt_hash != attempt.spec_hash:
         return Stop.EDITED
     return Stop.EVICTED

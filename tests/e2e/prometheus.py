@@ -101,7 +101,7 @@ def dashboard_queries(namespace, job):
         "finetunejob": job,
         "window": "1h",
         "__range": "1h",
-        "__rate_interval": "4s",
+        "__rate_interval": "1m",
     }
     queries = {}
     for path in sorted((CHART / "dashboards").glob("*.json")):
