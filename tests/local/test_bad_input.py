@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.forked import Forked
+from tests.pages import Page
 from tests.runs import steadytune
 
 
@@ -42,6 +43,9 @@ def test_a_target_that_matches_nothing_can_be_mended_in_the_same_folder(new_run)
     )
     assert run.stderr.count("v_prog") == 1
     assert len(list(run.path.glob("attempts/*"))) == 1
+    page = Page.of(run.path)
+    assert page.state == "Failed"
+    assert "v_prog matches no layer" in page.text("Failures")
 
     Forked(run.path, run.spec).run(lora={"targets": ["q_proj", "v_proj"]}, training={"epochs": 1})
     assert len(list(run.path.glob("tokens/train-*"))) == 1

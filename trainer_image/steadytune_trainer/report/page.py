@@ -162,16 +162,11 @@ def _checkpoints(history: History) -> list[Element]:
     def row(checkpoint: Checkpoint) -> list[Child]:
         try:
             facts = checkpoint.status(checkpoint.read_manifest())
-            damage = checkpoint.known_damage()
+            state = "Damaged" if checkpoint.known_damage() else "Complete"
         except (Damaged, BadInput, OSError, ValueError) as error:
             return [checkpoint.path.name, "-", "-", f"Cannot be read: {error}"]
         loss = "-" if facts.eval_loss is None else f"{facts.eval_loss:.4f}"
-        return [
-            checkpoint.path.name,
-            show_bytes(facts.bytes),
-            loss,
-            f"Damaged: {damage}" if damage else "Complete",
-        ]
+        return [checkpoint.path.name, show_bytes(facts.bytes), loss, state]
 
     kept = checkpoints.committed(history.folder) if history.folder.checkpoints.is_dir() else []
     heads, rows = (
