@@ -18,7 +18,8 @@ class Training(Section):
     batch_size: Count = 32
     """Examples per optimizer step, over all ranks. An epoch's last step may be short."""
     micro_batch_tokens: Count = 4096
-    """Tokens per forward pass on one rank. Lower it to save memory; it never changes what a step means."""
+    """The most tokens per forward pass on one rank, unless an example is longer. Lower it to save memory; it
+    never changes what a step means."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
     """Peak learning rate. Default: 2e-4 with `lora`, else 2e-5."""
     min_learning_rate: Annotated[float, Field(ge=0)] | None = None
@@ -46,7 +47,10 @@ class Training(Section):
     """Ranks that share each layer's matrix products. It must divide the ranks and the attention heads."""
     sharding: Literal["auto", "full", "hybrid"] = "auto"
     """`full` shards over all ranks. `hybrid` shards within a node and keeps a copy on each, which spares
-    the network. `auto` is hybrid where the job fits one node's GPUs."""
+    the network. `auto` shards as little as the memory allows."""
+    compile: bool = False
+    """Run the blocks through `torch.compile`. Each start then takes longer, and a resumed run may differ
+    in its last bits."""
     deterministic: bool = False
     """Use only deterministic GPU kernels, for bit-identical results. CPU runs always are."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 42
@@ -55,7 +59,9 @@ class Training(Section):
     _LENGTH: ClassVar = "set epochs or maxSteps, not both"
     _WARMUP: ClassVar = "set warmupSteps or warmupRatio, not both"
     _FLAT: ClassVar = "minLearningRate has no effect on a constant schedule; remove it or change the schedule"
+    _COMPILED: ClassVar = "compiled kernels are not deterministic; set compile or deterministic, not both"
     cel: ClassVar = {
+        "!(self.compile && self.deterministic)": _COMPILED,
         "!(has(self.epochs) && has(self.maxSteps))": _LENGTH,
         "!has(self.warmupRatio) || self.warmupSteps == 0": _WARMUP,
         "!has(self.minLearningRate) || self.schedule != 'constant'": _FLAT,
@@ -63,6 +69,7 @@ class Training(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        require(not (self.compile and self.deterministic), self._COMPILED)
         require(not (self.epochs and self.max_steps), self._LENGTH)
         require(self.warmup_ratio is None or not self.warmup_steps, self._WARMUP)
         require(self.min_learning_rate is None or self.schedule != "constant", self._FLAT)

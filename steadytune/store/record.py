@@ -16,6 +16,13 @@ Rows = Literal["packed", "padded", "single"]
 """How examples share a forward pass: in one row, in a row each, or not at all."""
 
 
+class Shortcuts(Record):
+    """The faster ways that were seen to give this model's own results."""
+
+    attention_per_example: bool = False
+    chunked_loss: bool = False
+
+
 class BaseModelId(Record):
     commit: str | None = None
     """What a hub model's revision was at the first start."""
@@ -49,6 +56,7 @@ class RunRecord(Sealed):
     train: TokenizedData
     eval: TokenizedData | None = None
     rows: Rows | None = None
+    shortcuts: Shortcuts | None = None
 
     def write(self, claim: Claim) -> None:
         claim.check()

@@ -22,6 +22,8 @@ LAYOUTS = {
     "hybrid": layout(2, 2, sharding="hybrid"),
     "copies": layout(2, 1, sharding="hybrid"),
     "hybrid+tensor": layout(2, 2, tensor=2, sharding="hybrid"),
+    "resident": layout(3, 1, sharding="auto"),
+    "resident+tensor": layout(2, 2, tensor=2, sharding="auto"),
 }
 RECIPES = {
     "full": {},
@@ -45,6 +47,9 @@ SAMPLE = [
     ("gpt2", "untied", "tensor", "nf4", "fp32"),
     ("mixtral", "tied", "sharded", "lora", "fp32"),
     ("mixtral", "untied", "tensor", "full", "fp32"),
+    ("llama", "tied", "one", "full", "bf16"),
+    ("qwen3", "untied", "resident", "full", "bf16"),
+    ("mistral", "tied", "resident+tensor", "nf4", "fp32"),
 ]
 
 
@@ -75,6 +80,7 @@ def test_a_run_matches_plain_transformers(new_job, model_of, architecture, tie, 
     lines, exact = run.metrics(), precision == "fp32"
     tolerance = {"abs": 1e-4} if exact else {"rel": 0.01}
     assert run.details("start", "rows") == ["packed"]
+    assert run.details("start", "shortcuts") == [{"attentionPerExample": True, "chunkedLoss": True}]
     assert column(lines, "loss") == pytest.approx(column(expected, "loss"), rel=0.01)
     if exact:
         plain.assert_same_losses(lines, expected)
@@ -133,6 +139,8 @@ def test_a_model_in_which_packed_examples_leak_is_padded(new_job, model_of):
         ("hybrid+tensor", "lora", "bf16"),
         ("hybrid", "full", "fp16"),
         ("tensor", "full", "bf16"),
+        ("one", "full", "fp16"),
+        ("resident", "lora", "bf16"),
     ],
 )
 def test_a_killed_run_ends_bit_identical(new_job, model_of, ranks, recipe, precision):

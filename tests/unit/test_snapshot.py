@@ -7,7 +7,7 @@ from steadytune.status import SaveTimings
 from steadytune.store import files
 from steadytune_trainer import memory
 from steadytune_trainer.checkpoint import snapshot
-from steadytune_trainer.checkpoint.policy import SavePolicy
+from steadytune_trainer.checkpoint.policy import Failures, SavePolicy
 from steadytune_trainer.checkpoint.shard import write_shard
 from steadytune_trainer.checkpoint.snapshot import Layout, NotFinite, Snapshot
 
@@ -48,9 +48,9 @@ def test_a_value_that_is_not_finite_is_named(state, value):
         list(Snapshot(Layout(state, owned=state), state["a"].device, whole=False).blocks())
 
 
-def policy(cost=None, **checkpoint):
+def policy(cost=None, failures=None, **checkpoint):
     spec = parse_spec({"model": {"name": "m"}, "data": {"train": "d"}, "checkpoint": checkpoint})
-    return SavePolicy(spec, cost, now=0)
+    return SavePolicy(spec, cost, now=0, failures=failures)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,37 @@ def test_the_interval(checkpoint, blocked, commit, interval):
     timer.saved(1000, SaveTimings(blocked_seconds=blocked, commit_seconds=commit))
 
     assert [timer.is_time(1000 + interval + offset) for offset in (-0.1, 0.1)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("commit", "seconds_per_failure", "saved_at", "interval"),
+    [
+        pytest.param(0.75, 60, 0, 3, id="Young's formula"),
+        pytest.param(0.001, 60, 0, 1, id="never more than once a second"),
+        pytest.param(200, 600, 0, 400, id="never writing for more than half of the time"),
+        pytest.param(200, 36000, 0, 1200, id="a large job that fails twice a day"),
+        pytest.param(0.75, 60, 86400, 10, id="calm again a day later"),
+    ],
+)
+def test_failures_shorten_the_automatic_interval(commit, seconds_per_failure, saved_at, interval):
+    timer = policy(failures=Failures(2, 2 * seconds_per_failure))
+    timer.saved(saved_at, SaveTimings(commit_seconds=commit))
+
+    assert [timer.is_time(saved_at + interval + offset) for offset in (-0.1, 0.1)] == [False, True]
+
+
+def test_only_the_last_failures_of_a_run_that_has_trained_count():
+    def log(*types):
+        return [{"type": each, "time": 10 * number} for number, each in enumerate(types)]
+
+    assert Failures.of(log("failure", "start", "stop", "start"), 100) is None
+    assert Failures.of(log("failure", "start", "failure", "start"), 100) == Failures(1, 90)
+    assert Failures.of(log("start", *["failure"] * 8), 100) == Failures(5, 70)
+
+
+def test_a_save_on_request_needs_checkpoints_to_be_on():
+    assert policy(everySteps=4).is_time(0, asked=True)
+    assert not policy(enabled=False).is_time(0, asked=True)
 
 
 def test_what_is_saved_first_and_after_a_failure():

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
-_MMAP_THRESHOLD = -3
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 # The limit, the statistics, the statistics that cannot be reclaimed, and the kill count: v2, then v1.
 _FILES = (
     ("memory.max", "memory.stat", ("anon", "shmem"), "memory.events"),
@@ -43,7 +43,17 @@ def limit_bytes(cgroup: Path = CGROUP) -> int:
 
 def return_large_blocks() -> None:
     """Makes malloc hand freed blocks of a megabyte or more back to the kernel. It costs page faults."""
-    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 20)
+    _tune_malloc({_MMAP_THRESHOLD: 1 << 20, _MMAP_MAX: 1 << 16})
+
+
+def keep_freed_blocks() -> None:
+    """Makes malloc reuse freed blocks of any size. Else each pass faults its activations' pages in anew."""
+    _tune_malloc({_TRIM_THRESHOLD: 2**31 - 1, _MMAP_MAX: 0})
+
+
+def _tune_malloc(settings: dict[int, int]) -> None:
+    for setting, value in settings.items():
+        ctypes.CDLL(None).mallopt(setting, value)
 
 
 def oom_kills(cgroup: Path = CGROUP) -> int:

@@ -22,6 +22,7 @@ BUSY_CPU_SECONDS = 0.025
 # Read when torch and the tokenizers are imported, so they cannot wait for an assignment.
 _DEFAULTS = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages: loading is mostly page faults.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
     "TORCH_FR_BUFFER_SIZE": "2000",

@@ -1,19 +1,56 @@
 """When to save. Pure: the clock is an argument."""
 
+import math
+from dataclasses import dataclass
+from typing import Self
+
 from steadytune.spec import JobSpec
 from steadytune.status import SaveTimings
+from steadytune.store.logs import Line
 from steadytune.units import seconds
 
 RETRY_SECONDS = 5
-# The automatic interval is the shortest that keeps within all three of these.
+# While nothing fails, the automatic interval is the shortest that keeps within all three of these.
 MIN_SECONDS = 10
 BLOCKED_SHARE = 0.01
 WRITING_SHARE = 0.1
 """Of the time, so that one job does not keep a shared file server busy."""
+# Failures shorten it, but not past these two.
+MIN_SECONDS_WHILE_FAILING = 1
+WRITING_SHARE_WHILE_FAILING = 0.5
+BACKGROUND_COST = 0.1
+"""What a second of writing counts as, in seconds of training."""
+FAILURES_RECALLED = 5
 
 
-def automatic_interval(cost: SaveTimings) -> float:
-    return max(MIN_SECONDS, cost.blocked_seconds / BLOCKED_SHARE, cost.commit_seconds / WRITING_SHARE)
+@dataclass(frozen=True)
+class Failures:
+    """So many of them in so long a time, up to now."""
+
+    count: int
+    seconds: float
+
+    @classmethod
+    def of(cls, events: list[Line], now: float) -> Self | None:
+        """The last few in a run's log. A warned stop loses nothing, and is no failure."""
+        began = next((line["time"] for line in events if line["type"] == "start"), math.inf)
+        times = [
+            began,
+            *(line["time"] for line in events if line["type"] == "failure" and line["time"] > began),
+        ]
+        since, *recent = times[-FAILURES_RECALLED - 1 :]
+        return cls(len(recent), max(0, now - since)) if recent else None
+
+
+def automatic_interval(cost: SaveTimings, seconds_between_failures: float | None = None) -> float:
+    calm = max(MIN_SECONDS, cost.blocked_seconds / BLOCKED_SHARE, cost.commit_seconds / WRITING_SHARE)
+    if seconds_between_failures is None:
+        return calm
+    # Young's formula: at this interval, saving and redoing cost the least together.
+    best = math.sqrt(
+        2 * (cost.blocked_seconds + BACKGROUND_COST * cost.commit_seconds) * seconds_between_failures
+    )
+    return min(calm, max(best, MIN_SECONDS_WHILE_FAILING, cost.commit_seconds / WRITING_SHARE_WHILE_FAILING))
 
 
 def step_intervals(spec: JobSpec, steps_per_epoch: int) -> list[int]:
@@ -25,11 +62,19 @@ def step_intervals(spec: JobSpec, steps_per_epoch: int) -> list[int]:
 
 class SavePolicy:
     def __init__(
-        self, spec: JobSpec, last_cost: SaveTimings | None, now: float, steps_per_epoch: int = 1
+        self,
+        spec: JobSpec,
+        last_cost: SaveTimings | None,
+        now: float,
+        steps_per_epoch: int = 1,
+        failures: Failures | None = None,
     ) -> None:
         self._spec, self._intervals = spec.checkpoint, step_intervals(spec, steps_per_epoch)
+        self._failures, self._began = failures, now
         # A save that training stood still for, such as a stop's, says nothing of what others will block.
-        self._next = now + self._interval(last_cost and last_cost.model_copy(update={"blocked_seconds": 0}))
+        self._next = now + self._interval(
+            last_cost and last_cost.model_copy(update={"blocked_seconds": 0}), now
+        )
 
     def is_due(self, step: int) -> bool:
         """Whether the spec asks for this very step. All ranks get the same answer."""
@@ -40,15 +85,17 @@ class SavePolicy:
         return self._spec.enabled and (asked or now >= self._next)
 
     def saved(self, began: float, cost: SaveTimings) -> None:
-        self._next = began + self._interval(cost)
+        self._next = began + self._interval(cost, began)
 
     def failed(self, now: float) -> None:
         self._next = now + RETRY_SECONDS
 
-    def _interval(self, cost: SaveTimings | None) -> float:
+    def _interval(self, cost: SaveTimings | None, now: float) -> float:
         if self._spec.every_steps:
             return float("inf")
         if self._spec.every:
             return seconds(self._spec.every)
-        # With nothing measured, the first step is saved. That also tries the volume while little is at stake.
-        return automatic_interval(cost) if cost else 0
+        if cost is None:  # The first step is saved. That also tries the volume while little is at stake.
+            return 0
+        seen = self._failures
+        return automatic_interval(cost, (seen.seconds + now - self._began) / seen.count if seen else None)

@@ -1,4 +1,4 @@
-"""Reads checkpoints with stock `torch.distributed.checkpoint`, which also reshards them."""
+"""Names in a checkpoint, and its whole tensors, put together by stock `torch.distributed.checkpoint`."""
 
 import warnings
 from collections.abc import Mapping

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,8 +17,10 @@ from steadytune.store import checkpoints, files, logs
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Damaged, Manifest
 from steadytune.store.record import RunRecord
-from steadytune_trainer.checkpoint.read import check_fit, read_into
+from steadytune_trainer.checkpoint.load import likeliest_first, read_slices
+from steadytune_trainer.checkpoint.read import check_fit
 from steadytune_trainer.link import Link
+from steadytune_trainer.model.grid import Grid
 from steadytune_trainer.wire import Assignment
 from steadytune_trainer.worker.group import Group
 
@@ -28,6 +31,7 @@ T = TypeVar("T")
 PATIENT_SECONDS = 90
 # Where an older checkpoint will do, waiting for a file that may truly be gone soon costs more than it saves.
 BRIEF_SECONDS = 3
+_VERIFIER = ThreadPoolExecutor(1, "verify")
 
 
 @dataclass(frozen=True)
@@ -51,11 +55,20 @@ def await_file(path: Path, link: Link) -> Path:
     return path
 
 
-def find(assignment: Assignment, record: RunRecord, group: Group, link: Link) -> Origin | None:
-    """Collective. None only if the run has no checkpoint: with damaged ones alone, it fails."""
+def find(
+    assignment: Assignment,
+    record: RunRecord,
+    group: Group,
+    link: Link,
+    meanwhile: Callable[[Origin], None] = lambda _: None,
+) -> Origin | None:
+    """Collective. None only if the run has no checkpoint: with damaged ones alone, it fails.
+
+    `meanwhile` is called with each candidate, while a thread verifies it.
+    """
     search = _Search(assignment, record, link)
     while origin := group.from_leader(search.next_candidate):
-        if (problem := verify(origin, group, link)) is None:
+        if (problem := verify(origin, group, link, meanwhile)) is None:
             if group.is_leader:
                 origin.checkpoint.note_damage(None)
             return origin
@@ -64,9 +77,14 @@ def find(assignment: Assignment, record: RunRecord, group: Group, link: Link) ->
     return None
 
 
-def verify(origin: Origin, group: Group, link: Link) -> Damaged | OSError | None:
+def verify(
+    origin: Origin, group: Group, link: Link, meanwhile: Callable[[Origin], None] = lambda _: None
+) -> Damaged | OSError | None:
     """Collective. Each rank hashes its share of the shards."""
-    return next(filter(None, group.gather(_check_share(origin, group, link))), None)
+    checking = _VERIFIER.submit(_check_share, origin, group, link)
+    meanwhile(origin)
+    link.enter("loading", f"Verifying the checkpoint at step {origin.manifest.step}.")
+    return next(filter(None, group.gather(checking.result())), None)
 
 
 def _check_share(origin: Origin, group: Group, link: Link) -> Damaged | OSError | None:
@@ -152,8 +170,8 @@ def find_unexported(assignment: Assignment, record: RunRecord, link: Link) -> Or
     return None
 
 
-def load(origin: Origin, state: dict[str, torch.Tensor], link: Link) -> None:
+def load(origin: Origin, state: dict[str, torch.Tensor], link: Link, grid: Grid, rank: int) -> None:
     """Not collective."""
     check_fit(origin.manifest, state)
-    read_into(state, origin.checkpoint)
-    link.tick()
+    shards = likeliest_first(origin.manifest.files, rank, grid)
+    read_slices(state, (origin.checkpoint.path / shard.name for shard in shards), link.tick)

@@ -4,6 +4,7 @@ State does not change from the end of one optimizer step to the start of the nex
 once, and a thread copies, writes and posts a receipt while the next forward and backward pass run.
 """
 
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -75,6 +76,9 @@ class Saver:
         )
         self._save: _Save | None = None
         self._fatal: BaseException | None = None
+        # One thread for all saves: to start one, training would have to wait until it runs.
+        self._saves: queue.SimpleQueue[_Save] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="save", daemon=True).start()
 
     @property
     def committed(self) -> Checkpoint | None:
@@ -89,7 +93,7 @@ class Saver:
         state_ready = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         serial = self._save.serial + 1 if self._save else 0
         self._save = _Save(serial, checkpoint, loop, began, waited_seconds, blocking, state_ready)
-        threading.Thread(target=self._run, args=(self._save,), name="save", daemon=True).start()
+        self._saves.put(self._save)
         self._save.blocked_seconds += time.monotonic() - began
 
     def wait_for_snapshot(self) -> None:
@@ -124,6 +128,10 @@ class Saver:
                 self._link.tick()
         self.is_busy()
         return event.is_set()
+
+    def _serve(self) -> None:
+        while True:
+            self._run(self._saves.get())
 
     def _run(self, save: _Save) -> None:
         try:

@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -80,6 +81,8 @@ class Snapshot:
         items = layout.items if whole else min(layout.items, CHUNK_BYTES // ITEM_BYTES)
         data_bytes = -(-max(1, items) * ITEM_BYTES // PAGE_BYTES) * PAGE_BYTES
         self._memory = mmap.mmap(-1, len(layout.header) + data_bytes, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # Where there are huge pages, the first copy is several times faster.
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
         self._memory.write(layout.header)
         self._data = torch.frombuffer(self._memory, dtype=torch.float32, offset=len(layout.header))
         self._stream = None

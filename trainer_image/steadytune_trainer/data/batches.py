@@ -12,6 +12,8 @@ from steadytune.store.record import Rows
 
 Indices = NDArray[np.int64]
 MicroBatch = list[int]
+CPU_TOKENS = 512
+"""A CPU gains nothing from more tokens in a pass, unless each pass has to gather the weights."""
 
 
 class Batches:
@@ -39,6 +41,11 @@ class Batches:
         order = np.argsort(keys)
         # The stable sort is several times slower, and differs only if two keys are equal.
         return order if np.diff(keys[order]).all() else np.argsort(keys, kind="stable")
+
+
+def token_budget(spec: JobSpec, resident_on_cpu: bool) -> int:
+    most = spec.training.micro_batch_tokens
+    return min(most, CPU_TOKENS) if resident_on_cpu else most
 
 
 def split(indices: Indices, lengths: Indices, ranks: int, budget: int, rows: Rows) -> list[list[MicroBatch]]:

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
@@ -17,6 +16,7 @@ from steadytune.spec import JobSpec
 from steadytune_trainer import memory
 from steadytune_trainer.model import layers, lora
 from steadytune_trainer.model.grid import Grid
+from steadytune_trainer.model.holding import Alone, Sharded, retype
 from steadytune_trainer.model.nf4 import Nf4Linear
 from steadytune_trainer.model.skeleton import Skeleton, stored_name
 from steadytune_trainer.model.slices import local, place_of
@@ -39,14 +39,15 @@ class ShardedModel:
     """Of the ranks that hold the same slice of a weight, one owns it: it alone counts it and saves it."""
     partial: list[nn.Parameter]
     """Those of which each tensor-parallel rank computes only a share of the gradient."""
+    holding: Alone | Sharded
 
     def reshard(self) -> None:
-        """A forward pass with no backward pass leaves the outermost weights gathered."""
-        assert isinstance(self.module, FSDPModule)
-        self.module.reshard()
+        """Call it before the weights change, or the next pass may compute with the old ones."""
+        self.holding.release()
 
     def complete_gradients(self) -> None:
         """Collective, once a step."""
+        self.reshard()
         for weight in self.partial:
             if weight.grad is not None:
                 dist.all_reduce(local(weight.grad), group=self.mesh.get_group("tensor"))
@@ -74,30 +75,29 @@ def sharded_model(
     _quantize_and_split(skeleton, mesh["tensor"] if grid.tensor > 1 else None)
     if spec.training.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    lora.fuse(model)
+    for block in blocks if spec.training.compile else []:
+        block.compile(dynamic=True)
 
+    dtype = DTYPES[precision]
     for weight in model.parameters():
         if weight.is_floating_point() and not weight.requires_grad:
-            _retype(weight, DTYPES[precision])
-    policy = MixedPrecisionPolicy(param_dtype=DTYPES[precision], reduce_dtype=torch.float32)
-    data_mesh = mesh[("replicas", "shards") if grid.replicas > 1 else "shards"]
-    for unit in [*blocks, model]:
-        fully_shard(unit, mesh=data_mesh, mp_policy=policy)
+            retype(weight, dtype)
+    holding = Alone(skeleton, dtype) if grid.alone else Sharded(skeleton, blocks, grid, mesh, dtype)
     for layer in model.modules():
         if isinstance(layer, Nf4Linear):
-            _retype(layer.weight, torch.uint8)
-    # Each gathered block would leave holes in the heap, until they added up to the whole model.
-    if (
-        mesh.device_type == "cpu"
-        and sum(each.numel() * each.itemsize for each in model.parameters()) > LARGE_MODEL_BYTES
-    ):
-        memory.return_large_blocks()
+            retype(layer.weight, torch.uint8)
+    if mesh.device_type == "cpu":
+        # Each gathered block would leave holes in the heap, until they added up to the whole model.
+        large = sum(each.numel() * each.itemsize for each in model.parameters()) > LARGE_MODEL_BYTES
+        memory.return_large_blocks() if large else memory.keep_freed_blocks()
     _allocate(model, torch.device(mesh.device_type))
     _fill(skeleton, spec.training.seed, on_progress, resuming)
 
-    trainable = skeleton.trainable
+    trainable = holding.trainable()
     partial = [each for name, each in trainable.items() if layers.inside(name, skeleton.splits.partial)]
     owned = _owned(trainable, grid, mesh.get_rank())
-    return ShardedModel(model, blocks, trainable, grid, mesh, precision, owned, partial)
+    return ShardedModel(model, blocks, trainable, grid, mesh, precision, owned, partial, holding)
 
 
 def _quantize_and_split(skeleton: Skeleton, mesh: DeviceMesh | None) -> None:
@@ -116,13 +116,12 @@ def _quantize_and_split(skeleton: Skeleton, mesh: DeviceMesh | None) -> None:
             model.set_submodule(name, SplitLinear(layer, exchange))
 
 
-def _retype(frozen: nn.Parameter, dtype: torch.dtype) -> None:
-    """In place, so that ties hold and FSDP still knows it."""
-    torch.utils.swap_tensors(frozen, nn.Parameter(frozen.detach().to(dtype), requires_grad=False))
-
-
 def _allocate(model: nn.Module, device: torch.device) -> None:
     buffers = dict(model.named_buffers(remove_duplicate=False))
+    for weight in model.parameters():
+        if not isinstance(weight, DTensor):  # `to_empty` would put a new one in each place of a tied weight.
+            empty = nn.Parameter(torch.empty_like(weight, device=device), weight.requires_grad)
+            torch.utils.swap_tensors(weight, empty)
     model.to_empty(device=device)
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)

@@ -14,6 +14,8 @@ class Grid:
     replicas: int = 1
     shards: int = 1
     tensor: int = 1
+    resident: bool = False
+    """Each rank keeps all the weights that it computes with. Only the optimizer's state is sharded."""
 
     @classmethod
     def of(cls, spec: JobSpec, hybrid: bool = False) -> Self:
@@ -37,6 +39,11 @@ class Grid:
     def data(self) -> int:
         """Among how many a step's examples are shared out."""
         return self.replicas * self.shards
+
+    @property
+    def alone(self) -> bool:
+        """Whether it runs without FSDP."""
+        return self.resident and self.data * self.tensor == 1
 
     def place(self, rank: int) -> dict[str, int]:
         data, tensor = divmod(rank, self.tensor)
@@ -62,4 +69,5 @@ class Grid:
         parts = [f"sharded over {self.shards}"] if self.shards > 1 else []
         parts += [f"tensor parallel over {self.tensor}"] if self.tensor > 1 else []
         parts += [f"in {self.replicas} copies"] if self.replicas > 1 else []
+        parts += ["with resident weights"] if self.resident and parts else []
         return ", ".join(parts) or "whole on one rank"

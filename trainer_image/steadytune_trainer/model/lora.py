@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import Linear
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -122,6 +123,27 @@ def spares_experts(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -
         layers.inside(n, extras) for n in stacked
     )
     return lora.targets == [spec.ALL_LINEAR] and bool(stacked) and (lora.dropout > 0 or clash)
+
+
+class _FusedLinear(Linear):
+    """PEFT's layer, but the second product adds into the base layer's output and the scale goes on the
+    narrow side. That spares four passes over the widest activations.
+    """
+
+    def forward(self, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        inputs = x.flatten(0, -2)
+        narrow = self.lora_A["default"](self.lora_dropout["default"](inputs)) * self.scaling["default"]
+        outputs: torch.Tensor = self.base_layer(inputs).addmm_(narrow, self.lora_B["default"].weight.T)
+        return outputs.unflatten(0, x.shape[:-1])
+
+
+def fuse(model: nn.Module) -> None:
+    """Leaves alone a layer that tensor-parallel ranks share, whose halves have collectives between them."""
+    for layer in model.modules():
+        if type(layer) is Linear and all(
+            type(half["default"]) is nn.Linear for half in (layer.lora_A, layer.lora_B)
+        ):
+            layer.__class__ = _FusedLinear
 
 
 def first_value(name: str, shape: torch.Size, seed: int) -> torch.Tensor:

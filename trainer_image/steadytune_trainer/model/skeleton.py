@@ -57,6 +57,10 @@ class Skeleton:
         return cls(model, weights, adapter, extras, quantized, splits)
 
     @property
+    def trains_only_adapter(self) -> bool:
+        return self.adapter is not None and not self.extras
+
+    @property
     def trainable(self) -> dict[str, nn.Parameter]:
         """By their names in a checkpoint. A tied weight is here once."""
         return {

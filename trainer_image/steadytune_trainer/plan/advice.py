@@ -1,17 +1,18 @@
 """Chooses the layout, and warns of what will not fit or will not do what the user means."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from steadytune.spec import JobSpec
 from steadytune.units import show_bytes
 from steadytune_trainer.model import layers, lora
+from steadytune_trainer.model.build import DTYPES, LARGE_MODEL_BYTES
 from steadytune_trainer.model.grid import Grid
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.plan.estimate import Estimate
 
 HYBRID_SHARE = 0.75
-"""`sharding: auto` keeps a copy on each node only within this share of a GPU, as the estimate may be low."""
+"""`sharding: auto` trades memory for speed only within this share of it, as the estimate may be low."""
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,32 @@ class Capacity:
     disk: int | None = None
 
 
-def choose_layout(spec: JobSpec, gpu_bytes: int | None, estimate_for: Callable[[Grid], Estimate]) -> Estimate:
-    """It goes by a GPU's whole memory, not by what is free, so that a restart chooses the same."""
-    training = spec.training
-    if training.sharding == "auto" and gpu_bytes and spec.workers_per_node % training.tensor_parallel == 0:
-        hybrid = estimate_for(Grid.of(spec, hybrid=True))
-        if hybrid.gpu_bytes <= HYBRID_SHARE * gpu_bytes:
-            return hybrid
-    return estimate_for(Grid.of(spec))
+def choose_layout(
+    spec: JobSpec,
+    gpu_bytes: int | None,
+    estimate_for: Callable[[Grid], Estimate],
+    host_bytes: int | None = None,
+) -> Estimate:
+    """The fastest that fits. It goes by all memory, not what is free, so that a restart chooses the same."""
+    named, auto = Grid.of(spec), spec.training.sharding == "auto"
+    faster = [replace(named, resident=True)] if auto or spec.ranks == 1 else []
+    if auto and gpu_bytes and spec.workers_per_node % spec.training.tensor_parallel == 0:
+        hybrid = Grid.of(spec, hybrid=True)
+        faster = [replace(hybrid, resident=True), hybrid]
+    plans = []
+    for grid in faster:
+        plans.append(plan := estimate_for(grid))
+        if _fits(plan, gpu_bytes, host_bytes):
+            return plan
+    # On one rank, that is mostly the one without FSDP.
+    return min([estimate_for(named), *plans], key=lambda each: each.memory.total)
+
+
+def _fits(plan: Estimate, gpu_bytes: int | None, host_bytes: int | None) -> bool:
+    if gpu_bytes:
+        return plan.gpu_bytes <= HYBRID_SHARE * gpu_bytes
+    small = plan.parameters * DTYPES[plan.precision].itemsize <= LARGE_MODEL_BYTES
+    return small and (not host_bytes or plan.host_bytes <= HYBRID_SHARE * host_bytes)
 
 
 def warnings(spec: JobSpec, skeleton: Skeleton, estimate: Estimate, capacity: Capacity) -> list[str]:

@@ -13,8 +13,8 @@ from steadytune.spec import JobSpec
 from steadytune_trainer.checkpoint.header import Entry, shard_header
 from steadytune_trainer.checkpoint.policy import step_intervals
 from steadytune_trainer.checkpoint.read import MOMENTS, optimizer_key
-from steadytune_trainer.data.batches import Batches, Indices
-from steadytune_trainer.model import layers, nf4
+from steadytune_trainer.data.batches import Batches, Indices, token_budget
+from steadytune_trainer.model import head, layers, nf4
 from steadytune_trainer.model.build import DTYPES
 from steadytune_trainer.model.grid import Grid
 from steadytune_trainer.model.skeleton import Skeleton, stored_name
@@ -95,8 +95,9 @@ def estimate(
     trainable = sum(math.prod(each.shape) for each in weights if each.trained)
     adapter = sum(math.prod(each.shape) for each in weights if ".lora_" in each.name)
     parameters = sum(math.prod(each.shape) for each in weights) - adapter
-    tokens = _micro_batch_tokens(spec, grid, lengths)
-    memory = _memory(weights, grid, width, _activations(skeleton, spec, grid, tokens, width))
+    tokens = _micro_batch_tokens(spec, grid, lengths, on_gpu)
+    activations = _activations(skeleton, spec, grid, tokens, width) + _logits(skeleton, tokens, width, on_gpu)
+    memory = _memory(weights, grid, width, activations, skeleton.trains_only_adapter)
 
     saves = spec.checkpoint.enabled or spec.export.enabled
     checkpoint = _checkpoint_bytes(weights, grid, spec.checkpoint.enabled) if saves else 0
@@ -142,7 +143,7 @@ def _weights(skeleton: Skeleton) -> Iterator[_Weight]:
         )
 
 
-def _memory(weights: list[_Weight], grid: Grid, width: int, activations: int) -> Memory:
+def _memory(weights: list[_Weight], grid: Grid, width: int, activations: int, only_adapter: bool) -> Memory:
     held = trained = unpacked = 0
     gathered, gradients = dict.fromkeys(["", *(each.block for each in weights)], 0), {"": 0}
     for each in weights:
@@ -155,17 +156,27 @@ def _memory(weights: list[_Weight], grid: Grid, width: int, activations: int) ->
             # In the computing type, and again in fp32 while it is reduced.
             gradients[each.block] = gradients.get(each.block, 0) + items * (width + 4)
         unpacked = max(unpacked, items * width * each.quantized)
-    outer = gathered.pop("") + gradients.pop("")
+    optimizer = 12 * trained // grid.shards
+    if grid.resident:
+        # A copy of the trained weights to compute with, and their whole gradients until the step's end.
+        copies = (
+            trained * width * (width < 4) if grid.alone else trained * (width + 4) + max(gradients.values())
+        )
+        return Memory(
+            held - 4 * trained + 4 * trained // grid.shards, optimizer, copies + unpacked, activations
+        )
+    outer = gathered.pop("") + gradients.pop("") + 4 * trained * only_adapter
     # One block computes while the next arrives, in a buffer from which it is then copied.
     inner = 3 * max(gathered.values(), default=0) + max(gradients.values(), default=0)
-    return Memory(held // grid.shards, 12 * trained // grid.shards, outer + inner + unpacked, activations)
+    return Memory(held // grid.shards, optimizer, outer + inner + unpacked, activations)
 
 
-def _micro_batch_tokens(spec: JobSpec, grid: Grid, lengths: Indices) -> int:
+def _micro_batch_tokens(spec: JobSpec, grid: Grid, lengths: Indices, on_gpu: bool) -> int:
     """Of the largest that is likely: the longest example, among ordinary ones."""
     share = math.ceil(min(spec.training.batch_size, len(lengths)) / grid.data)
     longest = int(lengths.max())
-    return max(longest, min(spec.training.micro_batch_tokens, longest + int((share - 1) * np.mean(lengths))))
+    budget = token_budget(spec, grid.resident and not on_gpu)
+    return max(longest, min(budget, longest + int((share - 1) * np.mean(lengths))))
 
 
 def _activations(skeleton: Skeleton, spec: JobSpec, grid: Grid, tokens: int, width: int) -> int:
@@ -192,8 +203,14 @@ def _activations(skeleton: Skeleton, spec: JobSpec, grid: Grid, tokens: int, wid
         per_token += len(blocks) * hidden * width
     else:
         per_token *= len(blocks)
-    logits = setting("vocab_size", default=0) * (8 + 4 * (width < 4) + width)
-    return int(tokens * (per_token + logits))
+    return int(tokens * per_token)
+
+
+def _logits(skeleton: Skeleton, tokens: int, width: int, on_gpu: bool) -> int:
+    items: int = tokens * getattr(skeleton.module.config.get_text_config(), "vocab_size", 0)
+    if head.plain_head(skeleton.module):
+        return min(items, head.CHUNK_LOGITS["cuda" if on_gpu else "cpu"]) * (4 + width)
+    return items * (8 + 4 * (width < 4) + width)
 
 
 def _checkpoint_bytes(weights: list[_Weight], grid: Grid, with_optimizer: bool) -> int:

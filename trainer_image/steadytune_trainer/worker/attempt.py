@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -11,11 +11,13 @@ import transformers
 
 from steadytune.protocol import Outcome, Progress
 from steadytune.status import Trouble
+from steadytune.store import logs
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.contents import TokenizedData
 from steadytune.store.manifest import best_first
 from steadytune_trainer.checkpoint import resume
-from steadytune_trainer.checkpoint.policy import SavePolicy
+from steadytune_trainer.checkpoint.policy import Failures, SavePolicy
+from steadytune_trainer.checkpoint.resume import Origin
 from steadytune_trainer.checkpoint.saver import Saver
 from steadytune_trainer.checkpoint.snapshot import Layout
 from steadytune_trainer.checkpoint.trial import try_saving
@@ -23,7 +25,8 @@ from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens import Tokens
 from steadytune_trainer.export.publish import publish
 from steadytune_trainer.link import Link
-from steadytune_trainer.model import build, rows, source
+from steadytune_trainer.model import attention, build, source
+from steadytune_trainer.model.probe import Probe
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.wire import Assignment
 from steadytune_trainer.worker import preflight
@@ -52,18 +55,13 @@ class _Attempt:
         self._record = self._group.from_leader(self._inputs.prepare)
         self._tokens = self._open(self._record.train)
         self._course = Course(self._spec, Batches(len(self._tokens), self._spec))
+        self._model: build.ShardedModel | None = None
 
     def run(self) -> Outcome:
-        assignment, record, group, link = self._assignment, self._record, self._group, self._link
-        start = Start.find(assignment, record, self._course.batches, group, link)
+        assignment, group, link = self._assignment, self._group, self._link
+        start = Start.find(assignment, self._record, self._course.batches, group, link, self._load_early)
         self._course.scores = list(start.scores)
-        manifest = start.own.manifest if start.own else None
-        threads = manifest.threads if manifest and manifest.ranks == group.size else None
-        torch.set_num_threads(choose_threads(assignment, threads))
-        link.enter("loading", "Loading the base model.", step=start.step)
-        base, _ = source.fetch(
-            self._spec.model, assignment.root, record.model.commit, on_progress=partial(link.enter, "loading")
-        )
+        self._use_threads_of(start.own)
 
         last: Checkpoint | None
         if start.own and self._course.is_over(start.step):  # Only the export is left: no model is loaded.
@@ -71,41 +69,79 @@ class _Attempt:
             last = start.own.checkpoint
             group.sum(0)
         else:
-            loop = self._set_up(start, base)
+            loop = self._set_up(start)
             if not loop.run(seeded=not start.own and bool(self._spec.start_from)):
                 return Outcome.STOPPED
             last = loop.saver.committed
         if group.is_leader:
-            self._finish(last, base)
+            self._finish(last)
         return Outcome.FINISHED
 
-    def _set_up(self, start: Start, base: Path) -> Loop:
+    def _use_threads_of(self, origin: Origin | None) -> None:
+        threads = origin.manifest.threads if origin and origin.manifest.ranks == self._group.size else None
+        torch.set_num_threads(choose_threads(self._assignment, threads))
+
+    @cached_property
+    def _base(self) -> Path:
+        tell = partial(self._link.enter, "loading")
+        return source.fetch(
+            self._spec.model, self._assignment.root, self._record.model.commit, on_progress=tell
+        )[0]
+
+    @cached_property
+    def _skeleton(self) -> Skeleton:
+        return Skeleton.build(self._base, self._spec, with_weights=True)
+
+    def _load_early(self, unverified: Origin) -> None:
+        """The base model is the same whichever checkpoint turns out to be intact."""
+        manifest = unverified.manifest
+        if not Course(self._spec, self._course.batches, manifest.loop.scores).is_over(manifest.step):
+            self._use_threads_of(unverified)
+            self._load_model(Start(own=unverified, step=manifest.step))
+
+    def _load_model(self, start: Start) -> build.ShardedModel:
+        """Collective. It leaves out the weights that the start will bring."""
+        if self._model is None:
+            group, link = self._group, self._link
+            link.enter("loading", "Loading the base model.", step=start.step)
+            grid = preflight.check(self._assignment, self._skeleton, self._tokens, not start.own, group, link)
+            show = link.show_progress("loading", "Loading the base model")
+            self._model = build.sharded_model(
+                self._skeleton, self._spec, grid, group.arrange(grid), show, resuming=bool(start.source)
+            )
+        return self._model
+
+    def _set_up(self, start: Start) -> Loop:
         assignment, group, link = self._assignment, self._group, self._link
         spec, record, batches = self._spec, self._record, self._course.batches
-        skeleton = Skeleton.build(base, spec, with_weights=True)
         if spec.start_from and not start.own:
-            start = Start.from_other_run(assignment, record, batches, skeleton, group, link)
-        grid = preflight.check(assignment, skeleton, self._tokens, not start.own, group, link)
-
-        show = link.show_progress("loading", "Loading the base model")
-        model = build.sharded_model(
-            skeleton, spec, grid, group.arrange(grid), show, resuming=bool(start.source)
-        )
+            start = Start.from_other_run(assignment, record, batches, self._skeleton, group, link)
+        model = self._load_model(start)
         optimizer = Optimizer(model, spec, group)
-        start.restore(optimizer.state, link)
-        if record.rows is None:
-            link.enter("probing", "Checking whether examples can share a row.")
-            record.rows = rows.choose(model, self._tokens, group)
-        trainer = Trainer(model, optimizer, start.loss_scale, spec, record.rows, batches, group, link)
+        link.enter("loading", step=start.step)
+        start.restore(optimizer.state, link, model.grid, group.rank)
+        if record.rows is None or record.shortcuts is None:
+            link.enter("probing", "Checking which shortcuts this model allows.")
+            probe = Probe(model, int(self._tokens.lengths.max()), group)
+            record.rows = record.rows or probe.rows()
+            record.shortcuts = probe.shortcuts(record.rows)
+        attention.switch(model.module, record.shortcuts.attention_per_example)
+        chunked = record.shortcuts.chunked_loss
+        trainer = Trainer(
+            model, optimizer, start.loss_scale, spec, record.rows, batches, group, link, chunked
+        )
         layout = Layout(
             optimizer.state if spec.checkpoint.enabled else dict(model.trainable), optimizer.owned
         )
         if not start.own and (spec.checkpoint.enabled or spec.export.enabled):
             try_saving(layout, assignment.claim, spec.checkpoint.enabled, group, link)
 
-        metrics, progress = self._begin(start, model.precision, layout=grid.describe())
+        metrics, progress = self._begin(start, model.precision, layout=model.grid.describe())
         cost = start.own.manifest.timings if start.own else None
-        policy = SavePolicy(spec, cost, time.monotonic(), batches.steps_per_epoch)
+        failures = Failures.of(
+            logs.read_lines(assignment.claim.folder.events) if group.is_leader else [], time.time()
+        )
+        policy = SavePolicy(spec, cost, time.monotonic(), batches.steps_per_epoch, failures)
         saver = Saver(assignment, record, layout, group.store, policy, metrics.sync, link)
         held_out = self._open(record.eval) if record.eval else None
         return Loop(
@@ -141,6 +177,7 @@ class _Attempt:
                 workers=[{"rank": rank, "pid": pid} for rank, pid in enumerate(pids)],
                 threads=torch.get_num_threads(),
                 rows=self._record.rows,
+                shortcuts=self._record.shortcuts and self._record.shortcuts.plain(),
                 precision=str(build.DTYPES[precision]).removeprefix("torch."),
                 **details,
             )
@@ -153,7 +190,7 @@ class _Attempt:
             message = f"The length changed from {before} to {now} steps; the schedule follows the new length."
             self._link.event("length", message, before=before, totalSteps=now)
 
-    def _finish(self, last: Checkpoint | None, base: Path) -> None:
+    def _finish(self, last: Checkpoint | None) -> None:
         link, step, course = self._link, self._progress.step, self._course
         link.set_work_at_stake(False)
         if step < course.batches.total_steps:
@@ -167,7 +204,7 @@ class _Attempt:
             )
         if self._spec.export.enabled and last:
             link.charge("exporting")
-            publish(self._assignment, self._record, last, base, link)
+            publish(self._assignment, self._record, last, self._base, link)
         claim = self._assignment.claim
         for scratch in claim.folder.attempts.glob("*/scratch"):
             if int(scratch.parent.name) <= claim.number:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -44,7 +43,8 @@ class Group:
         )
 
     def arrange(self, grid: Grid) -> DeviceMesh:
-        sizes = {name: size for name, size in asdict(grid).items() if size > 1 or name == "shards"}
+        sizes = {"replicas": grid.replicas, "shards": grid.shards, "tensor": grid.tensor}
+        sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shards"}
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         for group in mesh.get_all_groups():  # They do not inherit it.
             dist.distributed_c10d._set_pg_timeout(TIMEOUT, group)

@@ -48,6 +48,7 @@ class Inputs:
             train=tokens,
             eval=held_out,
             rows=stored and stored.rows,
+            shortcuts=stored and stored.shortcuts,
         )
 
     def _identify_model(self) -> BaseModelId:

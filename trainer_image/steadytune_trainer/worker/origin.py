@@ -16,6 +16,7 @@ from steadytune_trainer.checkpoint.read import OPTIMIZER_PREFIX
 from steadytune_trainer.checkpoint.resume import Origin
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.link import Link
+from steadytune_trainer.model.grid import Grid
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.wire import Assignment
 from steadytune_trainer.worker.course import Course
@@ -33,13 +34,19 @@ class Start:
 
     @classmethod
     def find(
-        cls, assignment: Assignment, record: RunRecord, batches: Batches, group: Group, link: Link
+        cls,
+        assignment: Assignment,
+        record: RunRecord,
+        batches: Batches,
+        group: Group,
+        link: Link,
+        meanwhile: Callable[[Origin], None] = lambda _: None,
     ) -> Self:
-        """Collective. Of this run's own checkpoints."""
+        """Collective. Of this run's own checkpoints. `meanwhile` is called while one is being verified."""
         spec = record.spec
-        link.enter("loading", "Verifying the newest checkpoint.")
+        link.enter("loading", "Looking for the newest checkpoint.")
         if spec.checkpoint.enabled:
-            own = resume.find(assignment, record, group, link)
+            own = resume.find(assignment, record, group, link, meanwhile)
         else:
             own = group.from_leader(partial(resume.find_unexported, assignment, record, link))
             if own and not Course(spec, batches, own.manifest.loop.scores).ends_at(own.manifest.step):
@@ -105,11 +112,11 @@ class Start:
     def loss_scale(self) -> LossScale | None:
         return self.source.manifest.loop.loss_scale if self.source and self.with_optimizer else None
 
-    def restore(self, state: dict[str, torch.Tensor], link: Link) -> None:
+    def restore(self, state: dict[str, torch.Tensor], link: Link, grid: Grid, rank: int) -> None:
         if self.source:
             link.enter("loading", f"Loading the checkpoint at step {self.source.manifest.step}.")
             wanted = [name for name in state if self.with_optimizer or not name.startswith(OPTIMIZER_PREFIX)]
-            resume.load(self.source, {name: state[name] for name in wanted}, link)
+            resume.load(self.source, {name: state[name] for name in wanted}, link, grid, rank)
 
 
 def _chosen_with_help(choose: Callable[[], Origin], group: Group, link: Link) -> Origin:

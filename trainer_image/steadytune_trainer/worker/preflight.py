@@ -1,12 +1,12 @@
 """The checks of `steadytune validate`, in the pods and against the hardware that they really have."""
 
+import os
 import shutil
 
 import torch
 
 from steadytune.errors import BadInput
 from steadytune.status import Trouble
-from steadytune.store import checkpoints
 from steadytune.units import show_bytes
 from steadytune_trainer import memory
 from steadytune_trainer.data.tokens import Tokens
@@ -14,7 +14,7 @@ from steadytune_trainer.link import Link
 from steadytune_trainer.model.build import precision_of
 from steadytune_trainer.model.grid import Grid
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.plan import advice, end_token
+from steadytune_trainer.plan import advice, disk, end_token
 from steadytune_trainer.plan.estimate import estimate
 from steadytune_trainer.wire import Assignment
 from steadytune_trainer.worker.group import Group
@@ -30,20 +30,21 @@ def check(
     precision = precision_of(spec, group.device.type)
     if on_gpu and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise BadInput(f"spec.training.precision: the {torch.cuda.get_device_name()} has no bf16. Use fp16.")
+    if spec.training.compile and not shutil.which(compiler := os.environ.get("CXX", "g++")):
+        raise BadInput(
+            f"spec.training.compile: torch.compile needs {compiler}, which is not installed. Remove the "
+            "field, or use an image that has it."
+        )
     gpu = min(group.gather(torch.cuda.get_device_properties(group.device).total_memory)) if on_gpu else None
 
     def on_leader() -> Grid:
-        plan = advice.choose_layout(
-            spec, gpu, lambda grid: estimate(skeleton, spec, grid, tokens.lengths, precision, on_gpu)
-        )
-        folder = assignment.claim.folder
-        disk = shutil.disk_usage(folder.path)
-        room = disk.free + len(checkpoints.committed(folder)) * plan.checkpoint_bytes
         host = memory.limit_bytes() * spec.workers_per_node // assignment.ranks_on_host
-        # Object stores report a size of zero.
-        found = advice.warnings(
-            spec, skeleton, plan, advice.Capacity(gpu, host, room if disk.total else None)
+        plan = advice.choose_layout(
+            spec, gpu, lambda grid: estimate(skeleton, spec, grid, tokens.lengths, precision, on_gpu), host
         )
+        room = disk.room_bytes(assignment.run_folder, plan.checkpoint_bytes)
+        found = advice.warnings(spec, skeleton, plan, advice.Capacity(gpu, host, room))
+        found += filter(None, [_slow_precision(precision, group.device)])
         if fresh:
             _check_vocabulary(skeleton, tokens)
             sample = (tokens[index] for index in range(min(len(tokens), SAMPLED_EXAMPLES)))
@@ -67,6 +68,17 @@ def check(
         return plan.grid
 
     return group.from_leader(on_leader)
+
+
+def _slow_precision(precision: str, device: torch.device) -> str | None:
+    if device.type == "cuda":
+        slow = precision == "fp32" and torch.cuda.get_device_capability(device) >= (7, 0)
+        faster = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    else:
+        slow, faster = precision != "fp32" and not torch.cpu._is_avx512_bf16_supported(), "fp32"
+    if not slow:
+        return None
+    return f"This hardware computes much faster in {faster} than in {precision}. See spec.training.precision."
 
 
 def _check_vocabulary(skeleton: Skeleton, tokens: Tokens) -> None:

@@ -1,8 +1,8 @@
 """The arithmetic of a step. Every method is collective."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from steadytune.records import digest
 from steadytune.spec import JobSpec
 from steadytune.store.manifest import LossScale
 from steadytune.store.record import Rows
-from steadytune_trainer.data.batches import Batches, Indices, split
+from steadytune_trainer.data.batches import Batches, Indices, split, token_budget
 from steadytune_trainer.data.examples import Example
 from steadytune_trainer.data.tokens import Tokens
 from steadytune_trainer.link import Link
@@ -51,10 +51,13 @@ class Trainer:
         batches: Batches,
         group: Group,
         link: Link,
+        chunked_loss: bool = False,
     ) -> None:
         self.model, self.batches = model, batches
         self._spec, self._rows, self._group, self._link = spec, rows, group, link
         self._optimizer = optimizer
+        self._loss = partial(summed_loss, model.module, rows=rows, device=group.device, chunked=chunked_loss)
+        self._budget = token_budget(spec, model.grid.resident and group.device.type == "cpu")
         self.loss_scale = (
             (loss_scale or LossScale(value=FIRST_LOSS_SCALE)) if model.precision == "fp16" else None
         )
@@ -89,12 +92,14 @@ class Trainer:
     def _backward(self, tokens: Tokens, indices: Indices, step: int, weight: float) -> float:
         total = torch.zeros((), dtype=torch.float64, device=self._group.device)
         self.model.module.train()
-        for number, examples in enumerate(self._micro_batches(tokens, indices)):
+        micro_batches = self._micro_batches(tokens, indices)
+        for number, examples in enumerate(micro_batches):
             torch.manual_seed(int(digest([self._spec.training.seed, step, self._share, number]), 16))
+            self.model.holding.before_pass(last=number == len(micro_batches) - 1)
             self._link.enter("forward")
-            loss = summed_loss(self.model.module, examples, self._rows, self._group.device)
+            loss = self._loss(examples, factor=weight)
             self._link.enter("backward")
-            (loss * weight).backward()
+            loss.backward()
             total += loss.detach()
         self.model.complete_gradients()
         return total.item()
@@ -115,19 +120,18 @@ class Trainer:
         self.model.module.eval()
         total, size = 0.0, max(self._spec.training.batch_size, self.model.grid.data)
         for start in range(0, len(tokens), size):
-            for examples in self._micro_batches(tokens, np.arange(start, min(start + size, len(tokens)))):
-                loss = summed_loss(self.model.module, examples, self._rows, self._group.device)
-                loss_sum, stop = self._group.sum(loss.item() * self._speaks, self._link.stop_requested)
-                if stop:
-                    self.model.reshard()
-                    return None
-                total += loss_sum
+            batch = self._micro_batches(tokens, np.arange(start, min(start + size, len(tokens))))
+            loss = torch.stack([self._loss(examples) for examples in batch]).double().sum().item()
+            loss_sum, stop = self._group.sum(loss * self._speaks, self._link.stop_requested)
+            if stop:
+                self.model.reshard()
+                return None
+            total += loss_sum
         self.model.reshard()
         if not math.isfinite(total):
             raise Diverged("the evaluation loss is not finite. Lower spec.training.learningRate.")
         return total / int(tokens.trained_counts.sum())
 
-    def _micro_batches(self, tokens: Tokens, indices: Indices) -> Iterator[list[Example]]:
-        budget = self._spec.training.micro_batch_tokens
-        for batch in split(indices, tokens.lengths, self.model.grid.data, budget, self._rows)[self._share]:
-            yield [tokens[index] for index in batch]
+    def _micro_batches(self, tokens: Tokens, indices: Indices) -> list[list[Example]]:
+        mine = split(indices, tokens.lengths, self.model.grid.data, self._budget, self._rows)[self._share]
+        return [[tokens[index] for index in batch] for batch in mine]
