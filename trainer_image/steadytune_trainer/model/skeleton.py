@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from accelerate import init_empty_weights
 from peft import LoraConfig
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from steadytune.errors import BadInput
@@ -84,7 +84,7 @@ def bare_model(folder: Path, trust_code: bool) -> PreTrainedModel:
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     options = {"attn_implementation": "eager"} if capped else {}
     try:
-        with init_empty_weights(include_buffers=False):
+        with register_module_parameter_registration_hook(_without_values):
             model: PreTrainedModel = AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, trust_remote_code=trust_code, **options
             )
@@ -92,6 +92,14 @@ def bare_model(folder: Path, trust_code: bool) -> PreTrainedModel:
         raise unusable("architecture as a causal language model", error) from None
     model.tie_weights()
     return model
+
+
+def _without_values(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:
+    if not weight.is_meta:
+        weight = nn.Parameter(weight.to("meta"), weight.requires_grad)
+    # Or transformers would go through the motions of drawing it, for a good part of each restart.
+    weight._is_hf_initialized = True  # type: ignore[attr-defined]
+    return weight
 
 
 def _quantized(model: PreTrainedModel, quantization: Quantization, extras: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from steadytune.protocol import Outcome, Progress
 from steadytune.status import Trouble
@@ -40,6 +41,8 @@ from steadytune_trainer.worker.origin import Start
 from steadytune_trainer.worker.trainer import Trainer
 
 transformers.logging.disable_progress_bar()
+# The first call compiles a thousand patterns, which a worker can do while it stands by.
+get_checkpoint_conversion_mapping("llama")
 
 
 def run_attempt(assignment: Assignment, link: Link) -> Outcome:

@@ -1,0 +1,94 @@
+"""The useful share of wall time under random kills, beside TRL under torchrun at its best save interval.
+
+Each trains on one thread, as a GPU's trainer leaves its host's cores free. Both get the same kills.
+"""
+
+import itertools
+import os
+import random
+import signal
+import time
+
+from benchmarks import contenders, figures
+from benchmarks.work import job, share_examples
+from tests.runs import Folder
+
+OURS, PEER = "steadytune", "TRL under torchrun"
+SECONDS_BETWEEN_KILLS = 60
+BATCH, TOKENS = 8, 140
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+
+def measure(work, minutes=15):
+    model, seconds, rng = work.random_llama("small"), 60 * minutes, random.Random(0)
+    kills = sorted(rng.uniform(0, seconds) for _ in range(round(seconds / SECONDS_BETWEEN_KILLS)))
+    spec = job(model, work.made_up_rows(model, 100 * BATCH, TOKENS), BATCH, 1, lora=False)
+    with contenders.ours(work.home / "goodput/ours", spec, **ONE_THREAD) as ours:
+        examples, _ = share_examples(ours)
+        results = {OURS: _endure(ours, kills, seconds)}
+        results[OURS]["saves"] = len(Folder(ours.home / "run").events("commit"))
+    settings = {
+        "model": model,
+        "examples": examples,
+        "lora": False,
+        "seconds_between_failures": SECONDS_BETWEEN_KILLS,
+    }
+    settings["options"] = {"per_device_train_batch_size": BATCH, "activation_checkpointing": False}
+    with contenders.peer(
+        work.home / "goodput/peer", "trl_sft", settings, restarts=1000, **ONE_THREAD
+    ) as peer:
+        results[PEER] = _endure(peer, kills, seconds) | {"saves": len(peer.turns.heard("saved"))}
+    return results
+
+
+def _endure(contender, kills, seconds):
+    """A kill that falls into a restart is held back until training goes on, so none wastes half a restart."""
+    contender.all_ranks("waiting", 1)
+    contender.turns.allow(10**9)
+    began = killed = time.time()
+    for moment in kills:
+        time.sleep(max(0, began + moment - time.time()))
+        pid = contender.until(lambda since=killed: contender.turns.heard("waiting", since + 0.1))[-1]["pid"]
+        os.kill(pid, signal.SIGKILL)
+        killed = time.time()
+        figures.progress(f"goodput: {contender.home.name}: killed at {killed - began:.0f} s of {seconds:.0f}")
+    time.sleep(max(0, began + seconds - time.time()))
+    # It ends on new ground, so that the last kill is paid for in full.
+    highest = max(line["step"] for line in contender.turns.heard("done"))
+    last = contender.until(lambda: contender.turns.heard("done", step=highest + 1))[0]
+    done = [line for line in contender.turns.heard("done") if line["time"] <= last["time"]]
+    steps = [b["time"] - a["time"] for a, b in itertools.pairwise(done) if a["pid"] == b["pid"]]
+    return {
+        "seconds": last["time"] - began,
+        "steps": last["step"],
+        "stepSeconds": figures.median(steps),
+        "redone": len(done) - last["step"],
+        "kills": len(kills),
+        "restarts": [b["time"] - a["time"] for a, b in itertools.pairwise(done) if a["pid"] != b["pid"]],
+    }
+
+
+def useful(found):
+    """Percent: the steps gained, each at the median step's length."""
+    return 100 * found["steps"] * found["stepSeconds"] / found["seconds"]
+
+
+def report(results, on_gpu):
+    header = ["Trainer", "Useful", "Step", "Kills", "Saves", "Steps redone", "From the last step to the next"]
+    rows = [
+        [
+            name,
+            f"{useful(found):.1f}% of {found['seconds']:.0f} s",
+            f"{found['stepSeconds']:.2f} s",
+            *(found[key] for key in ("kills", "saves", "redone")),
+            figures.show(found["restarts"], " s"),
+        ]
+        for name, found in results.items()
+    ]
+    ours, theirs = useful(results[OURS]), useful(results[PEER])
+    return figures.table(header, rows), [
+        figures.verdict("Percent useful", ours, 90),
+        figures.verdict(
+            "Lost time, as a share of the peer's", (100 - ours) / (100 - theirs), 0.25, at_most=True
+        ),
+    ]

@@ -1,0 +1,100 @@
+"""Replaces the schedule of our training loop: it saves in each way in turn, with plain steps in between."""
+
+import json
+import os
+import shutil
+import statistics
+import time
+
+from benchmarks.figures import in_rotation
+from benchmarks.inside import savers
+from benchmarks.turns import Turns
+from steadytune_trainer.worker.loop import Loop
+
+PLAIN_SECONDS = 2
+
+
+def other_threads_seconds():
+    return time.process_time() - time.thread_time()
+
+
+class Schedule:
+    def __init__(self, loop):
+        self.loop, self.turns, self.step = loop, Turns(), 0
+        self.saver, self.waited = None, 0.0
+        wait_for_ours = loop.saver.wait_for_snapshot
+
+        def before_optimizer():
+            began = time.monotonic()
+            wait_for_ours()
+            if self.saver:
+                self.saver.before_optimizer()
+            self.waited += time.monotonic() - began
+
+        loop.saver.wait_for_snapshot = before_optimizer
+
+    def train(self):
+        self.step += 1
+        self.loop._train(self.step)
+
+    def plain(self):
+        """A step's seconds with no save, and the CPU seconds of its other threads."""
+        steps, end = [], time.monotonic() + PLAIN_SECONDS
+        while not steps or self.loop.group.any(time.monotonic() < end):
+            began, cpu = time.monotonic(), other_threads_seconds()
+            self.train()
+            steps.append((time.monotonic() - began, other_threads_seconds() - cpu))
+        return [statistics.median(column) for column in zip(*steps, strict=True)]
+
+    def save(self, saver):
+        """Trains on until the save is over on all ranks."""
+        group, folder = self.loop.group, self.turns.folder / f"peer-{self.step}"
+        group.sum(0)
+        self.saver, self.waited, first = saver, 0.0, self.step
+        began, cpu = time.monotonic(), other_threads_seconds()
+        saver.begin(self.step, folder)
+        blocked = time.monotonic() - began
+        while group.any(saver.is_busy()):
+            self.train()
+        seconds, cpu = time.monotonic() - began, other_threads_seconds() - cpu
+        self.saver = None
+        ranks = group.gather((blocked + self.waited, (saver.durable_at or began) - began, seconds, cpu))
+        if group.is_leader:  # Not charged to the peers, although our own pruning is to us.
+            shutil.rmtree(folder, ignore_errors=True)
+            os.sync()
+        group.sum(0)
+        worst = dict(
+            zip(("blocked", "durable", "seconds", "cpu"), map(max, zip(*ranks, strict=True)), strict=True)
+        )
+        return worst | {"steps": self.step - first}
+
+    def compare(self, ways, rounds, storage):
+        before = self.plain()
+        for turn in range(rounds):
+            for name in in_rotation(ways, turn):
+                found = self.save(ways[name])
+                after = self.plain() if found["steps"] else before
+                step_seconds, step_cpu = ((a + b) / 2 for a, b in zip(before, after, strict=True))
+                found["lost"] = found["seconds"] - found["steps"] * step_seconds
+                found["cpu"] -= found["steps"] * step_cpu
+                before = after
+                if self.loop.group.is_leader:
+                    self.turns.say("saved", storage=storage, way=name, stepSeconds=step_seconds, **found)
+
+
+def run(loop, seeded):
+    settings, schedule = json.loads(os.environ["STEADYTUNE_BENCH_SETTINGS"]), Schedule(loop)
+    ways = {name: savers.SAVERS[name](loop) for name in settings["ways"]}
+    schedule.train()
+    # Not timed: a first save allocates, and the standby workers are importing.
+    for name in ("Ours", "DcpStager", "DcpBackgroundStager"):
+        schedule.save(ways[name])
+    schedule.turns.wait(1, loop.link.tick)
+    schedule.compare(ways, settings["rounds"], "disk")
+    savers.throttle(settings["slowBytesPerSecond"] / loop.group.size)
+    schedule.compare({name: ways[name] for name in settings["slowWays"]}, settings["slowRounds"], "slow")
+    schedule.turns.wait(2, loop.link.tick)
+
+
+def install():
+    Loop.run = run

@@ -1,0 +1,39 @@
+"""Lets several live trainers take their steps in turn, so that a machine's changing speed hits all alike.
+
+A trainer stands before each step until the file `allowed` holds that step's number, and appends a line to
+`log.jsonl` for all that it does.
+"""
+
+import json
+import os
+import time
+from pathlib import Path
+
+VARIABLE = "STEADYTUNE_BENCH_TURNS"
+POLL_SECONDS = 0.02
+
+
+class Turns:
+    def __init__(self, folder=None):
+        self.folder = Path(folder or os.environ[VARIABLE])
+
+    def allow(self, step):
+        draft = self.folder / "draft"
+        draft.write_text(str(step))
+        draft.replace(self.folder / "allowed")
+
+    def wait(self, step, tick=lambda: None):
+        self.say("waiting", step=step)
+        while int((self.folder / "allowed").read_text()) < step:
+            time.sleep(POLL_SECONDS)
+            tick()
+
+    def say(self, what, **facts):
+        with (self.folder / "log.jsonl").open("a") as log:
+            log.write(json.dumps({"what": what, "time": time.time(), "pid": os.getpid(), **facts}) + "\n")
+
+    def heard(self, what, since=0, **facts):
+        path = self.folder / "log.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        wanted = {"what": what, **facts}.items()
+        return [line for line in map(json.loads, lines) if wanted <= line.items() and line["time"] > since]
