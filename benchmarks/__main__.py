@@ -14,18 +14,23 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks import chart, goodput, recovery, saves, scale, throughput
+from benchmarks import chart, cluster, goodput, recovery, saves, scale, throughput
 from benchmarks.work import Work
 
-MEASURES = {each.__name__.rpartition(".")[2]: each for each in (saves, recovery, throughput, goodput, scale)}
+MEASURES = {
+    each.__name__.rpartition(".")[2]: each for each in (saves, recovery, throughput, goodput, scale, cluster)
+}
 ON_GPU = ["saves", "throughput"]
+ON_CPU = [name for name in MEASURES if name != "cluster"]
 
 
 def parse():
     parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
     add = parser.add_argument
     add(
-        "measures", nargs="*", help=f"{', '.join(MEASURES)}. Default: all; with a GPU, {' and '.join(ON_GPU)}"
+        "measures",
+        nargs="*",
+        help=f"Default: {' '.join(ON_CPU)}; with a GPU, {' '.join(ON_GPU)}. Also cluster, on the lab",
     )
     add("--data", type=Path, help="rows for throughput, such as GSM8K's test.jsonl. Default: made-up rows")
     add(
@@ -72,7 +77,7 @@ def main():
     transformers.logging.disable_progress_bar()
     print(f"{machine()}. Medians, with the range in brackets.")
     extras = {"throughput": {"search": options.search}, "goodput": {"minutes": options.minutes}}
-    for name in options.measures or (ON_GPU if gpus else MEASURES):
+    for name in options.measures or (ON_GPU if gpus else ON_CPU):
         with tempfile.TemporaryDirectory(dir=options.folder.absolute()) as home:
             llama, data = options.llama or ("1b" if gpus else None), options.data and options.data.absolute()
             work = Work(Path(home), llama, data, options.ranks or gpus or 2, options.rounds)

@@ -54,7 +54,9 @@ class Nodes:
             aiohttp.ClientSession(
                 plane.url, connector=connector, headers={"Authorization": f"Bearer {plane.token}"}
             ) as self._session,
-            self._session.get("/api/v1/pods?watch=1&resourceVersion=0", timeout=aiohttp.ClientTimeout()) as events,
+            self._session.get(
+                "/api/v1/pods?watch=1&resourceVersion=0", timeout=aiohttp.ClientTimeout()
+            ) as events,
             asyncio.TaskGroup() as group,
         ):
             async for line in events.content:

@@ -54,7 +54,10 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
     gpu = _gpu_bytes(spec, gpu_memory)
     precision = precision_of(spec, "cuda" if gpu else "cpu")
     plan = advice.choose_layout(
-        spec, gpu, lambda grid: estimate(skeleton, spec, grid, train.lengths, precision, bool(gpu))
+        spec,
+        gpu,
+        lambda grid: estimate(skeleton, spec, grid, train.lengths, precision, bool(gpu)),
+        _host_bytes(spec),
     )
     room = disk.room_bytes(output or root, plan.checkpoint_bytes) if output or not spec.storage else None
     capacity = advice.Capacity(gpu, _host_bytes(spec), room)
