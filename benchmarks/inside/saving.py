@@ -84,8 +84,8 @@ class Schedule:
 
 def run(loop, seeded):
     settings, schedule = json.loads(os.environ["STEADYTUNE_BENCH_SETTINGS"]), Schedule(loop)
-    ways = {name: savers.SAVERS[name](loop) for name in settings["ways"]}
     schedule.train()
+    ways = {name: savers.SAVERS[name](loop) for name in settings["ways"]}
     # Not timed: a first save allocates, and the standby workers are importing.
     for name in ("Ours", "DcpStager", "DcpBackgroundStager"):
         schedule.save(ways[name])
