@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PEERS := .venv/.peers-installed
 
 DOCKER ?= docker
 DEVICE ?= cuda
@@ -8,7 +9,7 @@ VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' steadytune/__init__.p
 OPERATOR_IMAGE ?= steadytune-operator:$(VERSION)
 TRAINER_IMAGE ?= steadytune-trainer:$(VERSION)
 
-.PHONY: help venv test demo lint generate e2e chaos bench images
+.PHONY: help venv test demo lint generate e2e chaos bench gpu images
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
@@ -38,8 +39,12 @@ e2e: $(INSTALLED) ## Run the cluster tests (tests/e2e/lab/README.md); ARGS go to
 chaos: $(INSTALLED) ## Inject faults into training; ARGS=--help lists the options
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: $(INSTALLED) ## Measure steadytune beside its peers; ARGS=--help lists the options
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+bench: $(PEERS) ## Measure steadytune beside its peers; ARGS=--help lists the options
+	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: $(PEERS) ## Run the GPU tests, and then the benchmarks that need no network
+	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU here.")'
+	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks $(ARGS)
 
 images: ## Build OPERATOR_IMAGE and TRAINER_IMAGE; DEVICE=cpu leaves out CUDA
@@ -48,6 +53,10 @@ images: ## Build OPERATOR_IMAGE and TRAINER_IMAGE; DEVICE=cpu leaves out CUDA
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[operator,trainer,wandb,mlflow,dev]'
+	touch $@
+
+$(PEERS): $(INSTALLED)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[bench]'
 	touch $@
 
 $(BIN)/pip:

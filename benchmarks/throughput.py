@@ -11,19 +11,19 @@ OURS, DEFAULTS = "steadytune", "TRL, defaults"
 
 
 def trl_settings(batch, on_gpu, search):
-    """By name: SFTConfig's options, and the environment. `batch` is one rank's."""
+    """By name, SFTConfig's options. `batch` is one rank's."""
 
     def lean(size, **more):
         sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": batch // size}
         return sizes | {"activation_checkpointing": False} | more
 
-    found = {DEFAULTS: (lean(min(batch, 8), activation_checkpointing=True), {})}
+    found = {DEFAULTS: lean(min(batch, 8), activation_checkpointing=True)}
     if not on_gpu:
-        found["TRL, batch 1, no recomputation"] = lean(1), {}
+        found["TRL, batch 1, no recomputation"] = lean(1)
     if on_gpu or search:
         for size in sorted({2, min(batch, 8)}):
-            found[f"TRL, batch {size}, no recomputation"] = lean(size), {}
-            found[f"TRL, batch {size}, no recomputation or padding"] = lean(size, padding_free=True), {}
+            found[f"TRL, batch {size}, no recomputation"] = lean(size)
+            found[f"TRL, batch {size}, no recomputation or padding"] = lean(size, padding_free=True)
     return found
 
 
@@ -41,7 +41,7 @@ def _compare(work, lora, ranks, search):
     data = str(work.data or work.made_up_rows(work.model, count, tokens, spread=0.35))
     spec = job(work.model, data, batch, ranks, lora, checkpoint={"enabled": False})
     spec["data"]["split"] = f"train[:{count}]"
-    results = {}
+    results = {OURS: {"tokensPerSecond": []}}
 
     def race(trainers):
         for each in trainers.values():  # Not timed: the first step allocates.
@@ -61,13 +61,13 @@ def _compare(work, lora, ranks, search):
     with ExitStack() as stack:
         trainers = {OURS: stack.enter_context(contenders.ours(home / "ours", spec))}
         examples, lengths = share_examples(trainers[OURS])
-        for name, (options, environment) in trl_settings(batch // ranks, work.on_gpu, search).items():
+        for name, options in trl_settings(batch // ranks, work.on_gpu, search).items():
             if work.on_gpu:  # They would not all fit its memory at once.
                 race(trainers)
                 trainers.clear()
                 stack.close()
             settings = {"model": work.model, "examples": examples, "lora": lora, "options": options}
-            peer = contenders.peer(home / name, "trl_sft", settings, ranks, **environment)
+            peer = contenders.peer(home / name, "trl_sft", settings, ranks)
             trainers[name] = stack.enter_context(peer)
         race(trainers)
     return results

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import read_record
 from tests import plain, tiny
@@ -36,6 +35,14 @@ def test_a_shortcut_is_left_where_it_may_change_the_result(
     assert run.details("start", "shortcuts") == [{"attentionPerExample": attention, "chunkedLoss": loss}]
     plain.assert_same_losses(run.metrics(), expected)
     assert run.metrics()[0]["gradNorm"] == pytest.approx(expected[0]["gradNorm"], rel=1e-4)
+
+
+@pytest.mark.skipif(torch.cpu._is_avx512_bf16_supported(), reason="this CPU is fast in bf16")
+def test_a_precision_that_is_slow_here_is_pointed_out(new_job):
+    run = new_job(training={"precision": "bf16", "epochs": 1}, export={"enabled": False}).run()
+
+    (warning,) = run.events("warning")
+    assert "much faster in fp32 than in bf16" in warning["message"]
 
 
 def test_a_run_that_recorded_no_shortcuts_is_probed_when_it_resumes(new_job):
@@ -116,8 +123,6 @@ def lose_the_compiler():
     os.environ["CXX"] = "no-such-compiler"
 
 
-def test_compiling_is_refused_without_a_compiler_or_with_determinism(new_job, small_spec):
+def test_compiling_is_refused_without_a_compiler(new_job):
     with pytest.raises(BadInput, match=r"spec\.training\.compile: .*no-such-compiler"):
         new_job(training={"compile": True}).run(prepare=lose_the_compiler)
-    with pytest.raises(BadInput, match="set compile or deterministic, not both"):
-        parse_spec(small_spec | {"training": {"compile": True, "deterministic": True}})

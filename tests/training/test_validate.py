@@ -83,6 +83,23 @@ def test_nodes_keep_a_copy_each_where_the_model_fits_one(from_config, gpu_memory
     assert plan["layout"] == {"replicas": replicas, "shards": 8 // replicas, "tensor": 1}
 
 
+@pytest.mark.parametrize(
+    ("changes", "layers", "resident"),
+    [
+        pytest.param(gpus(1, 8) | {"lora": {}}, 20, True, id="frozen weights that fit a GPU"),
+        pytest.param(gpus(1, 8) | {"lora": {}}, 80, False, id="those that do not"),
+        pytest.param(gpus(1, 8) | {"lora": {}, "training": {"sharding": "full"}}, 20, False, id="as told"),
+        pytest.param(gpus(1, 1) | {"lora": {}}, 80, True, id="one rank gains nothing by FSDP"),
+        pytest.param(gpus(1, 1), 20, False, id="unless it has no room for a copy"),
+        pytest.param({"nodes": 2, "lora": {}}, 1, False, id="no large model whole in host memory"),
+    ],
+)
+def test_weights_are_resident_where_they_fit(from_config, changes, layers, resident):
+    plan = from_config(changes, num_hidden_layers=layers)
+
+    assert plan["residentWeights"] == resident
+
+
 def test_nf4_needs_four_and_a_half_bits(from_config):
     sizes = {"num_hidden_layers": 2, "vocab_size": 8}
     whole, small = (

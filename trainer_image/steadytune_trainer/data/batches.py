@@ -13,7 +13,7 @@ from steadytune.store.record import Rows
 Indices = NDArray[np.int64]
 MicroBatch = list[int]
 CPU_TOKENS = 512
-"""A CPU gains nothing from more tokens in a pass, unless each pass has to gather the weights."""
+"""A CPU gains little from more tokens in a pass, unless each pass has to gather the weights."""
 
 
 class Batches:

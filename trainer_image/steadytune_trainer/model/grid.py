@@ -69,5 +69,5 @@ class Grid:
         parts = [f"sharded over {self.shards}"] if self.shards > 1 else []
         parts += [f"tensor parallel over {self.tensor}"] if self.tensor > 1 else []
         parts += [f"in {self.replicas} copies"] if self.replicas > 1 else []
-        parts += ["with resident weights"] if self.resident and parts else []
+        parts += ["with resident weights"] if self.resident and self.shards > 1 else []
         return ", ".join(parts) or "whole on one rank"

@@ -131,10 +131,10 @@ class _FusedLinear(Linear):
     """
 
     def forward(self, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        inputs = x.flatten(0, -2)
+        inputs = x.reshape(-1, x.shape[-1])
         narrow = self.lora_A["default"](self.lora_dropout["default"](inputs)) * self.scaling["default"]
         outputs: torch.Tensor = self.base_layer(inputs).addmm_(narrow, self.lora_B["default"].weight.T)
-        return outputs.unflatten(0, x.shape[:-1])
+        return outputs.view(*x.shape[:-1], outputs.shape[-1])
 
 
 def fuse(model: nn.Module) -> None:

@@ -62,8 +62,8 @@ class Probe:
         attention.switch(self._module, on=False)
         # The probe is too short to feel a window, so the layers must have named the one that is configured.
         limits = (getattr(self._config, name, None) for name in ("sliding_window", "attention_chunk_size"))
-        felt = {limit for limit in limits if limit and limit < self._longest}
-        return packs and spans is not None and bool(spans.windows) and felt <= spans.windows
+        named = spans.windows if spans else set()
+        return packs and bool(named) and set(filter(None, limits)) <= named
 
     @torch.no_grad()
     def _head_is_all_there_is(self) -> bool:
