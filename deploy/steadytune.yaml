@@ -448,8 +448,8 @@ spec:
                   microBatchTokens:
                     type: integer
                     minimum: 1
-                    description: Tokens per forward pass on one rank. Lower it to save memory; it never changes
-                      what a step means.
+                    description: The most tokens per forward pass on one rank, unless an example is longer. Lower
+                      it to save memory; it never changes what a step means.
                     default: 4096
                     maximum: 2147483648
                     exclusiveMaximum: true
@@ -533,8 +533,13 @@ spec:
                     - full
                     - hybrid
                     description: '`full` shards over all ranks. `hybrid` shards within a node and keeps a copy on
-                      each, which spares the network. `auto` is hybrid where the job fits one node''s GPUs.'
+                      each, which spares the network. `auto` shards as little as the memory allows.'
                     default: auto
+                  compile:
+                    type: boolean
+                    description: Run the blocks through `torch.compile`. Each start then takes longer, and a resumed
+                      run may differ in its last bits.
+                    default: false
                   deterministic:
                     type: boolean
                     description: Use only deterministic GPU kernels, for bit-identical results. CPU runs always
@@ -548,6 +553,8 @@ spec:
                     maximum: 2147483648
                     exclusiveMaximum: true
                 x-kubernetes-validations:
+                - rule: '!(self.compile && self.deterministic)'
+                  message: compiled kernels are not deterministic; set compile or deterministic, not both
                 - rule: '!(has(self.epochs) && has(self.maxSteps))'
                   message: set epochs or maxSteps, not both
                 - rule: '!has(self.warmupRatio) || self.warmupSteps == 0'
