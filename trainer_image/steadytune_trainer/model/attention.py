@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 SDPA, EAGER = "example_sdpa", "example_eager"
 _OURS = {"sdpa": SDPA, "eager": EAGER}
 _MAX_HEAD = 256
+_Attention = Callable[..., tuple[torch.Tensor, Any]]
 
 
 class Spans:
@@ -62,7 +63,7 @@ def _attend(
     spans.windows.add(window)
     if not (eager or options.get("dropout")) and has_kernel(query, value):
         return _in_one_kernel(query, key, value, spans, window, options.get("scaling")), None
-    stock = _eager_of(layer) if eager else sdpa_attention_forward
+    stock: _Attention = _eager_of(layer) if eager else sdpa_attention_forward
     parts = zip(*(each.split(spans.lengths, dim=2) for each in (query, key, value)), strict=True)
     outputs = [stock(layer, *part, _mask(part[0], window, eager), **options)[0] for part in parts]
     return torch.cat(outputs, dim=1) if outputs[1:] else outputs[0], None
@@ -100,10 +101,11 @@ def _in_one_kernel(
     return output[None]
 
 
-def _eager_of(layer: nn.Module) -> Callable[..., tuple[torch.Tensor, Any]]:
+def _eager_of(layer: nn.Module) -> _Attention:
     """Each architecture has its own, which knows of its caps and sinks."""
     modules = (sys.modules[each.__module__] for each in type(layer).__mro__)
-    return next(filter(None, (getattr(each, "eager_attention_forward", None) for each in modules)))
+    found: _Attention = next(filter(None, (getattr(m, "eager_attention_forward", None) for m in modules)))
+    return found
 
 
 def _mask(query: torch.Tensor, window: int | None, additive: bool) -> torch.Tensor | None:

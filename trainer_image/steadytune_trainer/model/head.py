@@ -57,10 +57,9 @@ def summed_loss(
     """Its backward pass gives the gradient of `factor` times the loss, whatever gradient it is handed."""
     head = plain_head(model)
     assert head
-    loss: torch.Tensor = _Loss.apply(
-        hidden, head.weight, head.bias, targets, cap_of(model), factor if torch.is_grad_enabled() else None
-    )
-    return loss
+    apply: Callable[..., torch.Tensor] = _Loss.apply
+    learning = torch.is_grad_enabled()
+    return apply(hidden, head.weight, head.bias, targets, cap_of(model), factor if learning else None)
 
 
 class _Loss(torch.autograd.Function):

@@ -84,7 +84,7 @@ def bare_model(folder: Path, trust_code: bool) -> PreTrainedModel:
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     options = {"attn_implementation": "eager"} if capped else {}
     try:
-        with register_module_parameter_registration_hook(_without_values):
+        with register_module_parameter_registration_hook(_without_values):  # type: ignore[arg-type]
             model: PreTrainedModel = AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, trust_remote_code=trust_code, **options
             )
