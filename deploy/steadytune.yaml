@@ -553,7 +553,7 @@ spec:
                     maximum: 2147483648
                     exclusiveMaximum: true
                 x-kubernetes-validations:
-                - rule: '!(self.compile && self.deterministic)'
+                - rule: '!(has(self.compile) && self.compile && self.deterministic)'
                   message: compiled kernels are not deterministic; set compile or deterministic, not both
                 - rule: '!(has(self.epochs) && has(self.maxSteps))'
                   message: set epochs or maxSteps, not both

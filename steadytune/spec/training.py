@@ -61,7 +61,7 @@ class Training(Section):
     _FLAT: ClassVar = "minLearningRate has no effect on a constant schedule; remove it or change the schedule"
     _COMPILED: ClassVar = "compiled kernels are not deterministic; set compile or deterministic, not both"
     cel: ClassVar = {
-        "!(self.compile && self.deterministic)": _COMPILED,
+        "!(has(self.compile) && self.compile && self.deterministic)": _COMPILED,
         "!(has(self.epochs) && has(self.maxSteps))": _LENGTH,
         "!has(self.warmupRatio) || self.warmupSteps == 0": _WARMUP,
         "!has(self.minLearningRate) || self.schedule != 'constant'": _FLAT,
