@@ -61,9 +61,12 @@ class Action(StrEnum):
     """The job is over."""
 
 
+_SEQUENCE = list(Action)
+
+
 def position(attempt: int, action: Action) -> tuple[int, int]:
     """Sorts orders in time. An agent ignores one that is not past the last that it took."""
-    return attempt, list(Action).index(action)
+    return attempt, _SEQUENCE.index(action)
 
 
 class Launch(Record):

@@ -40,10 +40,12 @@ def is_lost(plan: Plan, pod: Pod) -> bool:
     """Silence alone may be the driver's own network, so the pod, its node or its peers must agree."""
     if pod.dead:
         return True
+    if pod.silent_since is None:
+        return False
     timeout = seconds(plan.job.spec.recovery.node_lost_timeout)
     starting = pod.state is PodState.RUNNING and not (pod.report or plan.live_attempt)
     patience = max(timeout, FIRST_ANSWER_SECONDS) if starting else timeout
-    if pod.silent_since is None or plan.age(pod.silent_since) < patience:
+    if plan.age(pod.silent_since) < patience:
         return False
     if not pod.ready or pod.state is PodState.LEAVING:
         return True

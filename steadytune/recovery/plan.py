@@ -10,7 +10,7 @@ from steadytune.status import Attempt, AttemptState, JobStatus, Phase
 class Plan:
     def __init__(self, job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> None:
         self.job = job
-        self.status = status.model_copy(deep=True)
+        self.status = JobStatus.model_validate(status.model_dump())  # Much faster than a deep copy.
         self.pods = {pod.name: pod for pod in pods}
         self.now = now
         self.decision = Decision(self.status)
