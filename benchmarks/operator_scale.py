@@ -6,6 +6,7 @@ The API server, etcd and the operator are real. Kubelets and agents are simulate
 """
 
 import argparse
+import gc
 import math
 import random
 import re
@@ -13,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -23,14 +24,15 @@ from steadytune.protocol import Action
 from tests.e2e.commands import wait_for
 from tests.e2e.simulated import control_plane
 from tests.e2e.simulated.jobs import Job
-from tests.e2e.simulated.nodes import open_nodes
+from tests.e2e.simulated.nodes import Nodes
 
-STEADY_SECONDS = SCRAPE_SECONDS = 15
-# Between two failures of one job. The operator slows down a job that fails faster for long.
-FAILURE_SECONDS = 0.8
+STEADY_SECONDS = SCRAPE_SECONDS = 12
+# The operator slows down a job that fails more often than this in a row.
+FAILURES_PER_JOB = 30
+FAILURES = 100
 
 
-def percentile(values: list[float], share: float) -> float:
+def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[math.ceil(share * len(values)) - 1]
 
 
@@ -57,8 +59,8 @@ def scraped(operator: control_plane.Operator) -> Iterator[None]:
         thread.join()
 
 
-def time_restart(job: Job, rng: random.Random) -> float:
-    """From an agent's having a failure to report until the last agent has the order to run again."""
+def time_restart(job: Job, rng: random.Random) -> tuple[float, float]:
+    """From an agent's having a failure to report until the last agent is told to halt, and to run again."""
     status = job.until(lambda status: status["phase"] == "Running", "the job to train")
     agents = [job.nodes.agents[name] for name in status["pods"]]
     wanted = status["attempt"]["number"] + 1, Action.RUN
@@ -67,13 +69,14 @@ def time_restart(job: Job, rng: random.Random) -> float:
     wait_for(
         lambda: all((a.state.attempt, a.state.action) == wanted for a in agents), "a restart", every=0.02
     )
-    return max(agent.orders[-1][1] for agent in agents) - began
+    halted, restarted = (max(agent.orders[place][1] for agent in agents) for place in (-2, -1))
+    return halted - began, restarted - began
 
 
 def measure(folder: Path, job_count: int, pod_count: int) -> list[str]:
     with (
         control_plane.open_control_plane(folder) as plane,
-        open_nodes(plane) as nodes,
+        Nodes(plane) as nodes,
         closing(control_plane.Operator(plane).start()) as operator,
         scraped(operator),
     ):
@@ -81,9 +84,10 @@ def measure(folder: Path, job_count: int, pod_count: int) -> list[str]:
         namespace, began = plane.namespace(), time.monotonic()
         jobs = [Job(plane, nodes, namespace, f"job-{number}", **spec) for number in range(job_count)]
         for job in jobs:
-            job.running()
+            wait_for(lambda job=job: job.status().get("phase") == "Running", "the jobs to start", timeout=300)
         start_seconds = time.monotonic() - began
 
+        gc.freeze()  # A collection in this process would count as the operator's delay.
         process = psutil.Process(operator.process.pid)
         writes, began = status_writes(plane), time.monotonic()
         process.cpu_percent()
@@ -91,19 +95,17 @@ def measure(folder: Path, job_count: int, pod_count: int) -> list[str]:
         cpu, elapsed = process.cpu_percent(), time.monotonic() - began
         between_writes = elapsed * job_count / (status_writes(plane) - writes)
 
-        rng, delays, began = random.Random(0), [], time.monotonic()
-        failures = min(50 * job_count, 200)
-        for number in range(failures):
-            job = jobs[number % job_count]
-            time.sleep(max(0, began + number // job_count * FAILURE_SECONDS - time.monotonic()))
-            delays.append(time_restart(job, rng))
+        rng, failures = random.Random(0), min(FAILURES_PER_JOB * job_count, FAILURES)
+        delays = [time_restart(jobs[number % job_count], rng) for number in range(failures)]
+        halts, restarts = zip(*delays, strict=True)
         peak_kib = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]
         assert sum(job.status()["restarts"] for job in jobs) == failures, "a restart without a failure"
     return [
         f"{job_count} x {pod_count}",
-        f"{start_seconds:.1f} s",
+        f"{start_seconds:.0f} s",
         str(failures),
-        *(f"{percentile(delays, share) * 1000:.0f} ms" for share in (0.5, 0.99)),
+        f"{percentile(halts, 0.99):.2f} s",
+        *(f"{percentile(restarts, share):.2f} s" for share in (0.5, 0.99)),
         f"{int(peak_kib) * 1024 / 1e6:.0f} MB",
         f"{cpu:.0f}%",
         f"{between_writes:.1f} s",
@@ -118,8 +120,9 @@ def main() -> None:
         parser.error("write sizes like 200x2")
     if not control_plane.is_installed():
         sys.exit(control_plane.MISSING)
-    print("| Jobs x pods | All running | Failures | Restart: median | p99 | Peak RSS | CPU | Write every |")
-    print("|---" * 8 + "|")
+    print("| Jobs x pods | All running | Failures | Halt: p99 | Run: median | Run: p99 |", end="")
+    print(" Peak RSS | CPU | Write every |")
+    print("|---" * 9 + "|")
     for size in arguments.sizes:
         with tempfile.TemporaryDirectory() as folder:
             job_count, pod_count = map(int, size.split("x"))

@@ -3,7 +3,6 @@
 Bodies are plain dicts: the client's typed calls reject `nvidia.com/gpu: 1` and newer pod fields.
 """
 
-import builtins
 import json
 from contextlib import suppress
 from typing import Any
@@ -65,14 +64,14 @@ class Kube:
                 raise
         return None
 
-    async def list(self, path: str, **query: str) -> list[Object]:
-        items: list[Object] = (await self._call("GET", path, None, **query))["items"]
-        return items
-
-    async def list_metadata(self, path: str) -> builtins.list[Object]:
+    async def list_metadata(self, path: str) -> list[Object]:
         accept = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
         items: list[Object] = (await self._call("GET", path, None, accept))["items"]
         return items or []
+
+    async def list(self, path: str, **query: str) -> list[Object]:
+        items: list[Object] = (await self._call("GET", path, None, **query))["items"]
+        return items
 
     async def create(self, path: str, body: Object) -> Object:
         # Strict, so that a misspelt field in a pod template is an error and is not dropped.

@@ -6,6 +6,7 @@ owner reference.
 """
 
 import asyncio
+import gc
 import itertools
 import logging
 import os
@@ -143,4 +144,5 @@ def main() -> None:
     for chatty in ("kopf", "aiohttp.access"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    gc.freeze()  # Or each full collection would stall all jobs to walk the Kubernetes client's classes.
     asyncio.run(serve(_read_options()))

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import aiohttp
@@ -19,7 +19,7 @@ from steadytune_operator.agents import Agents
 from steadytune_operator.fleet import RETRY_SECONDS, Fleet, release_quota
 from steadytune_operator.jobs import JobReader
 from steadytune_operator.kube import Key, Kube, job_path
-from steadytune_operator.status import needs_writing, post_events, write_status
+from steadytune_operator.status import needs_writing, post_events, progress_interval, write_status
 from steadytune_operator.tokens import job_token
 from steadytune_operator.view import RESYNC_SECONDS, View
 
@@ -32,6 +32,8 @@ class Context:
     trainer_image: str
     own_namespace: str
     pull_secrets: list[str]
+    running: set[Key] = field(default_factory=set)
+    """The jobs that have progress to store."""
 
 
 class Reconciler:
@@ -46,7 +48,7 @@ class Reconciler:
         self._fleet = Fleet(context.kube, key[0], view, token_hash(token), context.pull_secrets)
         # A restart takes three writes. Only a job that never settles is slowed down.
         self.writes = Allowance(per_second=1, burst=120)
-        self._written_at = 0.0
+        self._progress_due_at = 0.0
 
     async def reconcile(self) -> float:
         """Returns the most seconds until the next pass."""
@@ -79,12 +81,13 @@ class Reconciler:
         return decision
 
     async def _store(self, decision: Decision, spec: JobSpec | None = None) -> bool:
-        view, old = self._view, self._view.status
-        needed = needs_writing(old, decision, time.monotonic() - self._written_at)
+        view, running = self._view, self._context.running
+        (running.add if decision.status.phase is Phase.RUNNING else running.discard)(self._key)
+        needed = needs_writing(view.status, decision, time.monotonic() >= self._progress_due_at)
         if needed:
             self.writes.spend(1)
             view.take_job(await write_status(self._kube, view.job, decision.status))
-            self._written_at = time.monotonic()
+            self._progress_due_at = time.monotonic() + progress_interval(len(running))
             metrics.STATUS_WRITES.inc()
         metrics.show(self._key, view.status, spec)
         return needed
@@ -109,6 +112,7 @@ class Reconciler:
 
     def close(self) -> None:
         self._agents.close()
+        self._context.running.discard(self._key)
         metrics.forget(self._key)
 
 

@@ -1,6 +1,7 @@
 """Writes a job's status, and the Events that follow from it."""
 
 import logging
+import random
 from datetime import UTC, datetime
 
 from steadytune.data_summary import printable
@@ -13,6 +14,8 @@ from steadytune_operator.kube import ApiError, Kube, Object, core, job_path
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 3
+# Of all jobs together, so that a restart's writes never queue behind mere progress.
+PROGRESS_WRITES_PER_SECOND = 25
 _CLOCK = {"time": True, "attempt": {"counted"}, "totals": {"lost_worker_seconds"}}
 # The next decision derives these again from the reports, so they can wait, and may be lost.
 _PROGRESS = {
@@ -25,8 +28,13 @@ _PROGRESS = {
 _RECURRING = {"Checkpoint", "Saved", *Trouble}
 
 
-def needs_writing(old: JobStatus, decision: Decision, seconds_since_write: float) -> bool:
-    ignored = _PROGRESS if seconds_since_write < PROGRESS_SECONDS else _CLOCK
+def progress_interval(running_jobs: int) -> float:
+    """It varies, or the jobs that an operator finds at its start would write in step for ever."""
+    return max(PROGRESS_SECONDS, running_jobs / PROGRESS_WRITES_PER_SECOND * random.uniform(0.5, 1.5))
+
+
+def needs_writing(old: JobStatus, decision: Decision, progress_is_due: bool) -> bool:
+    ignored = _CLOCK if progress_is_due else _PROGRESS
     before, after = (each.model_dump(exclude=ignored) for each in (old, decision.status))  # type: ignore[arg-type]
     return before != after or bool(decision.notices)
 

@@ -26,6 +26,8 @@ class SimulatedAgent:
     def __init__(self, config):
         self.config, self.changed = config, asyncio.Event()
         self.state = Report(store_port=1, folder=FolderReport(), takes_save_requests=True)
+        first = config.index * config.workers
+        self.state.workers = [WorkerReport(rank=first + place, pid=1) for place in range(config.workers)]
         self.exit_code = asyncio.get_running_loop().create_future()
         self.orders = []
         """Those that it took, each with the monotonic time."""
@@ -55,10 +57,6 @@ class SimulatedAgent:
             spent = time.monotonic() - self._began
             state.progress.step = step = state.progress.first_step + int(10 * spent)
             state.progress.loss, state.progress.time = 1 / (1 + step), TimeSplit(training_seconds=spent)
-            first = self.config.index * self.config.workers
-            state.workers = [
-                WorkerReport(rank=first + n, pid=1, step=step) for n in range(self.config.workers)
-            ]
         return state
 
     def obey(self, order):

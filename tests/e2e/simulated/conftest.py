@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.simulated import control_plane
 from tests.e2e.simulated.jobs import Job
-from tests.e2e.simulated.nodes import open_nodes
+from tests.e2e.simulated.nodes import Nodes
 
 
 @pytest.fixture(scope="package")
@@ -20,7 +20,7 @@ def plane(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def nodes(plane):
-    with open_nodes(plane) as nodes:
+    with Nodes(plane) as nodes:
         yield nodes
 
 

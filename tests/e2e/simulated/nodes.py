@@ -6,7 +6,7 @@ import json
 import random
 import ssl
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import aiohttp
@@ -36,6 +36,20 @@ class Nodes:
         network = random.randrange(1, 255)
         self._addresses = (f"127.{network}.{n // 250}.{n % 250 + 1}" for n in itertools.count())
 
+    def __enter__(self):
+        self._watching = self._loop.create_task(self._watch())
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self.do(self._watching.cancel)
+        self._thread.join()
+
+    def _serve(self):
+        with suppress(asyncio.CancelledError), asyncio.Runner(loop_factory=lambda: self._loop):
+            self._loop.run_until_complete(self._watching)
+
     def do(self, action, *arguments):
         """Calls a function on the agents' thread."""
         self._loop.call_soon_threadsafe(action, *arguments)
@@ -54,7 +68,9 @@ class Nodes:
             aiohttp.ClientSession(
                 plane.url, connector=connector, headers={"Authorization": f"Bearer {plane.token}"}
             ) as self._session,
-            self._session.get("/api/v1/pods?watch=1&resourceVersion=0", timeout=aiohttp.ClientTimeout()) as events,
+            self._session.get(
+                "/api/v1/pods?watch=1&resourceVersion=0", timeout=aiohttp.ClientTimeout()
+            ) as events,
             asyncio.TaskGroup() as group,
         ):
             async for line in events.content:
@@ -137,21 +153,3 @@ def _containers(pod, trainer, sidecars):
         for place, each in enumerate(pod["spec"]["containers"])
     ]
     return {"containerStatuses": statuses}
-
-
-@contextmanager
-def open_nodes(plane):
-    nodes = Nodes(plane)
-    watch = nodes._loop.create_task(nodes._watch())
-
-    def serve():
-        with suppress(asyncio.CancelledError), asyncio.Runner(loop_factory=lambda: nodes._loop) as runner:
-            runner.get_loop().run_until_complete(watch)
-
-    thread = threading.Thread(target=serve, daemon=True)
-    thread.start()
-    try:
-        yield nodes
-    finally:
-        nodes.do(watch.cancel)
-        thread.join()

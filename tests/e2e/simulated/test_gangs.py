@@ -33,7 +33,7 @@ def queued(new_job, kueue):
 def test_kueue_admits_one_job_after_the_other_and_no_timer_runs_before(queued, kueue):
     first = queued("first", metadata={"labels": {"kueue.x-k8s.io/queue-name": "team"}})
     first.running()
-    second = queued("second", scheduling=KUEUE, recovery={"nodeLostTimeout": "1s"})
+    second = queued("second", scheduling=KUEUE)
     status = second.says("Waiting for kueue to admit the job from the queue team. SchedulingGated")
     assert (status["phase"], status["activeSeconds"], status.get("activeSince")) == ("Pending", 0, None)
 

@@ -55,7 +55,7 @@ def test_a_save_is_asked_for_once_whenever_the_operator_restarts(operator, new_j
     assert (job.agent(0).saves_asked, job.agent(1).saves_asked, status["restarts"]) == (2, 0, 0)
 
 
-def test_a_deadline_saves_and_fails_the_job_until_it_is_raised(new_job):
+def test_a_deadline_fails_the_job_until_it_is_raised(new_job):
     job = new_job(activeDeadlineSeconds=2)
     job.kubectl("wait", "ftj/job", "--for=condition=Failed", "--timeout=60s")
 
