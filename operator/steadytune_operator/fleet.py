@@ -84,21 +84,14 @@ class Fleet:
         status, path = decision.status, core(self._namespace, "pods")
         assert status.image
         gang = status.gang.name if status.gang else None
-        for name in decision.create:
-            place = name, status.pods.index(name)
-            pod = build_pod(
-                job,
-                self._namespace,
-                *place,
-                status.image,
-                self._token_hash,
-                decision.avoid_nodes,
-                gang,
-                self._pull_secrets,
-            )
+        alike = status.image, self._token_hash, decision.avoid_nodes, gang, self._pull_secrets
+        pods = [
+            build_pod(job, self._namespace, name, status.pods.index(name), *alike) for name in decision.create
+        ]
+        if gang and job.scheduling and job.scheduling.gang in gangs.POD_GROUP_APIS:
+            await self._create_group(job, job.scheduling, gang, await self._kube.rehearse(path, pods[0]))
+        for pod in pods:
             try:
-                if gang and job.scheduling and job.scheduling.gang != "kueue" and name == decision.create[0]:
-                    await self._create_group(job, job.scheduling, gang, await self._kube.rehearse(path, pod))
                 self._view.notice_pod(await self._kube.create(path, pod))
             except Conflict:
                 self._view.expire()
