@@ -68,18 +68,20 @@ class Nodes:
             aiohttp.ClientSession(
                 plane.url, connector=connector, headers={"Authorization": f"Bearer {plane.token}"}
             ) as self._session,
-            self._session.get(
-                "/api/v1/pods?watch=1&resourceVersion=0", timeout=aiohttp.ClientTimeout()
-            ) as events,
             asyncio.TaskGroup() as group,
         ):
-            async for line in events.content:
-                pod = json.loads(line)["object"]
-                name = pod["metadata"]["name"]
-                self._latest[name] = pod
-                self._changed.setdefault(name, asyncio.Event()).set()
-                if name not in self._kubelets and pod["metadata"].get("ownerReferences"):
-                    self._kubelets[name] = group.create_task(self._run_pod(name))
+            path = "/api/v1/pods?watch=1&resourceVersion=0"
+            while True:  # The server hangs up on a watcher that falls behind.
+                async with self._session.get(path, timeout=aiohttp.ClientTimeout()) as events:
+                    async for line in events.content:
+                        self._notice(json.loads(line)["object"], group)
+
+    def _notice(self, pod, group):
+        name = pod["metadata"]["name"]
+        self._latest[name] = pod
+        self._changed.setdefault(name, asyncio.Event()).set()
+        if name not in self._kubelets and pod["metadata"].get("ownerReferences"):
+            self._kubelets[name] = group.create_task(self._run_pod(name))
 
     async def _until(self, name, condition):
         while not condition(self._latest[name]):
