@@ -34,6 +34,7 @@ class AgentClient:
         """Mere progress arrives every `pace_seconds`, unannounced; what needs a decision, at once."""
         self.report: Report | None = None
         self.silent_since: datetime | None = datetime.now(UTC)
+        self.back_since: datetime | None = None
         self._session = session
         self._url = URL.build(scheme="http", host=address[0], port=address[1])
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
@@ -68,10 +69,12 @@ class AgentClient:
         delay = 0.0
         while True:
             await self._answers.wait()
-            asked, seen = datetime.now(UTC), self._version
+            asked, seen, was_heard = datetime.now(UTC), self._version, self.report is not None
             url = self._url / "report" % {"after": seen, "wait": str(self._pace_seconds)}
             try:
                 await self._ask("GET", url, self._pace_seconds + ANSWER_SECONDS)
+                if was_heard and self.silent_since:
+                    self.back_since = datetime.now(UTC)
                 self.silent_since, delay = None, 0.01
             except _SILENCE:
                 self.silent_since = self.silent_since or asked

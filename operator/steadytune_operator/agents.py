@@ -40,7 +40,8 @@ class Agents:
         if pod.name not in self._lines:
             return pod
         client = self._lines[pod.name][1]
-        return replace(pod, report=client.report, silent_since=None if pod.dead else client.silent_since)
+        silent_since = None if pod.dead else client.silent_since
+        return replace(pod, report=client.report, silent_since=silent_since, back_since=client.back_since)
 
     def send(self, name: str, order: Order) -> None:
         self._lines[name][1].send(order)

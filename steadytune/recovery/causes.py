@@ -12,6 +12,8 @@ from steadytune.units import seconds, show_seconds
 FOLLOWS_A_STOP = (FailureKind.NODE_LOST, FailureKind.NETWORK, FailureKind.STOP_TIMEOUT)
 # A new agent on a busy node needs a while to start, however low nodeLostTimeout is set.
 FIRST_ANSWER_SECONDS = 60
+# After the driver's own outage, its lines to the agents come back up to so far apart.
+RECONNECT_SECONDS = 10
 # Lower is nearer to the root: a hang follows from a lost node, and a lost peer from anything.
 _DISTANCE = {FailureKind.HANG: 1, FailureKind.STOP_TIMEOUT: 2, FailureKind.NETWORK: 3}
 
@@ -49,6 +51,8 @@ def is_lost(plan: Plan, pod: Pod) -> bool:
         return False
     if not pod.ready or pod.state is PodState.LEAVING:
         return True
+    if any(peer.back_since and plan.age(peer.back_since) < RECONNECT_SECONDS for peer in plan.members):
+        return False
     peers = [peer.answer for peer in plan.members if peer.answer]
     return bool(plan.live_attempt and peers) and all(
         not peer.running or all(worker.idle_seconds >= timeout for worker in peer.workers) for peer in peers

@@ -131,6 +131,8 @@ class Pod:
     """The last that its agent gave, however long ago."""
     silent_since: datetime | None = None
     """Since when its agent has not answered or, for a pending pod, its node has not."""
+    back_since: datetime | None = None
+    """When its agent last answered again after a silence."""
     gang: str | None = None
     holds_quota: bool = False
     """Its gang's queue counts it, so no other pod can take its place in that gang."""

@@ -42,8 +42,8 @@ def choose_layout(
         plans.append(plan := estimate_for(grid))
         if _fits(plan, gpu_bytes, host_bytes):
             return plan
-    # On one rank, that is mostly the one without FSDP.
-    return min([estimate_for(named), *plans], key=lambda each: each.memory.total)
+    # One rank holds the whole model either way, and mostly needs less without FSDP.
+    return min([estimate_for(named), *(plans if spec.ranks == 1 else [])], key=lambda each: each.memory.total)
 
 
 def _fits(plan: Estimate, gpu_bytes: int | None, host_bytes: int | None) -> bool:
