@@ -38,6 +38,7 @@ class SimulatedPod:
     report: Report = field(default_factory=lambda: Report(store_port=1))
     heard: Report | None = None
     silent_since: datetime | None = None
+    back_since: datetime | None = None
 
     @property
     def alive(self):
@@ -130,12 +131,15 @@ class World:
             pod.report.folder = FolderReport(
                 last_attempt=self.claimed, checkpoint=(self.checkpoints or [None])[-1]
             )
+            if pod.heard and pod.silent_since:
+                pod.back_since = self.now
             pod.heard, pod.silent_since = pod.report.model_copy(), None
         elif pod.alive:
             pod.silent_since = pod.silent_since or self.now
         if pod.state is PodState.GONE and not (pod.heard and pod.name in self.status.pods):
             return None
         facts = {"exit_kind": pod.exit_kind, "report": pod.heard, "silent_since": pod.silent_since}
+        facts["back_since"] = pod.back_since
         return Pod(pod.name, pod.state, pod.pod_hash, pod.name, pod.node, not pod.cut_off, **facts)
 
     def _deliver(self, pod, order):

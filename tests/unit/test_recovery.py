@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
@@ -114,6 +115,23 @@ def test_silence_alone_restarts_nothing(unheard):
 
     assert finished(world).restarts == 0
     assert world.commits_seen == world.checkpoints
+
+
+def test_a_peer_that_is_only_just_heard_again_is_no_witness():
+    world = running(recovery={"nodeLostTimeout": "2s", "hangTimeout": "1h"})
+    leader, peer = world.member(0), world.member(1)
+
+    def wait(seconds):
+        end = world.now + timedelta(seconds=seconds)
+        world.run_until(lambda: world.now >= end)
+
+    leader.unheard = peer.unheard = leader.hung = True
+    wait(20)
+    peer.unheard = False
+    wait(8)
+    assert (world.status.attempt.state, world.status.last_failure) == ("Active", None)
+
+    assert restarted(world).last_failure.kind is FailureKind.NODE_LOST
 
 
 @pytest.mark.parametrize(
