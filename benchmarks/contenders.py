@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ import psutil
 
 from benchmarks import turns
 from tests import tiny
-from tests.runs import COMMAND
+from tests.runs import COMMAND, free_port
 
 HERE = Path(__file__).parent
 PATIENCE_SECONDS = 1800
@@ -108,8 +107,7 @@ def peer(home, script, settings, ranks=1, restarts=0, **environment):
     home.mkdir(parents=True)
     launcher = []
     if ranks > 1 or restarts:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            endpoint = f"127.0.0.1:{free.getsockname()[1]}"
+        endpoint = f"127.0.0.1:{free_port()}"
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
         # Without these, its restarts hang.
         launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--local-addr=127.0.0.1"]

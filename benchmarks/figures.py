@@ -1,11 +1,7 @@
 """Samples, summed up as a median and a range."""
 
-import statistics
 import sys
-
-
-def median(samples):
-    return statistics.median(samples)
+from statistics import median
 
 
 def show(samples, unit=""):

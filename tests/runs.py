@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -23,6 +24,11 @@ def wait_for(condition, what, pause=0.05):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(pause)
     return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def merged(base, changes):

@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks.turns import Turns
+from steadytune.store import files
 
 turns = Turns()
 OUTPUT = turns.folder / "checkpoints"
@@ -51,9 +52,7 @@ class BestInterval(TrainerCallback):
     def on_save(self, args, state, control, **_):
         folder = OUTPUT / f"checkpoint-{state.global_step}"
         for path in [*folder.iterdir(), folder, OUTPUT]:
-            descriptor = os.open(path, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
+            files.sync(path)
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - self._began
         draft = NEWEST.with_suffix(".draft")

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import shutil
-import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
@@ -14,6 +13,7 @@ from urllib.parse import urlencode
 
 from tests.e2e.cluster import CHART, LAB_SCRIPTS, SYSTEM_NAMESPACE
 from tests.e2e.commands import wait_for
+from tests.runs import free_port
 
 METRICS_PATH = f"/api/v1/namespaces/{SYSTEM_NAMESPACE}/services/steadytune-metrics:metrics/proxy/metrics"
 
@@ -61,11 +61,6 @@ class Prometheus:
         return list(filter(math.isfinite, values))
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 @contextmanager
 def scraping(cluster, folder):
     """It runs beside the API server, and reaches the Service through a proxy that serves nothing else."""
@@ -74,7 +69,7 @@ def scraping(cluster, folder):
         kubectl = [tool("kubectl"), f"--kubeconfig={lab_value('$RUN')}/admin.conf"]
     else:
         enter, kubectl = [], ["kubectl", f"--context={os.environ['STEADYTUNE_E2E_CONTEXT']}"]
-    proxy_port, port = _free_port(), _free_port()
+    proxy_port, port = free_port(), free_port()
     target = {"job_name": "steadytune", "metrics_path": METRICS_PATH}
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},

@@ -6,7 +6,6 @@ It needs the lab's programs but not root, and listens only on loopback addresses
 import json
 import os
 import secrets
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +17,7 @@ import yaml
 from steadytune_operator.kube import ApiError, core, job_path
 from tests.e2e.cluster import CHART, POD_SECURITY_LABEL, SYSTEM_NAMESPACE
 from tests.e2e.commands import run, wait_for
+from tests.runs import free_port
 
 TOOLS = Path(os.environ.get("LAB", Path.home() / ".cache/steadytune-lab"), "tools/bin")
 MISSING = f"{TOOLS} has no API server; tests/e2e/lab/install.sh installs it"
@@ -25,11 +25,6 @@ MISSING = f"{TOOLS} has no API server; tests/e2e/lab/install.sh installs it"
 
 def is_installed():
     return (TOOLS / "kube-apiserver").exists()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextmanager

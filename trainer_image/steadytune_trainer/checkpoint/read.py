@@ -28,15 +28,6 @@ class _Reader(dcp.HuggingFaceStorageReader):
         return self._metadata
 
 
-def read_into(
-    tensors: dict[str, torch.Tensor], checkpoint: Checkpoint, reader: _Reader | None = None
-) -> None:
-    """Not collective. The reader checks nothing, so the checkpoint must have been verified."""
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load(tensors, storage_reader=reader or _Reader(str(checkpoint.path)), no_dist=True)
-
-
 def misfit(stored: Mapping[str, TensorInfo], wanted: Mapping[str, torch.Tensor]) -> str | None:
     """The first weight that differs. torch's reader would cast it, or skip it, without a word."""
     has, needs = (
@@ -59,7 +50,7 @@ class WholeTensors:
     """A verified checkpoint's tensors, put together from their shards."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._reader = checkpoint, _Reader(str(checkpoint.path))
+        self._reader = _Reader(str(checkpoint.path))
         self.manifest = checkpoint.read_manifest()
         self.weight_names = [name for name in self.manifest.tensors if not name.startswith(OPTIMIZER_PREFIX)]
 
@@ -69,5 +60,7 @@ class WholeTensors:
 
     def read(self, names: list[str]) -> dict[str, torch.Tensor]:
         tensors = {name: self.outline(name, "cpu") for name in names}
-        read_into(tensors, self._checkpoint, self._reader)
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(tensors, storage_reader=self._reader, no_dist=True)
         return tensors

@@ -115,7 +115,8 @@ class Loop:
         return loss
 
     def _save(self, step: int, waited_seconds: float = 0, blocking: bool = False) -> None:
-        trainer, self.link.save_requested = self.trainer, False
+        self.link.save_requested = False
+        trainer = self.trainer
         state = LoopState(
             precision=trainer.model.precision, loss_scale=trainer.loss_scale, scores=list(self.course.scores)
         )
