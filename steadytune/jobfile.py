@@ -9,10 +9,10 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from steadytune.data_summary import printable
 from steadytune.errors import BadInput, did_you_mean
 from steadytune.spec import API_VERSION, KIND, JobSpec
 from steadytune.spec.data import SPLIT_PATTERN
+from steadytune.text import printable
 from steadytune.units import DURATION_PATTERN
 
 _INVISIBLE = {rb"^ *\t": "is indented with a tab", rb"\xc2\xa0": "has a no-break space"}

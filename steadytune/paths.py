@@ -11,9 +11,9 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from steadytune.data_summary import printable
 from steadytune.errors import BadInput
 from steadytune.spec import JobSpec
+from steadytune.text import printable
 
 
 class _Named(NamedTuple):

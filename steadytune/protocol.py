@@ -20,6 +20,7 @@ STORE_PORT = 29500
 CONFIG_VARIABLE = "STEADYTUNE_AGENT"
 # How many commits and notes a report repeats.
 RECENT = 64
+WARNING_EVENTS = ("warning", "saveFailed", "damaged", "trackerFailed")
 _DRIVERS_OWN = {"scheduling", "active_deadline_seconds", "ttl_seconds_after_finished"}
 
 

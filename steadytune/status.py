@@ -160,6 +160,14 @@ class TimeSplit(Record):
     def total(self) -> float:
         return float(sum(seconds for _, seconds in self))
 
+    @property
+    def parts(self) -> dict[str, float]:
+        return {name.removesuffix("_seconds"): seconds for name, seconds in self}
+
+
+def describe_part(part: str) -> str:
+    return {"blocked": "blocked by saves", "redone": "redone steps"}.get(part, part)
+
 
 class AttemptState(StrEnum):
     ACTIVE = "Active"

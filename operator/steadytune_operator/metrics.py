@@ -99,11 +99,7 @@ _VALUES: dict[str, tuple[str, Callable[[JobStatus], float | None]]] = {
 _SPLITS: dict[str, tuple[str, str, Callable[[JobStatus], Mapping[str, float]]]] = {
     "phase": ("1 for the job's phase.", "phase", lambda s: _all(Phase, {s.phase: 1})),
     "condition": ("1 while the warning holds.", "condition", lambda s: {c: s.is_true(c) for c in Trouble}),
-    "time_seconds": (
-        "Where the wall time went.",
-        "part",
-        lambda s: {part.removesuffix("_seconds"): seconds for part, seconds in s.time},
-    ),
+    "time_seconds": ("Where the wall time went.", "part", lambda s: s.time.parts),
     "failures_total": ("Failures by first cause.", "kind", lambda s: _all(FailureKind, s.totals.failures)),
     "restart_causes_total": (
         "Restarts by cause.",

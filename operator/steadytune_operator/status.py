@@ -4,10 +4,10 @@ import logging
 import random
 from datetime import UTC, datetime
 
-from steadytune.data_summary import printable
 from steadytune.recovery import Decision, Notice
 from steadytune.spec import API_VERSION, KIND
 from steadytune.status import JobStatus, Trouble
+from steadytune.text import printable
 from steadytune.units import show_bytes, show_seconds
 from steadytune_operator.kube import ApiError, Kube, Object, core, job_path
 

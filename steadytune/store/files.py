@@ -1,6 +1,7 @@
 """File operations that are durable, and that work on network and object-store mounts."""
 
 import errno
+import fcntl
 import os
 import shutil
 from collections.abc import Callable, Collection
@@ -74,6 +75,18 @@ def replace_folder(draft: Path, target: Path, aside: Path, entry_files: Collecti
             sync(shutil.copyfile(draft / name, target / name))
     sync(target)
     sync(target.parent)
+
+
+def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
+    """False if another holds it. On a mount without locks, everyone gets it."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, *UNSUPPORTED):
+            raise
+    return True
 
 
 def hash_file(path: Path, on_block: Callable[[], None] = lambda: None) -> str:

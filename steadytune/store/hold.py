@@ -5,12 +5,11 @@ the agent dies, and a copy of the folder carries none, so there is no lease to w
 without locks, attempts still fence each other.
 """
 
-import errno
 import fcntl
 import os
 import random
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from steadytune.errors import BadInput
@@ -74,14 +73,10 @@ def _live_others(folder: RunFolder, job: str, tidy: bool) -> bool:
 
 
 def _lock(path: Path, flags: int, kind: int) -> int | None:
-    descriptor = os.open(path, os.O_RDWR | flags, 0o666)
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, *files.UNSUPPORTED):
-            os.close(descriptor)
-            raise
+    with ExitStack() as unless_locked:
+        descriptor = os.open(path, os.O_RDWR | flags, 0o666)
+        unless_locked.callback(os.close, descriptor)
+        if not files.try_lock(descriptor, kind):
+            return None
+        unless_locked.pop_all()
     return descriptor

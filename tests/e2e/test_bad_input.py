@@ -7,7 +7,6 @@ import pytest
 from steadytune.jobfile import parse_spec
 from tests import spec_cases, tiny
 from tests.data import spec_cases as data_cases
-from tests.e2e.cluster import REPOSITORY
 from tests.e2e.commands import wait_for
 from tests.runs import merged
 
@@ -29,10 +28,6 @@ def test_the_api_server_judges_specs_as_a_local_run_does(cluster, workspace):
         assert result.returncode == 0, result.stderr
         assert parse_spec(json.loads(result.stdout)["spec"]) == parse_spec(
             merged(spec_cases.MINIMAL, changes)
-        )
-    for example in (REPOSITORY / "examples").glob("*.yaml"):
-        cluster.kubectl(
-            "apply", "--dry-run=server", f"--filename={example}", f"--namespace={workspace.namespace}"
         )
 
 

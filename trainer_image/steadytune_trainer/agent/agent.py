@@ -10,7 +10,6 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from steadytune.data_summary import printable
 from steadytune.errors import BadInput
 from steadytune.protocol import (
     RECENT,
@@ -26,6 +25,7 @@ from steadytune.protocol import (
 )
 from steadytune.status import CheckpointStatus, Failure, FailureKind, SaveRequest
 from steadytune.store import files
+from steadytune.text import printable
 from steadytune.totals import SaveTotals
 from steadytune.units import seconds
 from steadytune_trainer.agent.crew import Crew

@@ -3,9 +3,9 @@
 import logging
 import time
 
-from steadytune.data_summary import printable
 from steadytune.protocol import Progress, Report
 from steadytune.status import Failure
+from steadytune.text import printable
 from steadytune.units import show_duration
 
 log = logging.getLogger(__name__)

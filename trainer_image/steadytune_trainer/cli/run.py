@@ -5,7 +5,6 @@ import os
 import uuid
 from pathlib import Path
 
-from steadytune.data_summary import counted
 from steadytune.errors import BadInput
 from steadytune.jobfile import read_job
 from steadytune.recovery import Job
@@ -15,6 +14,7 @@ from steadytune.store.choice import open_run
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import hold
 from steadytune.store.record import check_settings
+from steadytune.text import counted
 from steadytune_trainer.cli import FAILED
 from steadytune_trainer.data.sources import check_paths
 from steadytune_trainer.local.display import Display, describe_time

@@ -13,11 +13,11 @@ from rich.text import Text
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from steadytune.data_summary import counted, printable
 from steadytune.jobfile import read_job
 from steadytune.spec import JobSpec
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import check_settings
+from steadytune.text import counted, printable
 from steadytune.units import quantity_bytes, show_bytes
 from steadytune_trainer import memory
 from steadytune_trainer.checkpoint import seed

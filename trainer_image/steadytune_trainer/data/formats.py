@@ -9,8 +9,8 @@ from typing import IO
 import pyarrow as pa
 
 from steadytune import spec
-from steadytune.data_summary import printable
 from steadytune.errors import BadInput
+from steadytune.text import printable
 from steadytune_trainer.data.sources import ARROW_SUFFIXES, suffix_of, unreadable
 from steadytune_trainer.data.tables import Table
 from steadytune_trainer.data.text_files import BadRow, Rows, TextFile, json_rows, plain_rows

@@ -12,8 +12,8 @@ from datasets.exceptions import DatasetNotFoundError
 from huggingface_hub import HfApi, constants
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-from steadytune.data_summary import printable
 from steadytune.errors import BadInput, did_you_mean
+from steadytune.text import printable
 from steadytune_trainer.data.sources import FORMATS, HubName, Request, Source, suffix_of
 from steadytune_trainer.data.splits import TRAIN
 

@@ -8,8 +8,9 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal
 
-from steadytune.data_summary import LISTED_NAMES, printable
+from steadytune.data_summary import LISTED_NAMES
 from steadytune.errors import BadInput, did_you_mean
+from steadytune.text import printable
 from steadytune_trainer.data.messages import Conversation, looks_like_turns, read_conversation
 from steadytune_trainer.data.values import as_text, brief, decoded, folded
 

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
-from steadytune.data_summary import printable
+from steadytune.text import printable
 from steadytune_trainer.data.examples import Example
 
 OPEN, CLOSE = "«", "»"

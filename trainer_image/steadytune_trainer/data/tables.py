@@ -8,7 +8,7 @@ from itertools import count, islice
 from typing import Any
 
 from steadytune import spec
-from steadytune.data_summary import counted
+from steadytune.text import counted
 from steadytune_trainer.data.detection import names_to_look_for
 from steadytune_trainer.data.text_files import BadRow, Rows, TextFile
 from steadytune_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, folded

@@ -5,8 +5,8 @@ import json
 from decimal import Decimal
 from typing import Any, Self
 
-from steadytune.data_summary import printable
 from steadytune.errors import BadInput
+from steadytune.text import printable
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_DEPTH = 64

@@ -8,9 +8,9 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
-from steadytune.protocol import Progress, Report
+from steadytune.protocol import WARNING_EVENTS, Progress, Report
 from steadytune.recovery import Decision
-from steadytune.status import JobStatus, Phase, TimeSplit
+from steadytune.status import JobStatus, Phase, TimeSplit, describe_part
 from steadytune.units import show_bytes, show_seconds
 
 LINE_SECONDS = 10
@@ -19,8 +19,6 @@ _TOLD_ELSEWHERE = (
     *(*Phase, "Training", "Stopping", "LengthChanged"),
     *("CheckpointDamaged", "SaveFailing", "TrackerFailing", "PlanWarning"),
 )
-_WARNINGS = ("damaged", "saveFailed", "trackerFailed", "warning")
-_PARTS = {"blocked": "blocked by saves", "redone": "redone steps"}
 
 
 class Display:
@@ -61,7 +59,7 @@ class Display:
         for note in leader.notes if leader else []:
             if (note.time, note.type) not in self._noted:
                 self._noted.add((note.time, note.type))
-                self.say(note.message, "yellow" if note.type in _WARNINGS else None)
+                self.say(note.message, "yellow" if note.type in WARNING_EVENTS else None)
         for commit in [] if self._console.is_terminal else decision.commits:
             cost = commit.timings
             self.say(
@@ -103,6 +101,5 @@ def _describe(status: JobStatus, now: Progress | None) -> str:
 
 
 def describe_time(split: TimeSplit) -> str:
-    parts = {name.removesuffix("_seconds"): value for name, value in split if value}
-    listed = ", ".join(f"{_PARTS.get(name, name)} {show_seconds(value)}" for name, value in parts.items())
+    listed = ", ".join(f"{describe_part(part)} {show_seconds(n)}" for part, n in split.parts.items() if n)
     return f"Time: {show_seconds(split.total)} ({listed})."

@@ -4,14 +4,11 @@ The layout is the hub library's own. We add a receipt, written once the files ar
 needs the hub to tell whether they are all there.
 """
 
-import errno
-import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 from huggingface_hub import constants
 
@@ -61,10 +58,13 @@ class Snapshot:
 
     @contextmanager
     def locked(self, on_wait: Callable[[], None]) -> Iterator[Callable[[Receipt], None]]:
-        """Yields what writes the receipt. It is its own lock, as locking makes NFS read a file afresh."""
+        """Yields what writes the receipt. It is its own lock, as locking makes NFS read a file afresh.
+
+        Without locks, two jobs may download the same files, and each puts them in place whole.
+        """
         self.repository.mkdir(parents=True, exist_ok=True)
         with os.fdopen(os.open(self._receipt, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
-            while not _try_lock(file):
+            while not files.try_lock(file.fileno()):
                 on_wait()
                 time.sleep(LOOK_SECONDS)
 
@@ -110,15 +110,3 @@ def _size(path: Path) -> int | None:
         return path.stat().st_size
     except FileNotFoundError:
         return None
-
-
-def _try_lock(file: IO[bytes]) -> bool:
-    """Without locks, two jobs may download the same files, and each puts them in place whole."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, *files.UNSUPPORTED):
-            raise
-    return True

@@ -11,7 +11,7 @@ from steadytune_trainer.model.grid import Grid
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.plan.estimate import Estimate
 
-HYBRID_SHARE = 0.75
+SAFE_SHARE = 0.75
 """`sharding: auto` trades memory for speed only within this share of it, as the estimate may be low."""
 
 
@@ -48,9 +48,9 @@ def choose_layout(
 
 def _fits(plan: Estimate, gpu_bytes: int | None, host_bytes: int | None) -> bool:
     if gpu_bytes:
-        return plan.gpu_bytes <= HYBRID_SHARE * gpu_bytes
+        return plan.gpu_bytes <= SAFE_SHARE * gpu_bytes
     small = plan.parameters * DTYPES[plan.precision].itemsize <= LARGE_MODEL_BYTES
-    return small and (not host_bytes or plan.host_bytes <= HYBRID_SHARE * host_bytes)
+    return small and (not host_bytes or plan.host_bytes <= SAFE_SHARE * host_bytes)
 
 
 def warnings(spec: JobSpec, skeleton: Skeleton, estimate: Estimate, capacity: Capacity) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, median
 from xml.etree.ElementTree import Element
 
+from steadytune.status import describe_part
 from steadytune.units import show_seconds
 from steadytune_trainer.report.history import History, Step
 from steadytune_trainer.report.markup import tag
@@ -11,7 +12,6 @@ from steadytune_trainer.report.plot import COLUMNS, Axis, Plot, Point, legend
 from steadytune_trainer.report.timeline import Timeline
 
 FLAGGED_FAILURES = 50
-_PARTS = {"blocked": "blocked by saves", "redone": "redone steps"}
 
 
 def series(history: History, value: Callable[[Step], float | None]) -> list[Point]:
@@ -62,7 +62,7 @@ def progress(history: History, timeline: Timeline) -> Element | None:
     for part in ("starting", "recovering", "redone", "blocked", "exporting"):
         if spans := [each for each in timeline.spans if each.part == part]:
             plot.shade(part, ((each.elapsed, timeline.elapsed(each.until)) for each in spans))
-            keys[f"{part}.faint"] = _PARTS.get(part, part)
+            keys[f"{part}.faint"] = describe_part(part)
     for span in timeline.spans[:-1]:
         if span.part == "paused":
             plot.rule("paused", span.elapsed)
@@ -83,7 +83,7 @@ def progress(history: History, timeline: Timeline) -> Element | None:
 
 
 def time_split(timeline: Timeline) -> Element | None:
-    parts = {name.removesuffix("_seconds"): value for name, value in timeline.split if value >= 0.0005}
+    parts = {part: value for part, value in timeline.split.parts.items() if value >= 0.0005}
     paused = parts.pop("paused", 0)
     if not (total := sum(parts.values())):
         return None
@@ -92,7 +92,7 @@ def time_split(timeline: Timeline) -> Element | None:
         tag(
             "li",
             tag(f"i.{part}"),
-            _PARTS.get(part, part),
+            describe_part(part),
             tag("b", show_seconds(n)),
             tag("span", f"{n / total:.1%}"),
         )

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from xml.etree.ElementTree import Element
 
-from steadytune.data_summary import counted
+from steadytune.text import counted
 from steadytune.units import show_seconds
 from steadytune_trainer.report.history import Attempt, Event, History
 from steadytune_trainer.report.markup import moment, tag

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from xml.etree.ElementTree import Element
 
-from steadytune.data_summary import printable
+from steadytune.text import printable
 
 Child = Element | str | None
 

@@ -8,11 +8,12 @@ from xml.etree.ElementTree import Element, tostring
 import yaml
 
 from steadytune import __version__
-from steadytune.data_summary import counted
 from steadytune.errors import BadInput
+from steadytune.protocol import WARNING_EVENTS
 from steadytune.store import checkpoints
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Damaged
+from steadytune.text import counted
 from steadytune.units import show_bytes, show_seconds
 from steadytune_trainer.report import charts, failures
 from steadytune_trainer.report.history import Attempt, Event, History
@@ -21,7 +22,6 @@ from steadytune_trainer.report.timeline import Timeline
 
 LISTED_CHECKPOINTS = 10
 LISTED_EVENTS = 30
-_WARNINGS = ("warning", "saveFailed", "damaged", "trackerFailed")
 _NOTES = ("data", "example", "plan", "startFrom", "length", "earlyStop", "tracker", "export")
 
 
@@ -54,7 +54,7 @@ def render(history: History, now: float) -> str:
         _section("Timeline", charts.progress(history, timeline), _attempts(history)),
         _section("Where the time went", charts.time_split(timeline)),
         _section("Failures", *failures.cards(history)),
-        _section("Warnings", *_events(history.events(*_WARNINGS))),
+        _section("Warnings", *_events(history.events(*WARNING_EVENTS))),
         _section("Saves", charts.saves(history), *_checkpoints(history)),
         _section("Log", *_events(history.events(*_NOTES))),
         _section("Settings", _settings(history)),

@@ -7,11 +7,12 @@ from pathlib import PurePath
 
 from transformers import PreTrainedTokenizerBase
 
-from steadytune.data_summary import DataSummary, printable
+from steadytune.data_summary import DataSummary
 from steadytune.errors import BadInput
 from steadytune.store import files
 from steadytune.store.contents import FileId, TokenizedData
 from steadytune.store.record import RunRecord, other_recipe
+from steadytune.text import printable
 from steadytune_trainer.data.examples import ExampleMaker
 from steadytune_trainer.data.preparation import prepare, with_holdout
 from steadytune_trainer.data.showing import CLOSE, OPEN, for_the_log
