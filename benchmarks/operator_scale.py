@@ -87,7 +87,6 @@ def measure(folder: Path, job_count: int, pod_count: int) -> list[str]:
             wait_for(lambda job=job: job.status().get("phase") == "Running", "the jobs to start", timeout=300)
         start_seconds = time.monotonic() - began
 
-        gc.freeze()  # A collection in this process would count as the operator's delay.
         process = psutil.Process(operator.process.pid)
         writes, began = status_writes(plane), time.monotonic()
         process.cpu_percent()
@@ -96,7 +95,9 @@ def measure(folder: Path, job_count: int, pod_count: int) -> list[str]:
         between_writes = elapsed * job_count / (status_writes(plane) - writes)
 
         rng, failures = random.Random(0), min(FAILURES_PER_JOB * job_count, FAILURES)
+        gc.disable()  # A collection in this process would count as the operator's delay.
         delays = [time_restart(jobs[number % job_count], rng) for number in range(failures)]
+        gc.enable()
         halts, restarts = zip(*delays, strict=True)
         peak_kib = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]
         assert sum(job.status()["restarts"] for job in jobs) == failures, "a restart without a failure"

@@ -10,6 +10,7 @@ import gc
 import itertools
 import logging
 import os
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,8 +114,11 @@ async def serve(options: Options) -> None:
         config.load_incluster_config()
     else:
         await config.load_kube_config()
+    configuration = client.Configuration.get_default_copy()
+    # As for kopf's watches. Or each call would wait twice for a thread, to look for a proxy and a .netrc.
+    configuration.client_session_kwargs = {"trust_env": False}
     async with (
-        client.ApiClient() as api,
+        client.ApiClient(configuration) as api,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
     ):
         kube = Kube(api)
@@ -145,4 +149,6 @@ def main() -> None:
         logging.getLogger(chatty).setLevel(logging.WARNING)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     gc.freeze()  # Or each full collection would stall all jobs to walk the Kubernetes client's classes.
+    gc.set_threshold(20_000)  # Requests in flight would otherwise live long enough to set off full ones.
+    sys.setswitchinterval(0.0002)  # Or a scrape's thread would hold up each socket call for 5 ms.
     asyncio.run(serve(_read_options()))

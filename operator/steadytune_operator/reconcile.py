@@ -11,11 +11,11 @@ import aiohttp
 from steadytune.errors import BadInput
 from steadytune.pacing import Allowance
 from steadytune.protocol import token_hash
-from steadytune.recovery import Decision, Job, Notice, PodState, decide
+from steadytune.recovery import Decision, Job, Notice, Pod, PodState, decide
 from steadytune.spec import JobSpec
-from steadytune.status import FailureKind, JobStatus, Phase
+from steadytune.status import AttemptState, FailureKind, JobStatus, Phase
 from steadytune_operator import metrics
-from steadytune_operator.agents import Agents
+from steadytune_operator.agents import PACE_SECONDS, Agents
 from steadytune_operator.fleet import RETRY_SECONDS, Fleet, release_quota
 from steadytune_operator.jobs import JobReader
 from steadytune_operator.kube import Key, Kube, job_path
@@ -70,7 +70,7 @@ class Reconciler:
         await self._fleet.carry_out(job, decision)
         if stored:
             await post_events(self._kube, view.job, decision)
-        return min(self._patience(job), await self._delete_when_expired())
+        return min(self._patience(job, _is_calm(decision, pods)), await self._delete_when_expired())
 
     def _complete(self, decision: Decision) -> Decision:
         """Adds what only this driver knows."""
@@ -92,8 +92,10 @@ class Reconciler:
         metrics.show(self._key, view.status, spec)
         return needed
 
-    def _patience(self, job: Job) -> float:
+    def _patience(self, job: Job, calm: bool) -> float:
         view = self._view
+        if calm:
+            return max(PACE_SECONDS, self._progress_due_at - time.monotonic())
         if job.obstacle and not view.status.completion_time:
             view.expire(after_seconds=RETRY_SECONDS)
             return 1
@@ -114,6 +116,14 @@ class Reconciler:
         self._agents.close()
         self._context.running.discard(self._key)
         metrics.forget(self._key)
+
+
+def _is_calm(decision: Decision, pods: list[Pod]) -> bool:
+    """No order is open and no timeout runs but the deadline. Whatever changes that wakes the job's lane."""
+    attempt = decision.status.attempt
+    if not attempt or attempt.state is not AttemptState.ACTIVE:
+        return False
+    return attempt.trained and not attempt.cause and not decision.orders and all(pod.answer for pod in pods)
 
 
 async def release_orphans(kube: Kube, view: View) -> None:

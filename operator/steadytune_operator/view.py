@@ -1,5 +1,6 @@
 """What the operator knows of one job's objects. The watches keep it current, so a pass costs no read."""
 
+import random
 import time
 from datetime import UTC, datetime
 
@@ -9,7 +10,8 @@ from steadytune_operator.kube import ApiError, Key, Kube, Object, core, is_owned
 from steadytune_operator.observe import read_pod
 from steadytune_operator.pods import UID_LABEL
 
-# A watch can miss a deletion, and claims and nodes are not watched at all.
+# A watch can miss a deletion, and claims and nodes are not watched at all. It varies by a quarter, or
+# the jobs that an operator finds at its start would be read in step for ever.
 RESYNC_SECONDS = 30
 # A pod that has been pending on a node for so long may be waiting for a dead one.
 SLOW_START_SECONDS = 15
@@ -74,7 +76,7 @@ class View:
 
     async def _read(self) -> None:
         namespace, name = self._key
-        self._fresh_until = time.monotonic() + RESYNC_SECONDS
+        self._fresh_until = time.monotonic() + RESYNC_SECONDS * random.uniform(0.75, 1.25)
         job = await self._kube.get(job_path(namespace, name))
         if job is None or "deletionTimestamp" in job["metadata"]:
             self._forget_job()
