@@ -48,6 +48,15 @@ def test_a_value_that_is_not_finite_is_named(state, value):
         list(Snapshot(Layout(state, owned=state), state["a"].device, whole=False).blocks())
 
 
+def test_large_values_are_saved_although_their_sum_is_not_finite(state):
+    state["b"].fill_(3e38)
+    layout = Layout(state, owned=state)
+
+    blocks = Snapshot(layout, state["a"].device, whole=False).blocks()
+
+    assert sum(length for _, length in blocks) == layout.file_bytes
+
+
 def policy(cost=None, failures=None, **checkpoint):
     spec = parse_spec({"model": {"name": "m"}, "data": {"train": "d"}, "checkpoint": checkpoint})
     return SavePolicy(spec, cost, now=0, failures=failures)

@@ -66,7 +66,8 @@ class Layout:
                 destination[low - start : high - start].copy_(source, non_blocking=True)
 
     def check_finite(self, start: int, values: torch.Tensor) -> None:
-        if not all(map(math.isfinite, values.aminmax())):
+        # The sum is the cheapest look, but large values may overflow it.
+        if not (values.sum().isfinite() or values.isfinite().all()):
             place = start + int(values.isfinite().logical_not().nonzero()[0])
             name = next(each.name for each in self.slices if place < each.start + each.items)
             raise NotFinite(f"{name} is not finite, so the state was not saved.")
