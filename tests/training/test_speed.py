@@ -105,6 +105,24 @@ def test_a_damaged_checkpoint_is_skipped_although_the_model_was_loaded_for_it(ne
     run.assert_same_result(whole.run())
 
 
+def take_onednn_on_any_cpu():
+    from steadytune_trainer.model import products
+
+    products.is_faster_on_onednn = lambda: True
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_a_run_on_onednn_trains_alike_and_resumes_bit_identically(new_job):
+    whole, run = (new_job(export={"enabled": False}) for _ in "ab")
+    whole.run(prepare=take_onednn_on_any_cpu)
+
+    run.run({("forward", 3): "stop"}, take_onednn_on_any_cpu).run(prepare=take_onednn_on_any_cpu)
+
+    assert run.details("start", "step") == [0, 3]
+    assert [line["loss"] for line in run.metrics()] == [line["loss"] for line in whole.metrics()]
+    plain.assert_same_losses(run.metrics(), plain.train(run)[1])
+
+
 def trace_but_generate_no_code():
     """Inductor's own part takes a minute on a CPU. The GPU tests have it."""
     torch.compile = partial(torch.compile, backend="eager")

@@ -1,6 +1,7 @@
-"""Attention per example and the chunked loss give what the plain formulas give, gradients included."""
+"""Attention per example, the chunked loss and oneDNN's products give what the plain formulas give."""
 
 import itertools
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from steadytune_trainer.model import attention, head
+from steadytune_trainer.model import attention, head, products
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
@@ -86,3 +87,33 @@ def test_the_chunked_loss_is_the_cross_entropy(device, cap, bias, tokens, monkey
     )
     with torch.no_grad():
         torch.testing.assert_close(head.summed_loss(model, hidden, targets, 0.25), expected)
+
+
+@pytest.fixture
+def onednn():
+    library = products.use_onednn.__wrapped__()
+    yield
+    library._destroy()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.usefixtures("onednn")
+def test_products_are_right_however_the_matrices_lie_in_memory():
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    layouts = [
+        torch.randn,
+        lambda rows, columns: torch.randn(columns, rows).T,
+        lambda rows, columns: torch.randn(rows + 1, columns)[1:],
+        lambda rows, columns: torch.randn(rows, columns + 3)[:, 3:],
+        lambda rows, columns: torch.randn(1, columns).expand(rows, -1),
+    ]
+    with torch.profiler.profile() as profile:
+        for one, other in [*itertools.product(layouts, repeat=2)] * 6:
+            rows, inner, columns = rng.choices([0, 1, 16, 64, 65, 131, 200], k=3)
+            left, right = one(rows, inner), other(inner, columns)
+            torch.testing.assert_close(
+                (left @ right).double(), left.double() @ right.double(), rtol=0, atol=1e-4
+            )
+
+    assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}

@@ -93,7 +93,7 @@ class _Loss(torch.autograd.Function):
             # Scaled before it is rounded, or fp16 would lose the small ones.
             gradient = scores.mul_(factor if slope is None else slope.mul_(factor)).to(hidden.dtype)
             if of_hidden is not None:
-                torch.mm(gradient, weight, out=of_hidden[rows])
+                of_hidden[rows] = gradient @ weight
             if of_weight is not None:
                 of_weight.addmm_(gradient.T, hidden[rows])
             if of_bias is not None:

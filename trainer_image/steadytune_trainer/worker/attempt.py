@@ -26,7 +26,7 @@ from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens import Tokens
 from steadytune_trainer.export.publish import publish
 from steadytune_trainer.link import Link
-from steadytune_trainer.model import attention, build, source
+from steadytune_trainer.model import attention, build, products, source
 from steadytune_trainer.model.probe import Probe
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.wire import Assignment
@@ -222,6 +222,8 @@ def _connect(assignment: Assignment, link: Link) -> Group:
     if spec.training.deterministic:
         torch.use_deterministic_algorithms(True)
     group = Group(assignment)
+    if group.device.type == "cpu" and products.is_faster_on_onednn():
+        products.use_onednn()
     trace = assignment.claim.path / f"rank-{assignment.rank}.collectives.json"
     link.dump_collectives = partial(dump_flight_recorder, trace)
     if spec.gpus_per_node and group.device.type == "cpu":

@@ -1,0 +1,46 @@
+"""Matrix products in fp32 at a CPU's full width.
+
+torch gives them to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN, which torch also ships, uses
+it and is twice as fast there.
+"""
+
+import warnings
+from functools import cache
+
+import torch
+
+SMALLEST_SIDE = 64
+"""Of the right matrix. oneDNN gains little on an adapter's narrow products, and loses on some."""
+
+
+def is_faster_on_onednn() -> bool:
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_f")) and "AMD" in features["cpu_name"]
+
+
+def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return (
+        min(right.shape) >= SMALLEST_SIDE
+        and len(left) > 0
+        and left.dtype == right.dtype == torch.float32
+        and (right.is_contiguous() or right.T.is_contiguous())
+    )
+
+
+@cache
+def use_onednn() -> torch.library.Library:
+    """For the rest of the process. Replacing the operator reaches every kind of layer, and its gradients."""
+    stock = torch.library.get_kernel("aten::mm", "CPU")
+
+    def product(keys: torch.DispatchKeySet, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor
+        if _suits_onednn(left, right):
+            result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+        else:
+            result = stock.call_boxed(keys, left, right)
+        return result
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # That a kernel is replaced.
+        library.impl("mm", product, "CPU", with_keyset=True)
+    return library
