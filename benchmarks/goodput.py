@@ -15,30 +15,43 @@ from tests.runs import Folder
 
 OURS, PEER = "steadytune", "TRL under torchrun"
 SECONDS_BETWEEN_KILLS = 60
-BATCH, TOKENS = 8, 140
+TRIAL_BATCH, TOKENS = 8, 140
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 def measure(work, minutes=15):
     model, seconds, rng = work.random_llama("small"), 60 * minutes, random.Random(0)
     kills = sorted(rng.uniform(0, seconds) for _ in range(round(seconds / SECONDS_BETWEEN_KILLS)))
-    spec = job(model, work.made_up_rows(model, 100 * BATCH, TOKENS), BATCH, 1, lora=False)
-    with contenders.ours(work.home / "goodput/ours", spec, **ONE_THREAD) as ours:
-        examples, _ = share_examples(ours)
-        results = {OURS: _endure(ours, kills, seconds)}
-        results[OURS]["saves"] = len(Folder(ours.home / "run").events("commit"))
-    settings = {
-        "model": model,
-        "examples": examples,
-        "lora": False,
-        "seconds_between_failures": SECONDS_BETWEEN_KILLS,
-    }
-    settings["options"] = {"per_device_train_batch_size": BATCH, "activation_checkpointing": False}
-    with contenders.peer(
-        work.home / "goodput/peer", "trl_sft", settings, restarts=1000, **ONE_THREAD
-    ) as peer:
-        results[PEER] = _endure(peer, kills, seconds) | {"saves": len(peer.turns.heard("saved"))}
+
+    def ours(name, batch):
+        spec = job(model, work.made_up_rows(model, 100 * batch, TOKENS), batch, 1, lora=False)
+        return contenders.ours(work.home / name, spec, **ONE_THREAD)
+
+    def peer(name, batch, **saving):
+        options = {
+            "per_device_train_batch_size": batch,
+            "dataloader_drop_last": True,
+            "activation_checkpointing": False,
+        }
+        settings = {"model": model, "examples": examples, "lora": False, "options": options, **saving}
+        return contenders.peer(work.home / name, "trl_sft", settings, restarts=1000, **ONE_THREAD)
+
+    with ours("ours", _batch_for_a_second(ours("our trial", TRIAL_BATCH))) as contender:
+        examples, _ = share_examples(contender)
+        results = {OURS: _endure(contender, kills, seconds)}
+        results[OURS]["saves"] = len(Folder(contender.home / "run").events("commit"))
+    batch = _batch_for_a_second(peer("its trial", TRIAL_BATCH))
+    with peer("peer", batch, seconds_between_failures=SECONDS_BETWEEN_KILLS) as contender:
+        results[PEER] = _endure(contender, kills, seconds) | {"saves": len(contender.turns.heard("saved"))}
     return results
+
+
+def _batch_for_a_second(trial):
+    """A kill costs half a step, so longer steps would count against the slower trainer."""
+    with trial:
+        trial.take_step(1)
+        trial.settle()
+        return max(1, round(TRIAL_BATCH / figures.median(trial.take_step(step)[0] for step in range(2, 7))))
 
 
 def _endure(contender, kills, seconds):
@@ -62,6 +75,7 @@ def _endure(contender, kills, seconds):
         "seconds": last["time"] - began,
         "steps": last["step"],
         "stepSeconds": figures.median(steps),
+        "slowSeconds": sum(steps) - len(steps) * figures.median(steps),
         "redone": len(done) - last["step"],
         "kills": len(kills),
         "restarts": [b["time"] - a["time"] for a, b in itertools.pairwise(done) if a["pid"] != b["pid"]],
@@ -73,15 +87,23 @@ def useful(found):
     return 100 * found["steps"] * found["stepSeconds"] / found["seconds"]
 
 
+def losses(found):
+    step = found["stepSeconds"]
+    return sum(each - step for each in found["restarts"]), found["redone"] * step, found["slowSeconds"]
+
+
 def report(results, on_gpu):
-    header = ["Trainer", "Useful", "Step", "Kills", "Saves", "Steps redone", "From the last step to the next"]
+    header = ["Trainer", "Useful", "Step", "Kills", "Saves", "Across a kill, from step to step"]
+    header += ["Lost to restarts", "To redone steps", "To slow steps and saves"]
     rows = [
         [
             name,
             f"{useful(found):.1f}% of {found['seconds']:.0f} s",
             f"{found['stepSeconds']:.2f} s",
-            *(found[key] for key in ("kills", "saves", "redone")),
+            found["kills"],
+            found["saves"],
             figures.show(found["restarts"], " s"),
+            *(f"{seconds:.0f} s" for seconds in losses(found)),
         ]
         for name, found in results.items()
     ]

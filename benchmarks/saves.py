@@ -14,7 +14,9 @@ WAYS = {
     "DcpBackgroundStager": "DCP `async_save`, reused stager in a thread",
     "Raw": "Raw writes",
 }
-SLOW_WAYS = ["Ours", "DcpBackgroundStager"]
+# Our loss is no larger than a step's noise, so it gets three samples a round.
+ROUND = ["Ours", "TorchSave", "DcpAsync", "Ours", "Dcp", "DcpStager", "Ours", "DcpBackgroundStager", "Raw"]
+SLOW_WAYS = ["Ours", "DcpBackgroundStager", "Raw"]
 SLOW_BYTES_PER_SECOND = 100e6
 MEASURES = ("blocked", "lost", "cpu", "durable")
 
@@ -24,7 +26,7 @@ def measure(work):
     batch, tokens = (16 * work.ranks, 500) if work.on_gpu else (work.ranks, 16)
     data = work.made_up_rows(work.model, 64 * work.ranks, tokens)
     spec = job(work.model, data, batch, work.ranks, lora=False, checkpoint={"keepLast": 1})
-    settings = {"ways": list(WAYS), "rounds": work.rounds, "slowBytesPerSecond": SLOW_BYTES_PER_SECOND}
+    settings = {"ways": ROUND, "rounds": work.rounds, "slowBytesPerSecond": SLOW_BYTES_PER_SECOND}
     settings |= {"slowWays": SLOW_WAYS, "slowRounds": 0 if work.on_gpu else work.rounds}
     environment = {"STEADYTUNE_BENCH_SETTINGS": json.dumps(settings)}
     with contenders.ours(work.home / "saves", spec, "saving", **environment) as ours:

@@ -4,10 +4,11 @@ from contextlib import ExitStack
 
 from benchmarks import contenders, figures
 from benchmarks.work import job, share_examples
+from steadytune_trainer.model import products
 
 BATCH = 8
 GPU_BATCH, GPU_TOKENS = 32, 500
-OURS, DEFAULTS = "steadytune", "TRL, defaults"
+OURS, STOCK, DEFAULTS = "steadytune", "steadytune, on torch's own matrix products", "TRL, defaults"
 
 
 def trl_settings(batch, on_gpu, search):
@@ -61,6 +62,8 @@ def _compare(work, lora, ranks, search):
     with ExitStack() as stack:
         trainers = {OURS: stack.enter_context(contenders.ours(home / "ours", spec))}
         examples, lengths = share_examples(trainers[OURS])
+        if products.is_faster_on_onednn() and not (work.on_gpu or search):
+            trainers[STOCK] = stack.enter_context(contenders.ours(home / "stock", spec, "stock_products"))
         for name, options in trl_settings(batch // ranks, work.on_gpu, search).items():
             if work.on_gpu:  # They would not all fit its memory at once.
                 race(trainers)
@@ -80,7 +83,10 @@ def ratio(case, name):
 
 
 def best_peer(case):
-    return min((name for name in case if name != OURS), key=lambda name: figures.median(ratio(case, name)))
+    return min(
+        (name for name in case if name not in (OURS, STOCK)),
+        key=lambda name: figures.median(ratio(case, name)),
+    )
 
 
 def peak(found):

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import statistics
 import time
 
 from benchmarks.figures import in_rotation
@@ -11,7 +10,8 @@ from benchmarks.inside import savers
 from benchmarks.turns import Turns
 from steadytune_trainer.worker.loop import Loop
 
-PLAIN_SECONDS = 2
+# Plain steps are the yardstick, so there are about as many of them as during a save.
+PLAIN_SECONDS = {"disk": 4, "slow": 15}
 
 
 def other_threads_seconds():
@@ -37,14 +37,14 @@ class Schedule:
         self.step += 1
         self.loop._train(self.step)
 
-    def plain(self):
-        """A step's seconds with no save, and the CPU seconds of its other threads."""
-        steps, end = [], time.monotonic() + PLAIN_SECONDS
-        while not steps or self.loop.group.any(time.monotonic() < end):
-            began, cpu = time.monotonic(), other_threads_seconds()
+    def plain(self, seconds):
+        """A step's mean seconds with no save, and the CPU seconds of its other threads."""
+        self.train()  # Not timed: the disk and the kernel are still clearing away the last checkpoint.
+        began, cpu, first = time.monotonic(), other_threads_seconds(), self.step
+        while self.step == first or self.loop.group.any(time.monotonic() < began + seconds):
             self.train()
-            steps.append((time.monotonic() - began, other_threads_seconds() - cpu))
-        return [statistics.median(column) for column in zip(*steps, strict=True)]
+        steps = self.step - first
+        return (time.monotonic() - began) / steps, (other_threads_seconds() - cpu) / steps
 
     def save(self, saver):
         """Trains on until the save is over on all ranks."""
@@ -68,12 +68,12 @@ class Schedule:
         )
         return worst | {"steps": self.step - first}
 
-    def compare(self, ways, rounds, storage):
-        before = self.plain()
+    def compare(self, ways, order, rounds, storage):
+        before = self.plain(PLAIN_SECONDS[storage]) if rounds else None
         for turn in range(rounds):
-            for name in in_rotation(ways, turn):
+            for name in in_rotation(order, turn):
                 found = self.save(ways[name])
-                after = self.plain() if found["steps"] else before
+                after = self.plain(PLAIN_SECONDS[storage]) if found["steps"] else before
                 step_seconds, step_cpu = ((a + b) / 2 for a, b in zip(before, after, strict=True))
                 found["lost"] = found["seconds"] - found["steps"] * step_seconds
                 found["cpu"] -= found["steps"] * step_cpu
@@ -85,14 +85,14 @@ class Schedule:
 def run(loop, seeded):
     settings, schedule = json.loads(os.environ["STEADYTUNE_BENCH_SETTINGS"]), Schedule(loop)
     schedule.train()
-    ways = {name: savers.SAVERS[name](loop) for name in settings["ways"]}
+    ways = {name: savers.SAVERS[name](loop) for name in dict.fromkeys(settings["ways"])}
     # Not timed: a first save allocates, and the standby workers are importing.
     for name in ("Ours", "DcpStager", "DcpBackgroundStager"):
         schedule.save(ways[name])
     schedule.turns.wait(1, loop.link.tick)
-    schedule.compare(ways, settings["rounds"], "disk")
+    schedule.compare(ways, settings["ways"], settings["rounds"], "disk")
     savers.throttle(settings["slowBytesPerSecond"] / loop.group.size)
-    schedule.compare({name: ways[name] for name in settings["slowWays"]}, settings["slowRounds"], "slow")
+    schedule.compare(ways, settings["slowWays"], settings["slowRounds"], "slow")
     schedule.turns.wait(2, loop.link.tick)
 
 

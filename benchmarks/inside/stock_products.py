@@ -1,0 +1,9 @@
+"""Our trainer in turns, without the gain that only some CPUs give it."""
+
+from benchmarks.inside import stepwise
+from steadytune_trainer.model import products
+
+
+def install():
+    stepwise.install()
+    products.is_faster_on_onednn = lambda: False
