@@ -14,11 +14,12 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks import chart, cluster, goodput, recovery, saves, scale, throughput
+from benchmarks import chart, cluster, goodput, recovery, saves, scale, slow, throughput
 from benchmarks.work import Work
 
 MEASURES = {
-    each.__name__.rpartition(".")[2]: each for each in (saves, recovery, throughput, goodput, scale, cluster)
+    each.__name__.rpartition(".")[2]: each
+    for each in (saves, slow, recovery, throughput, goodput, scale, cluster)
 }
 ON_GPU = ["saves", "throughput"]
 ON_CPU = [name for name in MEASURES if name != "cluster"]

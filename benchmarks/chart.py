@@ -8,7 +8,7 @@ OURS, OTHERS = "#1a73e8", "#9aa0a6"
 def panels(results):
     disk = {
         saves.WAYS[way].replace("`", ""): found
-        for way, found in results["saves"]["disk"].items()
+        for way, found in results["saves"]["ways"].items()
         if way != "Raw"
     }
     yield (

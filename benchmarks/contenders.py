@@ -17,6 +17,7 @@ from tests.runs import COMMAND, free_port
 HERE = Path(__file__).parent
 PATIENCE_SECONDS = 1800
 IDLE_CORES = 0.15
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 class Contender:

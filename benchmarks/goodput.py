@@ -10,13 +10,13 @@ import signal
 import time
 
 from benchmarks import contenders, figures
+from benchmarks.contenders import ONE_THREAD
 from benchmarks.work import job, share_examples
 from tests.runs import Folder
 
 OURS, PEER = "steadytune", "TRL under torchrun"
 SECONDS_BETWEEN_KILLS = 60
 TRIAL_BATCH, TOKENS = 8, 140
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 def measure(work, minutes=15):

@@ -16,38 +16,31 @@ WAYS = {
 }
 # Our loss is no larger than a step's noise, so it gets three samples a round.
 ROUND = ["Ours", "TorchSave", "DcpAsync", "Ours", "Dcp", "DcpStager", "Ours", "DcpBackgroundStager", "Raw"]
-SLOW_WAYS = ["Ours", "DcpBackgroundStager", "Raw"]
-SLOW_BYTES_PER_SECOND = 100e6
 MEASURES = ("blocked", "lost", "cpu", "durable")
 
 
 def measure(work):
+    return save_in_turn(work, "saves", work.ranks, {"ways": ROUND, "plainSeconds": 4})
+
+
+def save_in_turn(work, name, ranks, settings, **environment):
     # On a CPU the steps are short: the loss is a difference of step times, and their noise grows with them.
-    batch, tokens = (16 * work.ranks, 500) if work.on_gpu else (work.ranks, 16)
-    data = work.made_up_rows(work.model, 64 * work.ranks, tokens)
-    spec = job(work.model, data, batch, work.ranks, lora=False, checkpoint={"keepLast": 1})
-    settings = {"ways": ROUND, "rounds": work.rounds, "slowBytesPerSecond": SLOW_BYTES_PER_SECOND}
-    settings |= {"slowWays": SLOW_WAYS, "slowRounds": 0 if work.on_gpu else work.rounds}
-    environment = {"STEADYTUNE_BENCH_SETTINGS": json.dumps(settings)}
-    with contenders.ours(work.home / "saves", spec, "saving", **environment) as ours:
+    batch, tokens = (16 * ranks, 500) if work.on_gpu else (ranks, 16)
+    data = work.made_up_rows(work.model, 64 * ranks, tokens)
+    spec = job(work.model, data, batch, ranks, lora=False, checkpoint={"keepLast": 1})
+    environment["STEADYTUNE_BENCH_SETTINGS"] = json.dumps(settings | {"rounds": work.rounds})
+    with contenders.ours(work.home / name, spec, "saving", **environment) as ours:
         ours.all_ranks("waiting", 1)
         ours.settle()
-        figures.progress("saves: saving in each way in turn")
+        figures.progress(f"{name}: saving in each way in turn")
         ours.turns.allow(1)
         ours.all_ranks("waiting", 2)
         size = sum(path.stat().st_size for path in ours.home.glob("run/checkpoints/*/*.safetensors"))
-        results = {"bytes": size, "disk": {}, "slow": {}}
+        ways = {}
         for line in ours.turns.heard("saved"):
-            samples = results[line["storage"]].setdefault(line["way"], {})
-            for name in (*MEASURES, "steps", "stepSeconds"):
-                samples.setdefault(name, []).append(line[name])
-    return results
-
-
-def slowdown(found):
-    """Percent, of the steps that were taken while it was saving."""
-    samples = zip(found["lost"], found["steps"], found["stepSeconds"], strict=True)
-    return [100 * lost / (steps * seconds) for lost, steps, seconds in samples]
+            for measure in (*MEASURES, "steps", "stepSeconds"):
+                ways.setdefault(line["way"], {}).setdefault(measure, []).append(line[measure])
+    return {"bytes": size, "ways": ways}
 
 
 def best_dcp(disk, measure):
@@ -55,7 +48,7 @@ def best_dcp(disk, measure):
 
 
 def report(results, on_gpu):
-    disk, slow = results["disk"], results["slow"]
+    disk = results["ways"]
     ours = {name: figures.median(samples) for name, samples in disk["Ours"].items()}
     header = ["Way", "Blocked, ms", "Wall time lost, s", "Background CPU, s", "Until durable, s"]
     rows = [
@@ -70,14 +63,9 @@ def report(results, on_gpu):
             figures.verdict("Blocked, in ms", 1000 * ours["blocked"], 10, at_most=True),
             figures.verdict("Percent lost at a save a minute", 100 * ours["lost"] / 60, 1, at_most=True),
         ]
-    header = [f"At {SLOW_BYTES_PER_SECOND / 1e6:.0f} MB/s", "Steps slower by, %", *header[2:]]
-    rows = [
-        [WAYS[way], figures.show(slowdown(found)), *(figures.show(found[name]) for name in MEASURES[1:])]
-        for way, found in slow.items()
-    ]
     # Noise can make a small loss negative, but it is no less than the CPU time that the save took.
     lost = max(ours["lost"], ours["cpu"])
-    return f"{text}\n\n{figures.table(header, rows)}", [
+    return text, [
         figures.verdict(
             "Blocked, against torch.save", figures.median(disk["TorchSave"]["blocked"]) / ours["blocked"], 500
         ),
@@ -86,8 +74,5 @@ def report(results, on_gpu):
         figures.verdict("Durable, against DCP's best", best_dcp(disk, "durable") / ours["durable"], 1.5),
         figures.verdict(
             "Percent of the raw rate", 100 * figures.median(disk["Raw"]["durable"]) / ours["durable"], 85
-        ),
-        figures.verdict(
-            "Percent slower on slow storage", figures.median(slowdown(slow["Ours"])), 3, at_most=True
         ),
     ]

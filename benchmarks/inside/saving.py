@@ -10,9 +10,6 @@ from benchmarks.inside import savers
 from benchmarks.turns import Turns
 from steadytune_trainer.worker.loop import Loop
 
-# Plain steps are the yardstick, so there are about as many of them as during a save.
-PLAIN_SECONDS = {"disk": 4, "slow": 15}
-
 
 def other_threads_seconds():
     return time.process_time() - time.thread_time()
@@ -68,18 +65,19 @@ class Schedule:
         )
         return worst | {"steps": self.step - first}
 
-    def compare(self, ways, order, rounds, storage):
-        before = self.plain(PLAIN_SECONDS[storage]) if rounds else None
+    def compare(self, ways, order, rounds, plain_seconds):
+        """Plain steps are the yardstick, so they should last about as long as a save."""
+        before = self.plain(plain_seconds)
         for turn in range(rounds):
             for name in in_rotation(order, turn):
                 found = self.save(ways[name])
-                after = self.plain(PLAIN_SECONDS[storage]) if found["steps"] else before
+                after = self.plain(plain_seconds) if found["steps"] else before
                 step_seconds, step_cpu = ((a + b) / 2 for a, b in zip(before, after, strict=True))
                 found["lost"] = found["seconds"] - found["steps"] * step_seconds
                 found["cpu"] -= found["steps"] * step_cpu
                 before = after
                 if self.loop.group.is_leader:
-                    self.turns.say("saved", storage=storage, way=name, stepSeconds=step_seconds, **found)
+                    self.turns.say("saved", way=name, stepSeconds=step_seconds, **found)
 
 
 def run(loop, seeded):
@@ -87,12 +85,12 @@ def run(loop, seeded):
     schedule.train()
     ways = {name: savers.SAVERS[name](loop) for name in dict.fromkeys(settings["ways"])}
     # Not timed: a first save allocates, and the standby workers are importing.
-    for name in ("Ours", "DcpStager", "DcpBackgroundStager"):
+    for name in sorted(ways.keys() & {"Ours", "DcpStager", "DcpBackgroundStager"}):
         schedule.save(ways[name])
     schedule.turns.wait(1, loop.link.tick)
-    schedule.compare(ways, settings["ways"], settings["rounds"], "disk")
-    savers.throttle(settings["slowBytesPerSecond"] / loop.group.size)
-    schedule.compare(ways, settings["slowWays"], settings["slowRounds"], "slow")
+    if rate := settings.get("bytesPerSecond"):
+        savers.throttle(rate / loop.group.size)
+    schedule.compare(ways, settings["ways"], settings["rounds"], settings["plainSeconds"])
     schedule.turns.wait(2, loop.link.tick)
 
 
