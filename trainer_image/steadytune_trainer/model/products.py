@@ -32,13 +32,10 @@ def use_onednn() -> torch.library.Library:
     """For the rest of the process. Replacing the operator reaches every kind of layer, and its gradients."""
     stock = torch.library.get_kernel("aten::mm", "CPU")
 
-    def product(keys: torch.DispatchKeySet, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor
+    def product(keys: torch.DispatchKeySet, left: torch.Tensor, right: torch.Tensor) -> object:
         if _suits_onednn(left, right):
-            result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-        else:
-            result = stock.call_boxed(keys, left, right)
-        return result
+            return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+        return stock.call_boxed(keys, left, right)
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # That a kernel is replaced.
