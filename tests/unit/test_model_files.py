@@ -175,8 +175,15 @@ def test_a_cache_that_another_tool_filled_works_offline_if_it_is_whole(hub, pods
     folder = folder_of(pods.python(f"import huggingface_hub as h; print(h.snapshot_download('{Hub.NAME}'))"))
 
     assert pods.fetch(HF_HUB_OFFLINE="1") == folder
+    asked = len(hub.requests)
+    assert pods.fetch(Hub.COMMIT) == folder
+    assert len(hub.requests) == asked
+    (folder / WEIGHTS).write_bytes(NEEDED[WEIGHTS][:100])
+    assert "The cache lacks files" in pods.refusal(HF_HUB_OFFLINE="1")
+    (folder / WEIGHTS).write_bytes(NEEDED[WEIGHTS])
     (folder / "tokenizer.json").unlink()
     assert "The cache lacks files" in pods.refusal(HF_HUB_OFFLINE="1")
+    assert content(pods.fetch()) == NEEDED
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def resolve(model: spec.Model, not_here: str) -> str:
 
 def fill(model: spec.Model, commit: str, choose: Choose, tell: Tell, not_here: str) -> Path:
     snapshot = Snapshot(model.name, commit)
-    receipt = snapshot.receipt()
+    receipt = _any_receipt(snapshot)
     if _is_filled(receipt, choose) and not snapshot.missing(_wanted(receipt, choose)):
         return snapshot.path
     try:
@@ -61,6 +61,16 @@ def fill(model: spec.Model, commit: str, choose: Choose, tell: Tell, not_here: s
             raise Unavailable(f"The cache lacks files of {model.name}, and the hub failed: {error}") from None
         raise
     return snapshot.path
+
+
+def _any_receipt(snapshot: Snapshot) -> Receipt:
+    """Ours, or else one from the listing that `hf download` leaves in the cache."""
+    if (receipt := snapshot.receipt()).sizes:
+        return receipt
+    with suppress(CachedRepoTreeNotFoundError):
+        listing = get_cached_repo_tree(snapshot.name, revision=snapshot.commit)
+        receipt.sizes = {each.path: each.size for each in listing}
+    return Receipt(sizes=receipt.sizes, filled=set(receipt.sizes))
 
 
 def _wanted(receipt: Receipt, choose: Choose) -> dict[str, int]:
@@ -129,12 +139,10 @@ def _download(snapshot: Snapshot, model: spec.Model, wanted: dict[str, int], not
 
 
 def _was_put_there(snapshot: Snapshot, choose: Choose) -> bool:
-    """Whether the cache holds the model without a receipt, as after `hf download`."""
-    if wanted := _wanted(snapshot.receipt(), choose):
+    """Whether the cache holds the model, as far as can be told without the hub."""
+    if wanted := _wanted(_any_receipt(snapshot), choose):
         return not snapshot.missing(wanted)
     needed = {"config.json"}
-    with suppress(CachedRepoTreeNotFoundError):
-        needed |= {each.path for each in get_cached_repo_tree(snapshot.name, revision=snapshot.commit)}
     if (index := snapshot.path / INDEX).exists():
         needed |= set(json.loads(index.read_bytes())["weight_map"].values())
     elif not (snapshot.path / "model.safetensors").exists():
