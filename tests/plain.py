@@ -17,11 +17,11 @@ def examples(run, part="train"):
 
 
 def load(folder, quantized=False):
+    nf4.kernels()  # Or PEFT imports bitsandbytes itself, which then asks the hub on some CPUs.
     options = {}
     if getattr(AutoConfig.from_pretrained(folder), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     if quantized:
-        nf4.kernels()
         options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model, found = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, **options

@@ -15,6 +15,7 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from steadytune_trainer.model import nf4
 from tests import tiny
 from tests.forked import Forked
 from tests.pages import Page
@@ -57,6 +58,7 @@ def held_out_loss(model, tokenizer, path):
 )
 def test_stock_libraries_load_the_export_in_silence(undisturbed, base_spec, caplog, recipe, loader):
     run = undisturbed(recipe)
+    nf4.kernels()  # Or PEFT imports bitsandbytes itself, which warns on some CPUs, whatever it loads.
     transformers.logging.enable_propagation()
     with warnings.catch_warnings(), caplog.at_level(logging.WARNING):
         warnings.simplefilter("error")
