@@ -48,6 +48,9 @@ def compare(output: Path) -> None:
     import transformers
     from peft import AutoPeftModelForCausalLM
 
+    from steadytune_trainer.model import nf4
+
+    nf4.kernels()  # Or PEFT imports bitsandbytes itself, which on some CPUs asks the hub for code and warns.
     transformers.logging.disable_progress_bar()
     model = AutoPeftModelForCausalLM.from_pretrained(output / "model", dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(output / "model", padding_side="left")
