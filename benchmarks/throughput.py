@@ -65,7 +65,7 @@ def _compare(work, lora, ranks, search):
         if products.is_faster_on_onednn() and not (work.on_gpu or search):
             trainers[STOCK] = stack.enter_context(contenders.ours(home / "stock", spec, "stock_products"))
         for name, options in trl_settings(batch // ranks, work.on_gpu, search).items():
-            if work.on_gpu:  # They would not all fit its memory at once.
+            if work.on_gpu or search:  # They would not all fit the memory at once.
                 race(trainers)
                 trainers.clear()
                 stack.close()
