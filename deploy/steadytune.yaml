@@ -1467,7 +1467,8 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                   cause:
                     type: string
-                    description: Why the last attempt that ended did so.
+                    description: Why the last attempt that ended did so. After a success it is Edited, as only an
+                      edit can follow.
               startTime:
                 type: string
                 format: date-time

@@ -95,4 +95,4 @@ class Totals(Record):
     lost_worker_seconds: dict[str, float] = {}
     """By cause."""
     cause: str | None = None
-    """Why the last attempt that ended did so."""
+    """Why the last attempt that ended did so. After a success it is Edited, as only an edit can follow."""
