@@ -67,10 +67,12 @@ def _any_receipt(snapshot: Snapshot) -> Receipt:
     """Ours, or else one from the listing that `hf download` leaves in the cache."""
     if (receipt := snapshot.receipt()).sizes:
         return receipt
-    with suppress(CachedRepoTreeNotFoundError):
+    try:
         listing = get_cached_repo_tree(snapshot.name, revision=snapshot.commit)
-        receipt.sizes = {each.path: each.size for each in listing}
-    return Receipt(sizes=receipt.sizes, filled=set(receipt.sizes))
+    except CachedRepoTreeNotFoundError:
+        return Receipt()
+    sizes = {each.path: each.size for each in listing}
+    return Receipt(sizes=sizes, filled=set(sizes))
 
 
 def _wanted(receipt: Receipt, choose: Choose) -> dict[str, int]:
