@@ -1,13 +1,18 @@
 """What the tests that train share."""
 
 import fcntl
+import itertools
 import os
 
 import pytest
 
+from tests import tiny
+from tests.runs import RECIPES, Run, merged, tiny_spec
+
 
 def pytest_addoption(parser):
     parser.addoption("--whole-matrix", action="store_true", help="try every architecture on every layout")
+    parser.addoption("--rehearse", action="store_true", help="run the gpu tests on the CPU")
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +32,27 @@ def once(tmp_path_factory):
         return shared / name
 
     return build
+
+
+@pytest.fixture(scope="session")
+def base_spec(once):
+    """With dropout in the model itself, so that every run depends on its seeds."""
+    model = once("model", lambda folder: tiny.build_model(folder, attention_dropout=0.1))
+    data = once("data", lambda folder: [tiny.write_data(folder / f"{n}.jsonl", n, seed=n) for n in (22, 7)])
+    return tiny_spec(model, data / "22.jsonl") | {
+        "data": {"train": f"{data}/22.jsonl", "eval": f"{data}/7.jsonl"}
+    }
+
+
+@pytest.fixture
+def new_run(tmp_path, base_spec):
+    runs, numbers = [], itertools.count()
+
+    def make(recipe="lora", output=None, environment=None, mount=None, **changes):
+        spec = merged(merged(base_spec, RECIPES[recipe]), changes)
+        runs.append(Run(tmp_path / str(next(numbers)), spec, output, environment, mount))
+        return runs[-1]
+
+    yield make
+    for run in runs:
+        run.kill()

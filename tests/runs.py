@@ -16,6 +16,10 @@ from tests import tiny
 COMMAND = str(Path(sys.executable).with_name("steadytune"))
 INJECTED = Path(__file__).parent / "injected"
 PATIENCE_SECONDS = 240
+RECIPES = {
+    "full": {},
+    "lora": {"lora": {"rank": 3, "dropout": 0.1}},
+}
 
 
 def wait_for(condition, what, pause=0.05):

@@ -78,6 +78,10 @@ def install(folder):
     def remember_rank(link):
         assignment = wait_for_assignment(link)
         link.rank = assignment.rank
+        if "STEADYTUNE_TEST_ONE_GPU" in os.environ:
+            # Each rank takes the first GPU, as a pod would. NCCL refuses that only within one host.
+            assignment.rank_on_host, assignment.ranks_on_host = 0, 1
+            os.environ["NCCL_HOSTID"] = f"host-of-rank-{assignment.rank}"
         return assignment
 
     def enter_and_strike(link, phase, *args, **kwargs):

@@ -33,7 +33,7 @@ def test_a_killed_run_ends_bit_identical(new_run, recipe, changes, training):
         pytest.skip("needs two GPUs")
     devices = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"[: 2 * nodes - 1])}
     changes = changes | {"nodes": nodes, "training": training | {"deterministic": True}}
-    whole, run = (new_run(recipe, None, devices, **changes) for _ in "ab")
+    whole, run = (new_run(recipe, devices, **changes) for _ in "ab")
     whole.start().finish()
     run.faults.add("kill", rank=nodes - 1, step=13, phase="backward")
     run.start().finish()
@@ -57,7 +57,7 @@ def test_the_fast_kernels_give_the_losses_of_a_plain_loop(new_run, tmp_path, rec
         "training": training | {"epochs": 1, "weightDecay": 0.0, "schedule": "cosine"},
         **({"lora": {"dropout": 0.0}} if recipe == "lora" else {}),
     }
-    run = new_run(recipe, None, devices, nodes=nodes, **changes).start().finish()
+    run = new_run(recipe, devices, nodes=nodes, **changes).start().finish()
 
     assert "CUDA rank" in run.events("start")[0]["message"]
     assert run.details("start", "shortcuts") == [{"attentionPerExample": True, "chunkedLoss": True}]
