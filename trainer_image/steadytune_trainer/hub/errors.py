@@ -1,0 +1,8 @@
+"""What the hub's client raises when the fault is the hub's. Workers and commands import it at no cost."""
+
+
+class Unavailable(OSError):
+    """The hub did not answer, or not well, for as long as we waited. That may pass.
+
+    The message names the cause and the fix, and is shown as it is. Unlike a volume fault, it has no `errno`.
+    """
