@@ -1322,6 +1322,8 @@ spec:
                     - Network
                     - StopTimeout
                     - BadInput
+                    - Hardware
+                    - Hub
                     description: The kind of fault.
                   message:
                     type: string
@@ -1531,6 +1533,8 @@ spec:
                         - Network
                         - StopTimeout
                         - BadInput
+                        - Hardware
+                        - Hub
                         description: The kind of fault.
                       message:
                         type: string
@@ -1639,7 +1643,7 @@ spec:
                       description: The node's name.
                     weight:
                       type: integer
-                      description: A node that fell silent counts as several failures.
+                      description: A node that fell silent, or whose GPU failed, counts as several failures.
                     time:
                       type: string
                       format: date-time

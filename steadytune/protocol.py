@@ -112,6 +112,16 @@ class Outcome(StrEnum):
     STOPPED = "Stopped"
 
 
+class Collective(Record):
+    """The last collective that a rank entered in one of its process groups."""
+
+    group: Message
+    number: Whole = 0
+    """It counts the group's collectives, alike on all its ranks. 0: none yet."""
+    operation: Message = ""
+    pending: bool = False
+
+
 class WorkerReport(Record):
     rank: Whole
     pid: int
@@ -128,6 +138,8 @@ class WorkerReport(Record):
     """Where it stands, once it has stalled."""
     waiting: bool = False
     """That line waits for another rank."""
+    collectives: list[Collective] = Field(default=[], max_length=32)
+    """From its flight recorder, once it has stalled."""
 
 
 class Progress(Record):

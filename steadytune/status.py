@@ -49,6 +49,8 @@ class FailureKind(StrEnum):
     NETWORK = "Network"
     STOP_TIMEOUT = "StopTimeout"
     BAD_INPUT = "BadInput"
+    HARDWARE = "Hardware"
+    HUB = "Hub"
 
 
 class Trouble(StrEnum):
@@ -62,6 +64,7 @@ class Trouble(StrEnum):
     GPUS_UNUSED = "GPUsUnused"
     PLAN_WARNING = "PlanWarning"
     TRACKER_FAILING = "TrackerFailing"
+    SNAPSHOTS_UNPINNED = "SnapshotsUnpinned"
 
 
 class Failure(Record):
@@ -201,7 +204,7 @@ class Strike(Record):
     node: str
     """The node's name."""
     weight: int = 1
-    """A node that fell silent counts as several failures."""
+    """A node that fell silent, or whose GPU failed, counts as several failures."""
     time: AwareDatetime
     """When it happened."""
 

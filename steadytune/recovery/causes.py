@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from steadytune.protocol import WorkerReport
+from steadytune.protocol import Collective, WorkerReport
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Pod, PodState
 from steadytune.status import Attempt, AttemptState, Failure, FailureKind
@@ -14,8 +14,13 @@ FOLLOWS_A_STOP = (FailureKind.NODE_LOST, FailureKind.NETWORK, FailureKind.STOP_T
 FIRST_ANSWER_SECONDS = 60
 # After the driver's own outage, its lines to the agents come back up to so far apart.
 RECONNECT_SECONDS = 10
-# Lower is nearer to the root: a hang follows from a lost node, and a lost peer from anything.
-_DISTANCE = {FailureKind.HANG: 1, FailureKind.STOP_TIMEOUT: 2, FailureKind.NETWORK: 3}
+# A crash may follow from a bad GPU, a hang from a lost node, and a lost peer from anything.
+_DISTANCE = {
+    FailureKind.HARDWARE: -1,
+    FailureKind.HANG: 1,
+    FailureKind.STOP_TIMEOUT: 2,
+    FailureKind.NETWORK: 3,
+}
 
 
 def first(plan: Plan, attempt: Attempt) -> Failure | None:
@@ -34,8 +39,13 @@ def first(plan: Plan, attempt: Attempt) -> Failure | None:
     if attempt.state is AttemptState.STOPPING and plan.age(attempt.since) > seconds(timeout):
         message = f"The stop did not finish within {timeout}. Raise spec.recovery.stopTimeout."
         found.append(Failure(kind=FailureKind.STOP_TIMEOUT, message=message, time=plan.now))
-    cause = min(found, key=lambda each: (_DISTANCE.get(each.kind, 0), each.time), default=None)
+    cause = min(found, key=lambda each: (distance(each), each.time), default=None)
     return cause and cause.model_copy(update={"attempt": attempt.number})
+
+
+def distance(failure: Failure) -> int:
+    """Of several failures, the one with the lowest is likeliest to have caused the others."""
+    return _DISTANCE.get(failure.kind, 0)
 
 
 def is_lost(plan: Plan, pod: Pod) -> bool:
@@ -91,14 +101,27 @@ def _hang(plan: Plan, attempt: Attempt) -> Failure | None:
         workers += [(worker, pod) for worker in report.workers]
     if not workers:
         return None
-    worker, pod = min(workers, key=lambda w: (not w[0].frozen, w[0].waiting, w[0].step, w[0].ticks))
+    missed = _missed_collectives([worker for worker, _ in workers])
+
+    def innocence(each: WorkerReport) -> tuple[int, ...]:
+        """Stacks come late: on a GPU, a rank that waits for its peers stands at some later line."""
+        absent, inside = each.rank in missed, any(collective.pending for collective in each.collectives)
+        return inside or not absent, not each.frozen, not absent, inside, each.waiting, each.step, each.ticks
+
+    worker, pod = min(workers, key=lambda pair: innocence(pair[0]))
+    evidence = ""
+    if collective := missed.get(worker.rank):
+        evidence = (
+            f"It did not enter the {collective.operation} that others wait in (collective "
+            f"{collective.number} of group {collective.group}). "
+        )
     timeout = plan.job.spec.recovery.hang_timeout
     known = attempt.cause if attempt.cause and attempt.cause.kind is FailureKind.HANG else None
     return Failure(
         kind=FailureKind.HANG,
         message=(
             f"No rank advanced for {timeout}. Rank {worker.rank} {'is frozen' if worker.frozen else 'lags'}"
-            f"{f' at {worker.line}' if worker.line else ''}. "
+            f"{f' at {worker.line}' if worker.line else ''}. {evidence}"
             f"The stacks of all ranks are in attempts/{attempt.number:04} in the run folder."
         ),
         time=known.time if known else plan.now - timedelta(seconds=seconds(timeout)),
@@ -108,3 +131,15 @@ def _hang(plan: Plan, attempt: Attempt) -> Failure | None:
         phase=worker.phase,
         step=worker.step,
     )
+
+
+def _missed_collectives(workers: list[WorkerReport]) -> dict[int, Collective]:
+    """By rank, a collective that a peer is waiting in and that this rank has not entered."""
+    pending = (each for worker in workers for each in worker.collectives if each.pending)
+    newest = {each.group: each for each in sorted(pending, key=lambda each: each.number)}
+    return {
+        worker.rank: awaited
+        for worker in workers
+        for own in worker.collectives
+        if (awaited := newest.get(own.group)) and own.number < awaited.number
+    }

@@ -12,6 +12,9 @@ UNCOUNTED = (FailureKind.NODE_LOST, FailureKind.STOP_TIMEOUT)
 STRIKES = 3
 STRIKE_SECONDS = 3600
 MAX_PAUSE_SECONDS = 30
+# When more nodes than this seem to have bad GPUs, the job or the whole cluster is the likelier cause.
+MAX_BAD_NODES = 8
+_MAY_BE_THE_NODE = (FailureKind.CRASH, FailureKind.HANG, FailureKind.NETWORK, FailureKind.HARDWARE)
 
 
 def count(plan: Plan, failure: Failure) -> None:
@@ -21,7 +24,7 @@ def count(plan: Plan, failure: Failure) -> None:
     if failure.kind is FailureKind.BAD_INPUT:
         plan.end(Phase.FAILED, failure.message, failure.kind)
         return
-    if failure.kind not in UNCOUNTED:
+    if failure.kind not in UNCOUNTED and not _is_new_bad_node(plan, failure):
         status.failures_in_a_row += 1
     if status.failures_in_a_row > 1 and previous and _is_repeat(previous, failure):
         plan.end(Phase.FAILED, f"{failure.describe()} It happened twice at the same step.", failure.kind)
@@ -37,6 +40,14 @@ def count(plan: Plan, failure: Failure) -> None:
         _strike(plan, failure)
 
 
+def _is_new_bad_node(plan: Plan, failure: Failure) -> bool:
+    """A hardware fault is free as long as moving helps, which it does not if the pod has come back."""
+    if failure.kind is not FailureKind.HARDWARE or failure.node is None:
+        return False
+    known = bad_nodes(plan)
+    return failure.node not in known and len(known) < MAX_BAD_NODES
+
+
 def _is_repeat(previous: Failure, failure: Failure) -> bool:
     # Two reports of one out-of-memory error differ in their figures.
     same_words = previous.message == failure.message or failure.kind is FailureKind.OUT_OF_MEMORY
@@ -45,12 +56,16 @@ def _is_repeat(previous: Failure, failure: Failure) -> bool:
 
 
 def _strike(plan: Plan, failure: Failure) -> None:
-    if failure.repeatable or not failure.node or failure.kind not in (FailureKind.CRASH, FailureKind.HANG):
+    if failure.repeatable or not failure.node or failure.kind not in _MAY_BE_THE_NODE:
         return
-    _add_strike(plan, failure.node, 1)
+    hardware = failure.kind is FailureKind.HARDWARE
+    _add_strike(plan, failure.node, STRIKES if hardware else 1)
     if failure.node in bad_nodes(plan) and failure.pod in plan.status.pods:
-        plan.tell("AvoidingNode", f"Node {failure.node} keeps failing, so its pod moves.", warning=True)
+        why = "has a GPU fault" if hardware else "keeps failing"
+        plan.tell("AvoidingNode", f"Node {failure.node} {why}, so its pod moves.", warning=True)
         plan.replace([failure.pod])
+    if hardware and plan.job.scheduling and plan.job.scheduling.gang == "kueue":
+        plan.status.gang = None  # Its pods must all be alike, so only a new group can keep off the node.
 
 
 def abandon(plan: Plan, pods: list[Pod]) -> None:

@@ -19,7 +19,7 @@ class Link:
     def __init__(self, channel: socket.socket, stacks_descriptor: int) -> None:
         self.heartbeat = Heartbeat(activity="Starting the workers.")
         self.stop_requested = self.save_requested = False
-        self.dump_collectives: Callable[[], None] = lambda: None
+        self.dump_collectives: Callable[[], str] | None = None
         self._stacks_descriptor = stacks_descriptor
         self.time = TimeSplit()
         self._charging: str | None = None
@@ -135,6 +135,9 @@ class Link:
             if self._assigned:
                 self._send()
 
+    def _send_collectives(self) -> None:
+        self._send(collectives=self.dump_collectives() if self.dump_collectives else "")
+
     def _listen(self) -> None:
         with suppress(ConnectionError):
             for line in self._channel.makefile("rb"):
@@ -146,8 +149,8 @@ class Link:
                 if command.stop:
                     self.request_stop()
                     self._stop_if_free()
-                if command.dump_collectives:
-                    self.dump_collectives()
+                if command.dump_collectives:  # It asks the GPU's driver, which may block.
+                    threading.Thread(target=self._send_collectives, name="trace", daemon=True).start()
                 if command.dump_stacks:
                     faulthandler.dump_traceback(self._stacks_descriptor)
         os._exit(1)  # The agent is dead, and nobody else would end this process.

@@ -9,7 +9,7 @@ from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
 
 HEARTBEAT_SECONDS = 0.25
-# These phases run long library calls, so the agent takes CPU time and I/O as their signs of progress.
+# These phases run long library calls, so the agent takes I/O and changes in memory as their progress.
 OPAQUE_PHASES = ("starting", "preparing", "loading", "exporting")
 
 
@@ -25,6 +25,7 @@ class Assignment(Record):
     ranks_on_host: int
     store_socket: int
     """The agent's listening socket, which rank 0 serves the c10d store on."""
+    in_pod: bool = False
 
     @property
     def claim(self) -> Claim:
@@ -38,7 +39,6 @@ class Command(Record):
     """Save at the end of the next step at which no save is under way."""
     dump_stacks: bool = False
     dump_collectives: bool = False
-    """First write the flight recorder's trace. That may block, so it is for a worker about to be killed."""
 
 
 class Heartbeat(Record):
@@ -48,6 +48,8 @@ class Heartbeat(Record):
     ticks: int = 0
     progress: Progress | None = None
     troubles: dict[Trouble, Message] = {}
+    gpu: str | None = None
+    """The UUID of the worker's GPU, for the agent to watch."""
 
 
 class Update(Record):
@@ -58,3 +60,5 @@ class Update(Record):
     outcome: Outcome | None = None
     failure: Failure | None = None
     traceback: str | None = None
+    collectives: str | None = None
+    """The flight recorder's trace, as asked for."""

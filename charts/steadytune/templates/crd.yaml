@@ -1303,6 +1303,8 @@ spec:
                     - Network
                     - StopTimeout
                     - BadInput
+                    - Hardware
+                    - Hub
                     description: The kind of fault.
                   message:
                     type: string
@@ -1512,6 +1514,8 @@ spec:
                         - Network
                         - StopTimeout
                         - BadInput
+                        - Hardware
+                        - Hub
                         description: The kind of fault.
                       message:
                         type: string
@@ -1620,7 +1624,7 @@ spec:
                       description: The node's name.
                     weight:
                       type: integer
-                      description: A node that fell silent counts as several failures.
+                      description: A node that fell silent, or whose GPU failed, counts as several failures.
                     time:
                       type: string
                       format: date-time

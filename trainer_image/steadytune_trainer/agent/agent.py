@@ -29,6 +29,7 @@ from steadytune.text import printable
 from steadytune.totals import SaveTotals
 from steadytune.units import seconds
 from steadytune_trainer.agent.crew import Crew
+from steadytune_trainer.agent.gpus import Gpus
 from steadytune_trainer.agent.narrator import Narrator
 from steadytune_trainer.agent.process import WorkerProcess
 from steadytune_trainer.agent.trackers import Trackers
@@ -58,7 +59,7 @@ class Agent:
         self._leaving = self._keeps_checkpoints = False
         self._attempt, self._action = 0, Action.REST
         self._notes: deque[Event] = deque(maxlen=RECENT)
-        self._narrator = Narrator()
+        self._narrator, self._gpus = Narrator(), Gpus()
         self._tasks: set[asyncio.Task[None]] = set()
         self._crew: Crew | None = None
         self._commits: deque[CheckpointStatus] = deque(maxlen=RECENT)
@@ -165,7 +166,7 @@ class Agent:
             self._unstarted = failure
         else:
             keep_file = partial(self._keep_file, order.attempt)
-            self._crew = Crew(hang_seconds, self._hear, self._announce, keep_file)
+            self._crew = Crew(hang_seconds, self._gpus, self._hear, self._announce, keep_file)
             for place in range(self.config.workers):
                 self._crew.add(self._standby.pop(0), self._assignment(order, launch, place))
         self._announce()
@@ -202,6 +203,7 @@ class Agent:
             rank_on_host=rank if one_host else place,
             ranks_on_host=ranks if one_host else config.workers,
             store_socket=self._store_socket.fileno(),
+            in_pod=config.in_pod,
         )
 
     def _hear(self, update: Update) -> None:
@@ -243,9 +245,9 @@ class Agent:
     async def _watch_crew(self) -> None:
         while True:
             await asyncio.sleep(LOOK_SECONDS)
-            if self._crew is None:
+            if (crew := self._crew) is None:
                 continue
-            await self._crew.check_for_stall()
+            await asyncio.gather(crew.check_gpus(), crew.check_for_stall())
             report = self.report()
             # Imports are heavy, so the next standby waits until the first step is done.
             if report.progress and report.progress.loss is not None and report.outcome is None:

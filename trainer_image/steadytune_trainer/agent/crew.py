@@ -4,14 +4,19 @@ import asyncio
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from steadytune.protocol import Outcome, WorkerReport
-from steadytune.status import HOST_MEMORY_ADVICE, Failure, FailureKind
+from steadytune.protocol import Collective, Outcome, WorkerReport
+from steadytune.recovery.causes import distance
+from steadytune.status import Failure, FailureKind
 from steadytune_trainer import memory
+from steadytune_trainer.agent.collectives import last_entered
+from steadytune_trainer.agent.deaths import explain_death
+from steadytune_trainer.agent.gpus import Gpus
 from steadytune_trainer.agent.process import WorkerProcess
 from steadytune_trainer.agent.stacks import main_line
+from steadytune_trainer.runtime.gpu_errors import HARDWARE_ADVICE
 from steadytune_trainer.wire import Assignment, Command, Heartbeat, Update
 
 
@@ -27,6 +32,8 @@ class Member:
     stacks: str = ""
     line: str | None = None
     waiting: bool = False
+    trace: str = ""
+    collectives: list[Collective] = field(default_factory=list)
     gone: bool = False
 
     @property
@@ -38,6 +45,7 @@ class Crew:
     def __init__(
         self,
         hang_seconds: float,
+        gpus: Gpus,
         on_update: Callable[[Update], None],
         on_change: Callable[[], None],
         keep_file: Callable[[str, str], None],
@@ -46,7 +54,7 @@ class Crew:
         self.members: list[Member] = []
         self.failure: Failure | None = None
         self.stalled = False
-        self._hang_seconds = hang_seconds
+        self._hang_seconds, self._gpus = hang_seconds, gpus
         self._on_update, self._on_change, self._keep_file = on_update, on_change, keep_file
         self._halting = False
         self._oom_kills = memory.oom_kills()
@@ -81,6 +89,7 @@ class Crew:
                 frozen=member.frozen,
                 line=member.line,
                 waiting=member.waiting or member.outcome is not None,
+                collectives=member.collectives if self.stalled else [],
             )
             for member in self.members
         ]
@@ -104,6 +113,13 @@ class Crew:
         for member in self.members:
             member.worker.signal(signal.SIGKILL)
 
+    async def check_gpus(self) -> None:
+        await asyncio.gather(*(self._check_gpu(member) for member in self.members if not member.gone))
+
+    async def _check_gpu(self, member: Member) -> None:
+        if (uuid := member.worker.heartbeat.gpu) and (fault := await self._gpus.fault(uuid)):
+            self._fail(member, _failure_of(member, FailureKind.HARDWARE, f"{fault} {HARDWARE_ADVICE}"))
+
     async def check_for_stall(self) -> None:
         """Stacks are taken before the stall is reported, while every rank still stands where it hung."""
         for member in self.members:
@@ -122,15 +138,17 @@ class Crew:
     async def _locate(self, member: Member) -> None:
         """This node may only be waiting for another that is busy, so it must do no harm."""
         member.frozen = time.monotonic() - member.worker.heard_at > max(self._hang_seconds / 2, 1)
-        self._read_stacks(member, "" if member.frozen else await member.worker.ask_for_stacks())
+        stacks, member.trace = ("", "") if member.frozen else await member.worker.ask_where_it_stands()
+        self._read_stacks(member, stacks)
+        member.collectives = last_entered(member.trace) if member.trace else []
 
     async def _take_last_words(self, member: Member) -> None:
-        if member.line:
-            await member.worker.ask_for_stacks(with_collectives=True)
-        else:
+        if not member.line:
             self._read_stacks(member, await member.worker.force_stacks())
         if member.stacks:
             self._keep_file(f"rank-{member.rank}.stacks.txt", member.stacks)
+        if member.trace:
+            self._keep_file(f"rank-{member.rank}.collectives.json", member.trace)
 
     def _read_stacks(self, member: Member, dump: str) -> None:
         member.stacks = dump
@@ -149,31 +167,27 @@ class Crew:
         killed_by_us = self._halting and (self.stalled or member.worker.process.returncode == -signal.SIGKILL)
         if not (member.failed or member.outcome or killed_by_us):
             self._fail(member, self._explain_death(member))
+        # Before the attempt can end, as a bad GPU may be behind whatever this or another rank has reported.
+        await self._check_gpu(member)
         member.gone = True
         self._on_change()
 
     def _fail(self, member: Member, failure: Failure) -> None:
         member.failed = True
-        if self.failure is None or self.failure.kind is FailureKind.NETWORK:
+        if self.failure is None or distance(failure) < distance(self.failure):
             self.failure = failure
-        self._on_change()
+            self._on_change()
 
     def _explain_death(self, member: Member) -> Failure:
-        code = member.worker.process.returncode or 0
-        kind, message = FailureKind.CRASH, f"The worker exited with status {code}."
-        if code == -signal.SIGKILL and memory.oom_kills() > self._oom_kills:
-            kind = FailureKind.OUT_OF_MEMORY
-            message = f"The kernel killed the worker for lack of host memory. {HOST_MEMORY_ADVICE}"
-        elif code < 0:
-            message = f"The worker was killed by signal {-code} ({signal.strsignal(-code)})."
-        if crash := "".join(member.worker.stacks().partition("Fatal Python error")[1:]):
-            self._keep_file(f"rank-{member.rank}.traceback.txt", crash)
-        beat = member.worker.heartbeat
-        return Failure(
-            kind=kind,
-            message=message,
-            time=datetime.now(UTC),
-            rank=member.rank,
-            phase=beat.phase,
-            step=beat.step,
-        )
+        worker, out_of_memory = member.worker, memory.oom_kills() > self._oom_kills
+        code, output = worker.process.returncode or 0, worker.output.tail()
+        if crash := "".join(worker.stacks().partition("Fatal Python error")[1:]):
+            self._keep_file(f"rank-{member.rank}.traceback.txt", f"{output}\n{crash}".lstrip())
+        return _failure_of(member, *explain_death(code, out_of_memory, output))
+
+
+def _failure_of(member: Member, kind: FailureKind, message: str) -> Failure:
+    beat = member.worker.heartbeat
+    return Failure(
+        kind=kind, message=message, time=datetime.now(UTC), rank=member.rank, phase=beat.phase, step=beat.step
+    )

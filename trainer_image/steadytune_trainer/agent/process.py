@@ -14,11 +14,12 @@ from typing import IO, Self
 
 import psutil
 
+from steadytune_trainer.agent.output import Output
 from steadytune_trainer.wire import OPAQUE_PHASES, Command, Heartbeat, Update
 
 DUMP_SECONDS = 2
-# Between two looks, a heartbeat alone uses less than this.
-BUSY_CPU_SECONDS = 0.025
+# Heartbeats alone change a worker's resident memory by less than this.
+BUSY_BYTES = 1 << 20
 # Read when torch and the tokenizers are imported, so they cannot wait for an assignment.
 _DEFAULTS = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
@@ -26,6 +27,13 @@ _DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
     "TORCH_FR_BUFFER_SIZE": "2000",
+    # The flight recorder then tells a collective that the GPU has started from one that is only queued.
+    "TORCH_NCCL_ENABLE_TIMING": "1",
+    # The agents name hangs and take the traces. By default torch would end a stuck worker after 8 minutes,
+    # and sit on an NCCL error for one, to leave time for dumps of its own.
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
 }
 
 
@@ -37,28 +45,33 @@ class WorkerProcess:
         process: asyncio.subprocess.Process,
         streams: tuple[asyncio.StreamReader, asyncio.StreamWriter],
         stacks: IO[bytes],
+        output: Output,
     ) -> None:
-        self.process = process
+        self.process, self.output = process, output
         self.heartbeat = Heartbeat()
         self.heard_at = self.advanced_at = time.monotonic()
         self._reader, self._writer = streams
         self._stacks = stacks
-        self._usage = (0.0, 0)
+        self._collectives: asyncio.Future[str] | None = None
+        self._usage = (0, 0)
 
     @classmethod
     async def spawn(cls, store_socket: int) -> Self:
         ours, theirs = socket.socketpair()
         # Not on the volume, which may be the very thing that hangs.
         stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        with theirs:
+        reading, writing = os.pipe()
+        with theirs, open(writing, "wb") as errors:  # noqa: ASYNC230, PTH123
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "steadytune_trainer.worker"),
                 *(str(theirs.fileno()), str(stacks.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
+                stderr=errors,
                 pass_fds=(theirs.fileno(), stacks.fileno(), store_socket),
                 env=_DEFAULTS | os.environ,
             )
-        return cls(process, await asyncio.open_unix_connection(sock=ours, limit=1 << 24), stacks)
+        streams = await asyncio.open_unix_connection(sock=ours, limit=1 << 26)
+        return cls(process, streams, stacks, Output(reading))
 
     @property
     def alive(self) -> bool:
@@ -77,28 +90,41 @@ class WorkerProcess:
                 self.heartbeat, self.heard_at = new, time.monotonic()
                 if (old.phase, old.step, old.ticks) != (new.phase, new.step, new.ticks):
                     self.advanced_at = self.heard_at
+                if update.collectives is not None and self._collectives and not self._collectives.done():
+                    self._collectives.set_result(update.collectives)
                 yield update
         await self.process.wait()
 
     def look_for_progress(self) -> None:
-        if not self.alive or self.heartbeat.phase not in OPAQUE_PHASES:
-            return
+        if self.heartbeat.phase in OPAQUE_PHASES and self._has_worked():
+            self.advanced_at = time.monotonic()
+
+    def _has_worked(self) -> bool:
+        """Since it was last seen to. CPU time is no sign, as a rank spins while it waits for its GPU."""
         with suppress(psutil.Error):
-            process = psutil.Process(self.process.pid)
-            io = process.io_counters()
-            before, self._usage = self._usage, (sum(process.cpu_times()[:2]), io.read_bytes + io.write_bytes)
-            if self._usage[0] - before[0] > BUSY_CPU_SECONDS or self._usage[1] != before[1]:
-                self.advanced_at = time.monotonic()
+            if self.alive:
+                process = psutil.Process(self.process.pid)
+                io, resident = process.io_counters(), process.memory_info().rss
+                moved = io.read_bytes + io.write_bytes
+                if moved != self._usage[0] or abs(resident - self._usage[1]) >= BUSY_BYTES:
+                    self._usage = moved, resident
+                    return True
+        return False
 
     def stacks(self) -> str:
         """What the process last dumped, on request or when it crashed."""
         return os.pread(self._stacks.fileno(), 1 << 20, 0).decode(errors="replace")
 
-    async def ask_for_stacks(self, with_collectives: bool = False) -> str:
-        """Harmless without the collectives, but a frozen process does not answer."""
+    async def ask_where_it_stands(self) -> tuple[str, str]:
+        """Its stacks and its flight recorder's trace. It does no harm, but a frozen process gives neither."""
         self._stacks.truncate(0)
-        self.send(Command(dump_stacks=True, dump_collectives=with_collectives))
-        return await self._await_stacks()
+        self.send(Command(dump_stacks=True))
+        stacks = await self._await_stacks()
+        trace = self._collectives = asyncio.get_running_loop().create_future()
+        self.send(Command(dump_collectives=True))
+        await asyncio.wait([trace], timeout=DUMP_SECONDS)
+        self._has_worked()  # Answering us is no progress.
+        return stacks, trace.result() if trace.done() else ""
 
     async def force_stacks(self) -> str:
         """Works without the interpreter's lock, and for that reason may crash the process.

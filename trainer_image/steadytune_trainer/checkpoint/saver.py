@@ -190,7 +190,15 @@ class Saver:
                 f"Snapshots need {show_bytes(needed)} of host memory on each node and {show_bytes(free)} is "
                 "free, so training waits for each save. Raise spec.resources.limits.memory.",
             )
-        return Snapshot(self._layout, self._device, whole)
+        snapshot = Snapshot(self._layout, self._device, whole)
+        if snapshot.why_unpinned:
+            self._link.set_trouble(
+                Trouble.SNAPSHOTS_UNPINNED,
+                f"Rank {self._assignment.rank} cannot pin its snapshot in host memory "
+                f"({snapshot.why_unpinned}), so each save may hold up training for longer. Check the node's "
+                "free memory and the container's memlock limit.",
+            )
+        return snapshot
 
     def _post(self, save: _Save, receipt: Receipt) -> None:
         self._store.set(receipt_key(save.serial, self._assignment.rank), receipt.model_dump_json())

@@ -11,6 +11,7 @@ import torch
 from steadytune.store.manifest import TensorInfo
 from steadytune_trainer.checkpoint.header import PAGE_BYTES, Entry, shard_header
 from steadytune_trainer.model.slices import local, place_of
+from steadytune_trainer.runtime.pinning import pin
 
 CHUNK_BYTES = 32 << 20
 ITEM_BYTES = 4  # Trained weights and their moments are always fp32.
@@ -87,15 +88,16 @@ class Snapshot:
         self._memory.write(layout.header)
         self._data = torch.frombuffer(self._memory, dtype=torch.float32, offset=len(layout.header))
         self._stream = None
+        self.why_unpinned: str | None = None
+        """The driver's refusal, if copies from the GPU have to go through its own staging buffer."""
         if device.type == "cuda":
             torch.cuda.set_device(device)
             self._stream = torch.cuda.Stream(device)
-            # Pinned where it lies: torch's own pinned allocator rounds up to a power of two.
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._data.data_ptr(), data_bytes, 0))
+            self.why_unpinned = pin(self._data.data_ptr(), data_bytes, device)
 
     def release(self) -> None:
         """Unpins the buffer, which must happen before it is freed."""
-        if self._stream:
+        if self._stream and not self.why_unpinned:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self._data.data_ptr()))
 
     def take(self) -> None:

@@ -29,10 +29,12 @@ from steadytune_trainer.link import Link
 from steadytune_trainer.model import attention, build, products, source
 from steadytune_trainer.model.probe import Probe
 from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.runtime import flight_recorder
+from steadytune_trainer.runtime.device import choose_device, uuid_of
 from steadytune_trainer.wire import Assignment
 from steadytune_trainer.worker import preflight
 from steadytune_trainer.worker.course import Course
-from steadytune_trainer.worker.group import Group, choose_threads, dump_flight_recorder
+from steadytune_trainer.worker.group import Group, choose_threads
 from steadytune_trainer.worker.inputs import Inputs
 from steadytune_trainer.worker.loop import Loop
 from steadytune_trainer.worker.metrics import Metrics
@@ -161,6 +163,7 @@ class _Attempt:
             self._inputs.commit(self._record, spare=own.checkpoint.path if own else None)
         metrics = Metrics(self._assignment.claim, own.checkpoint if own else None, write=group.is_leader)
         total, pids = self._course.batches.total_steps, group.gather(os.getpid())
+        transport, warning = group.transport()
         progress = self._progress = Progress(first_step=start.step, step=start.step, total_steps=total)
         progress.eval_loss = start.scores[-1].loss if start.scores else None
         if group.is_leader:
@@ -170,6 +173,7 @@ class _Attempt:
         if group.is_leader:
             begins = f"resumes from step {start.step}" if own else f"starts at step {start.step}"
             ranks = f"{group.size} {group.device.type.upper()} rank{'s' * (group.size > 1)}"
+            ranks += f", with {transport}" if group.size > 1 and group.device.type == "cuda" else ""
             link.event(
                 "start",
                 f"Attempt {self._assignment.attempt} {begins} of {total}, on {ranks}.",
@@ -179,12 +183,15 @@ class _Attempt:
                 totalSteps=total,
                 workers=[{"rank": rank, "pid": pid} for rank, pid in enumerate(pids)],
                 threads=torch.get_num_threads(),
+                transport=transport,
                 rows=self._record.rows,
                 shortcuts=self._record.shortcuts and self._record.shortcuts.plain(),
                 precision=str(build.DTYPES[precision]).removeprefix("torch."),
                 **details,
             )
             self._mention_new_length(total)
+            if warning:
+                link.event("warning", warning)
         return metrics, progress
 
     def _mention_new_length(self, now: int) -> None:
@@ -221,11 +228,12 @@ def _connect(assignment: Assignment, link: Link) -> Group:
     link.enter("connecting", "Connecting the ranks.")
     if spec.training.deterministic:
         torch.use_deterministic_algorithms(True)
-    group = Group(assignment)
+    device = choose_device(assignment)
+    link.heartbeat.gpu = uuid_of(device)
+    group = Group(assignment, device)
     if group.device.type == "cpu" and products.is_faster_on_onednn():
         products.use_onednn()
-    trace = assignment.claim.path / f"rank-{assignment.rank}.collectives.json"
-    link.dump_collectives = partial(dump_flight_recorder, trace)
+    link.dump_collectives = partial(flight_recorder.dump, device)
     if spec.gpus_per_node and group.device.type == "cpu":
         message = "spec.resources asks for GPUs, but torch sees none and trains on the CPU. Check spec.image."
         link.set_trouble(Trouble.GPUS_UNUSED, message)

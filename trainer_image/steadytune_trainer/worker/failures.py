@@ -1,6 +1,5 @@
 """Tells what kind of failure an exception is."""
 
-import re
 from datetime import UTC, datetime
 
 import torch
@@ -9,17 +8,9 @@ import torch.distributed as dist
 from steadytune.errors import BadInput
 from steadytune.status import HOST_MEMORY_ADVICE, Failure, FailureKind
 from steadytune.store import files
+from steadytune_trainer.hub.errors import Unavailable
+from steadytune_trainer.runtime import gpu_errors
 from steadytune_trainer.wire import Heartbeat
-
-GPU_MEMORY_ADVICE = (
-    "Lower spec.training.microBatchTokens (and spec.data.maxLength if that is higher), "
-    "set spec.training.activationCheckpointing, or add GPUs."
-)
-# gloo raises plain RuntimeErrors.
-_LOST_PEER = re.compile(
-    r"gloo/transport|Connection (closed|reset) by peer|Gloo connectFullMesh|ncclRemoteError"
-)
-_HARDWARE = re.compile(r"CUDA error|CUBLAS_STATUS|CUDNN_STATUS|ECC error|NCCL")
 
 
 def classify(error: BaseException, rank: int, where: Heartbeat) -> Failure:
@@ -39,14 +30,20 @@ def _read(error: BaseException) -> tuple[FailureKind, str, bool]:
     text = f"{type(error).__name__}: {' '.join(str(error).split())}"
     if isinstance(error, BadInput):
         return FailureKind.BAD_INPUT, str(error), True
+    if isinstance(error, Unavailable):
+        return FailureKind.HUB, str(error), False
+    if isinstance(error, gpu_errors.HardwareFault):
+        return FailureKind.HARDWARE, str(error), False
     if isinstance(error, torch.OutOfMemoryError):
-        return FailureKind.OUT_OF_MEMORY, f"The GPU ran out of memory. {GPU_MEMORY_ADVICE} {text}", True
+        return *gpu_errors.out_of_memory(text), True
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
         return FailureKind.OUT_OF_MEMORY, f"The host ran out of memory. {HOST_MEMORY_ADVICE} {text}", True
-    if isinstance(error, dist.DistError | ConnectionError) or _LOST_PEER.search(text):
-        return FailureKind.NETWORK, f"The connection between ranks failed. {text}", False
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError | ConnectionError):
+        return *gpu_errors.lost_connection(text), False
+    if isinstance(error, RuntimeError) and (found := gpu_errors.diagnose(text)):
+        return *found, found[0] is FailureKind.OUT_OF_MEMORY
     if isinstance(error, OSError) and error.errno:
         return FailureKind.STORAGE, files.explain(error), False
     if "(os error " in text:  # From safetensors or tokenizers, which have no OSError.
         return FailureKind.STORAGE, text, False
-    return FailureKind.CRASH, text, not _HARDWARE.search(text)
+    return FailureKind.CRASH, text, not isinstance(error, dist.DistError)

@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from steadytune.errors import BadInput
 from steadytune_trainer.model.grid import Grid
+from steadytune_trainer.runtime import nccl_log
+from steadytune_trainer.runtime.gpu_errors import HardwareFault
 from steadytune_trainer.wire import Assignment
 
 T = TypeVar("T")
@@ -22,10 +21,10 @@ TIMEOUT = timedelta(days=7)
 
 
 class Group:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, device: torch.device) -> None:
         self.rank, self.size = assignment.rank, assignment.ranks
         self.is_leader = self.rank == 0
-        self.device = _choose_device(assignment)
+        self.device = device
         launch = assignment.launch
         server = dist.TCPStore(
             launch.leader_address,
@@ -37,18 +36,42 @@ class Group:
         )
         # A straggler from an earlier attempt reaches the same port, but never these keys.
         self.store = dist.PrefixStore(f"{assignment.job_uid}/{assignment.attempt}", server)
-        backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+        self._check_that_devices_agree()
+        self._nccl_log = nccl_log.NcclLog() if device.type == "cuda" else None
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(
             backend, store=self.store, rank=self.rank, world_size=self.size, timeout=TIMEOUT
         )
+
+    def _check_that_devices_agree(self) -> None:
+        """Through the store, as ranks with different backends would wait for each other in vain."""
+        self.store.add("devices/gpus", int(self.device.type == "cuda"))
+        if self.store.add("devices/told", 1) == self.size:
+            self.store.set("devices/all", "told")
+        if self.device.type == "cpu":
+            self.store.wait(["devices/all"])
+            if self.store.add("devices/gpus", 0):
+                raise HardwareFault(
+                    "This rank finds no GPU, although its peers do. Check its node's driver and container "
+                    "runtime."
+                )
 
     def arrange(self, grid: Grid) -> DeviceMesh:
         sizes = {"replicas": grid.replicas, "shards": grid.shards, "tensor": grid.tensor}
         sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shards"}
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        for group in mesh.get_all_groups():  # They do not inherit it.
-            dist.distributed_c10d._set_pg_timeout(TIMEOUT, group)
+        for group in mesh.get_all_groups():
+            dist.distributed_c10d._set_pg_timeout(TIMEOUT, group)  # They do not inherit it.
+            if group.size() > 1:  # NCCL connects at its first use. Let it fail, or take its memory, now.
+                dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return mesh
+
+    def transport(self) -> tuple[str, str | None]:
+        """What the arranged ranks talk over, and a warning if that is not the best they have."""
+        if self._nccl_log is None:
+            return "gloo", None
+        used = set[str]().union(*self.gather(self._nccl_log.transports()))
+        return nccl_log.describe(used), nccl_log.unused_rdma(used)
 
     def from_leader(self, work: Callable[[], T]) -> T:
         """Runs `work` on the leader alone, and returns its result everywhere."""
@@ -73,26 +96,6 @@ class Group:
 
     def any(self, flag: bool) -> bool:
         return self.sum(flag)[0] > 0
-
-
-def _choose_device(assignment: Assignment) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    if (count := torch.cuda.device_count()) < assignment.ranks_on_host:
-        raise BadInput(
-            f"spec.processesPerNode: {assignment.ranks_on_host} workers on this machine need a GPU each, and "
-            f'it has {count}. Lower it or spec.nodes, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
-        )
-    torch.cuda.set_device(assignment.rank_on_host)
-    return torch.device("cuda", assignment.rank_on_host)
-
-
-def dump_flight_recorder(destination: Path) -> None:
-    """Not collective. Writes the record that torch keeps of this rank's recent collectives."""
-    c10d = torch._C._distributed_c10d
-    name = "_dump_nccl_trace_json" if torch.cuda.is_initialized() else "_dump_fr_trace_json"
-    with suppress(OSError):
-        destination.write_bytes(getattr(c10d, name)())
 
 
 def choose_threads(assignment: Assignment, recorded: int | None) -> int:

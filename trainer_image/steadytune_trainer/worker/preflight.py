@@ -30,6 +30,11 @@ def check(
     precision = precision_of(spec, group.device.type)
     if on_gpu and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise BadInput(f"spec.training.precision: the {torch.cuda.get_device_name()} has no bf16. Use fp16.")
+    if on_gpu and len(set(group.gather(precision))) > 1:
+        raise BadInput(
+            "spec.training.precision: only some of the job's GPUs have bf16. Set it to fp16, or keep the job "
+            "on one kind of GPU with a nodeSelector in spec.podTemplate."
+        )
     if spec.training.compile and not shutil.which(compiler := os.environ.get("CXX", "g++")):
         raise BadInput(
             f"spec.training.compile: torch.compile needs {compiler}, which is not installed. Remove the "

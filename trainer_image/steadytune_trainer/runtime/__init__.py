@@ -1,0 +1,1 @@
+"""What a rank runs on: its device, and NCCL."""
