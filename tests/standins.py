@@ -3,15 +3,25 @@
 import gzip
 import hashlib
 import json
+import re
 import threading
+import time
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 
+def status(code, **headers):
+    """An answer for `StandIn.fail`."""
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    return lambda request: request.reply({}, code, headers)
+
+
 class StandIn:
     def __init__(self):
-        self.requests, self.down = [], False
+        self.requests, self.times, self.down = [], [], False
+        self._faults, self._closing = {}, threading.Event()
         outer = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -19,8 +29,9 @@ class StandIn:
                 self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 self.route = urlsplit(self.path).path
                 outer.requests.append((self.command, self.route))
+                outer.times.append(time.time())
                 with suppress(ConnectionError):
-                    self.reply({}, 503) if outer.down else outer.answer(self)
+                    (outer._next_fault(f"{self.command} {self.route}") or outer.answer)(self)
 
             do_GET = do_HEAD = do_POST = do_PUT = handle_any
 
@@ -46,48 +57,81 @@ class StandIn:
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
         return self
 
+    def fail(self, pattern, faults):
+        """The next requests whose "METHOD route" matches get these answers, one each."""
+        self._faults[pattern] = iter(faults)
+
+    def _next_fault(self, line):
+        due = (next(faults, None) for pattern, faults in self._faults.items() if fnmatchcase(line, pattern))
+        return status(503) if self.down else next(filter(None, due), None)
+
+    def stall(self, _request):
+        self._closing.wait()
+
+    def drop(self, _request):
+        """Closes the connection without an answer."""
+
     def __exit__(self, *_):
+        self._closing.set()
         self._server.shutdown()
         self._server.server_close()
 
 
 class Hub(StandIn):
-    """Has one model. While `flowing` is clear, the weights stop just short of their end."""
+    """Has one model. Like some mirrors, it serves only files and the model's info, unless `routes` has more.
+
+    While `flowing` is clear, the weights stop just short of their end.
+    """
 
     NAME, COMMIT, TOKEN = "team/model", "c0ffee" * 6 + "c0ff", "hf_right"
+    _ROUTE = re.compile(r"/(?:api/models/)?([^/]+/[^/]+)(?:/(resolve|revision|tree)/([^/]+)/?(.*))?")
 
     def __init__(self, files):
         super().__init__()
-        self.files, self.access, self.flowing = files, "public", threading.Event()
+        self.files, self.access, self.flowing = dict(files), "public", threading.Event()
+        self.routes, self.revisions = {"resolve", "info"}, {"main", self.COMMIT}
+        self.withheld = set()  # Listed, but not served.
         self.flowing.set()
 
     def downloads(self):
         gets = [route for method, route in self.requests if method == "GET" and "/resolve/" in route]
-        return sorted(route.split(f"{self.COMMIT}/")[1] for route in gets)
+        return sorted(self._ROUTE.fullmatch(route)[4] for route in gets)
 
     def answer(self, request):
-        route, token = request.route, request.headers.get("Authorization", "").removeprefix("Bearer ")
-        allowed = token == self.TOKEN
-        if token == "hf_revoked":
+        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        allowed, match = token == self.TOKEN, self._ROUTE.fullmatch(request.route)
+        name, kind, revision, file = match.groups() if match else ("", "other", "", "")
+        kind = "info" if kind in (None, "revision") else kind
+        if kind not in self.routes:
+            request.reply({}, 404)
+        elif token == "hf_revoked":
             request.reply({}, 401, {"X-Error-Message": "Invalid credentials in Authorization header"})
-        elif self.NAME not in route or (self.access == "private" and not allowed):
+        elif name != self.NAME or (self.access == "private" and not allowed):
             request.reply({}, 404 if token else 401, {"X-Error-Code": "RepoNotFound"})
-        elif route.endswith("/revision/main"):
-            request.reply({"id": self.NAME, "sha": self.COMMIT})
-        elif self.COMMIT not in route:
+        elif (revision or "main") not in self.revisions:
             request.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
-        elif "/tree/" in route:
+        elif kind == "info":
+            siblings = [{"rfilename": each} for each in self.files]
+            request.reply({"id": self.NAME, "sha": self.COMMIT, "siblings": siblings})
+        elif kind == "tree":
             listing = self.files.items()
             request.reply([{"type": "file", "path": n, "size": len(c), "oid": _oid(c)} for n, c in listing])
         elif self.access == "gated" and not allowed:
             request.reply({}, 403 if token else 401, {"X-Error-Code": "GatedRepo"})
+        elif file not in self.files.keys() - self.withheld:
+            request.reply({}, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.COMMIT})
         else:
-            self._send_file(request, route.split(f"{self.COMMIT}/")[1])
+            self.send_file(request)
 
-    def _send_file(self, request, name):
-        content = self.files[name]
-        request.begin(len(content), headers={"X-Repo-Commit": self.COMMIT, "ETag": f'"{_oid(content)}"'})
+    def send_file(self, request, at_most=None, ranges=True):
+        """With `at_most`, the connection breaks after so many bytes."""
+        name = self._ROUTE.fullmatch(request.route)[4]
+        whole = self.files[name]
+        start = int(request.headers.get("Range", "bytes=0-")[6:-1]) if ranges else 0
+        headers = {"X-Repo-Commit": self.COMMIT, "ETag": f'"{_oid(whole)}"'}
+        request.begin(len(whole) - start, 206 if start else 200, headers)
         if request.command == "GET":
+            content = whole[start:][:at_most]
             request.wfile.write(content[:-1])
             if name.endswith(".safetensors"):
                 self.flowing.wait()

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,12 @@ from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune_trainer.data.rows import read_items
 from steadytune_trainer.data.sources import Request, find
+from steadytune_trainer.hub.errors import Unavailable
+from steadytune_trainer.local.display import LINE_SECONDS
 from tests import tiny
 from tests.data.hub import Hub
 from tests.runs import Run, tiny_spec
+from tests.standins import status
 
 CARD = """---
 configs:
@@ -28,6 +32,11 @@ configs:
 
 def table(*answers):
     return "question,answer\n" + "".join(f"red,{answer}\n" for answer in answers)
+
+
+def find_and_listen(data):
+    said = []
+    return find(Path(), data, Request.eval(data) or Request.train(data), None, said.append), said
 
 
 @pytest.fixture(scope="module")
@@ -53,11 +62,14 @@ def answers(hub, tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             for name, value in hub.environment(tmp_path_factory.mktemp("cache")).items():
                 patch.setenv(name, value)
+            patch.setenv("STEADYTUNE_HUB_RETRY_SECONDS", "2")
             process.submit(int).result()
 
-        def answers(**fields):
+        def answers(said=None, **fields):
             data = spec.Data.model_validate(fields)
-            source = process.submit(find, Path(), data, Request.eval(data) or Request.train(data)).result()
+            source, sentences = process.submit(find_and_listen, data).result()
+            if said is not None:
+                said += sentences
             return [item.row["answer"] for item in read_items(source, data, print)]
 
         yield answers
@@ -101,13 +113,46 @@ def test_what_the_hub_lacks_is_refused_with_a_fix(answers, fields, message):
         answers(**fields)
 
 
-def test_a_run_is_pinned_to_its_commit_and_resumes_without_the_hub_or_its_cache(hub, tmp_path):
+def test_passing_faults_are_waited_for_at_every_request(hub, answers):
+    files = {"first/train-0.csv": table("a"), "first/held out.csv": table("t"), "second/rows.csv": table("b")}
+    hub.push("lab/busy", {"README.md": CARD, **files})
+    hub.fail("GET /api/datasets/lab/busy/revision/*", [status(429, Retry_After=1)])
+    hub.fail("GET /api/datasets/lab/busy/tree/*", [status(502)])
+    hub.fail("GET /datasets/lab/busy/*.csv", [hub.drop])
+
+    assert answers(said := [], train="hf://lab/busy", subset="first") == ["a"]
+    assert "Fetching lab/busy: 127.0.0.1 answered 429 Too Many Requests. Trying again in 1s." in said
+    assert all(problem in " ".join(said) for problem in ("answered 502", "to 127.0.0.1 broke"))
+
+
+@pytest.mark.parametrize("route", ["/api/*/revision/*", "*/README.md", "*.csv"])
+def test_a_hub_that_stays_down_is_not_bad_input_nor_taken_for_a_missing_file(hub, answers, route):
+    hub.push("lab/down", {"README.md": "", "rows.csv": table(route)})
+    hub.fail(f"* {route}", repeat(status(503)))
+    try:
+        with pytest.raises(Unavailable, match=r"^spec\.data\.train: .*lab/down.*503.*Try again later"):
+            answers(train="hf://lab/down")
+    finally:
+        hub.fail(f"* {route}", [])
+
+
+def test_a_run_outlasts_a_busy_hub_is_pinned_and_resumes_without_the_hub_or_its_cache(hub, tmp_path):
     commit = hub.push("lab/moving", {"train.csv": table(*tiny.WORDS)})
     data = {"train": "hf://lab/moving", "evalFraction": 0.25}
     job = tiny_spec(tiny.build_model(tmp_path / "base"), "", nodes=1, training={"epochs": 1})
-    run = Run(tmp_path, job | {"data": data}, environment=hub.environment(tmp_path / "cache"))
+    # The wait outlasts both the time-out for hangs and the pause between two status lines.
+    job |= {"data": data, "recovery": {"hangTimeout": "7s"}}
+    patience = {"STEADYTUNE_HUB_RETRY_SECONDS": str(LINE_SECONDS + 1)}
+    run = Run(tmp_path, job, environment=hub.environment(tmp_path / "cache") | patience)
+    hub.fail("GET /api/datasets/lab/moving/*", [status(429, Retry_After=3600)])
     try:
         run.start().finish()
+        problem = "127.0.0.1 answered 429 Too Many Requests, and asked for a wait of 1h00m"
+        assert f"Fetching lab/moving: {problem}. Giving up in " in run.stderr
+        (failure,) = run.events("failure")
+        assert failure["details"]["kind"] == "Hub"
+        assert problem in failure["message"]
+        assert "Try again later" in run.stderr
         assert f"hf://lab/moving at {commit[:12]}: 9 examples (prompt/completion from" in run.stderr
         assert "<|start|>user\\nred<|end|>\\n<|start|>assistant\\n«" in run.events("example")[0]["message"]
 

@@ -15,6 +15,7 @@ from steadytune.store.contents import FileId
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import RunRecord, read_record
 from steadytune.units import show_bytes
+from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.export.write import ENTRY_FILES, Export
 from steadytune_trainer.model import source
 
@@ -88,7 +89,8 @@ def _write(export: Export, output: Path, base: Path) -> None:
 def _find_base(run: RunFolder, record: RunRecord, named: Path | None, weights: bool) -> Path:
     known, model = record.model, record.spec.model
     if known.commit and not named:
-        return source.fetch(model, run.path, known.commit, weights)[0]
+        with Activity() as activity:
+            return source.fetch_again(model, run.path, known, weights, activity.tell)[0]
     places = [named] if named else [run.path / each for each in known.folders] or [Path(model.name)]
     needed = {name: each for name, each in known.files.items() if weights or "safetensors" not in name}
     for place in places:

@@ -7,11 +7,11 @@ from datetime import datetime
 from itertools import islice
 from pathlib import Path
 
-from huggingface_hub.utils import disable_progress_bars
 from rich.console import Console
 from rich.text import Text
 
 from steadytune.jobfile import read_job
+from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.data.examples import ExampleMaker, Tally
 from steadytune_trainer.data.preparation import read_examples, with_holdout
 from steadytune_trainer.data.showing import CLOSE, OPEN, stretches
@@ -21,9 +21,9 @@ from steadytune_trainer.model import source, tokenizer
 
 def main(job: Path, limit: int, json: bool) -> int:
     spec, root = read_job(job), job.parent
-    disable_progress_bars()
-    train = find(root, spec.data, Request.train(spec.data))
-    folder, _ = source.fetch(spec.model, root, None, weights=False)
+    with Activity() as activity:
+        train = find(root, spec.data, Request.train(spec.data), on_download=activity.tell)
+        folder, _ = source.fetch(spec.model, root, None, weights=False, on_progress=activity.tell)
     loaded = tokenizer.of_job(folder, spec.model, root)
     max_length = tokenizer.max_length(folder, spec.data, spec.model.trust_remote_code)
     maker = ExampleMaker(loaded, spec.data, max_length, datetime.now().astimezone())

@@ -2,14 +2,10 @@
 
 import json as json_format
 import sys
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from huggingface_hub.utils import disable_progress_bars
-from rich.console import Console
-from rich.text import Text
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
@@ -21,6 +17,7 @@ from steadytune.text import counted, printable
 from steadytune.units import quantity_bytes, show_bytes
 from steadytune_trainer import memory
 from steadytune_trainer.checkpoint import seed
+from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.sources import check_paths
 from steadytune_trainer.data.survey import Survey, describe_lengths, survey
@@ -35,17 +32,17 @@ ASSUMED_GPU_BYTES = 80 * 2**30
 
 def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> int:
     spec, root, warnings = read_job(job), job.parent, list[str]()
-    disable_progress_bars()
     check_paths(root, spec.data)
     if output:
         check_settings(RunFolder(output), spec)
-    folder, commit = source.fetch(spec.model, root, None, weights=False)
+    with Activity() as activity:
+        folder, commit = source.fetch(spec.model, root, None, weights=False, on_progress=activity.tell)
     has_weights = not commit and any(path.suffix == ".safetensors" for path in source.model_files(folder))
     skeleton = Skeleton.build(folder, spec, with_weights=has_weights)
     if not (commit or has_weights):
         warnings.append(f"{folder} has no .safetensors weights. They are needed to run the job.")
-    with Console(stderr=True).status("") as status:
-        train, held_out = _survey(spec, root, folder, lambda text: status.update(Text(text)), warnings)
+    with Activity() as activity:
+        train, held_out = _survey(spec, root, folder, activity, warnings)
     if spec.start_from:
         checkpoint, _ = seed.find(spec, root, skeleton.trainable, lambda _: None, warnings.append)
         if spec.start_from.restore == "all":
@@ -73,7 +70,7 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
 
 
 def _survey(
-    spec: JobSpec, root: Path, folder: Path, on_progress: Callable[[str], None], warnings: list[str]
+    spec: JobSpec, root: Path, folder: Path, activity: Activity, warnings: list[str]
 ) -> tuple[Survey, Survey | None]:
     if any(
         path.name.startswith(("tokenizer", "vocab")) or path.suffix == ".model"
@@ -86,7 +83,7 @@ def _survey(
         )
         loaded = _word_counter()
     max_length = tokenizer.max_length(folder, spec.data, spec.model.trust_remote_code)
-    return survey(root, spec.data, loaded, max_length, spec.training.seed, on_progress)
+    return survey(root, spec.data, loaded, max_length, spec.training.seed, activity.show, activity.tell)
 
 
 def _word_counter() -> PreTrainedTokenizerBase:

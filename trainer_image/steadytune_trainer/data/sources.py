@@ -4,7 +4,7 @@ import difflib
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -95,12 +95,18 @@ def check_paths(root: Path, data: spec.Data) -> None:
             find(root, data, request)
 
 
-def find(root: Path, data: spec.Data, request: Request, commit: str | None = None) -> Source:
+def find(
+    root: Path,
+    data: spec.Data,
+    request: Request,
+    commit: str | None = None,
+    on_download: Callable[[str], None] = lambda _: None,
+) -> Source:
     """Relative names start at `root`. A hub data set is downloaded, at `commit` if that is given."""
     if hub_name := request.hub:
         from steadytune_trainer.data import hub  # It imports `datasets`, which takes a second or two.
 
-        return hub.download(request, hub_name, commit)
+        return hub.download(request, hub_name, commit, on_download)
     if request.subset:
         raise BadInput(
             f"{request.option('subset')}: only hub data sets have subsets. "

@@ -33,12 +33,13 @@ def survey(
     max_length: int,
     seed: int,
     on_progress: Callable[[str], None],
+    on_download: Callable[[str], None] = lambda _: None,
 ) -> tuple[Survey, Survey | None]:
     """Of the training data and of the evaluation data. Nothing is written, except to the hub's cache."""
     maker = ExampleMaker(tokenizer, data, max_length, datetime.now().astimezone())
-    train = find(root, data, Request.train(data))
+    train = find(root, data, Request.train(data), on_download=on_download)
     request = Request.eval(data)
-    held_out = find(root, data, request) if request else None
+    held_out = find(root, data, request, on_download=on_download) if request else None
     surveys = _surveys(train, with_holdout(maker, train, seed, on_progress), on_progress)
     surveys += _surveys(held_out, maker, on_progress) if held_out else []
     return surveys[0], surveys[1] if surveys[1:] else None

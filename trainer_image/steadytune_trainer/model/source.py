@@ -1,24 +1,15 @@
 """Finds the base model's files, in a folder or on the Hugging Face hub."""
 
 import re
-from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 
 from steadytune import spec
 from steadytune.errors import BadInput
+from steadytune.store.record import BaseModelId
+from steadytune_trainer.hub.selection import CONFIG, NAME_CODE, Selection, no_config
+from steadytune_trainer.hub.selection import INDEX as INDEX
 
-INDEX = "model.safetensors.index.json"
-_SMALL_FILES = [
-    *("config.json", "generation_config.json", "chat_template.jinja"),
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
-]
-_WEIGHTS = ["*.safetensors", INDEX]
-_CODE = ["*.py", "*.tiktoken"]
-_NAME_CODE = ("config.json", "tokenizer_config.json")
-# Repositories often hold the weights a second time, in their maker's own layout.
-_NOT = ["*/*", "consolidated*", "adapter*", ".*"]
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -46,33 +37,37 @@ def fetch(
 ) -> tuple[Path, str | None]:
     """The model's folder and, for a hub model, its commit. With a commit, a full cache needs no network.
 
-    `on_progress` gets a sentence, from any thread, whenever a download or a wait for one has advanced.
+    `on_progress` gets a sentence, from any thread, whenever a download or a wait has advanced.
     """
-    if folder := locate(model, root, weights):
-        return folder, None
-    from steadytune_trainer.model import hub  # Its client is slow to import.
+    return _fetch(model, root, commit, Selection(weights, model.trust_remote_code), on_progress)
 
-    not_here = f"spec.model.name: there is no folder {root / model.name}"
-    choose = partial(_choose, weights=weights, code=model.trust_remote_code)
-    try:
-        pinned = commit or hub.resolve(model, not_here)
-    except hub.Unavailable as error:
-        raise BadInput(
-            f"{not_here}, and the hub did not supply it ({error}). "
-            "Check the name, or copy the model into a folder and name that."
-        ) from None
-    folder = hub.fill(model, pinned, choose, on_progress, not_here)
-    _check_files(folder, model.name, weights)
+
+def fetch_again(
+    model: spec.Model, root: Path, known: BaseModelId, weights: bool, on_progress: Callable[[str], None]
+) -> tuple[Path, str | None]:
+    """Like `fetch`, with every file that a run began with, even if the hub no longer lists its files."""
+    selection = Selection(weights, model.trust_remote_code, frozenset(known.files))
+    return _fetch(model, root, known.commit, selection, on_progress)
+
+
+def _fetch(
+    model: spec.Model, root: Path, commit: str | None, selection: Selection, tell: Callable[[str], None]
+) -> tuple[Path, str | None]:
+    if folder := locate(model, root, selection.weights):
+        return folder, None
+    from steadytune_trainer.hub.models import HubModel  # Its client is slow to import.
+
+    on_hub = HubModel(model, selection, tell, f"spec.model.name: there is no folder {root / model.name}")
+    pinned = commit or on_hub.pin()
+    folder = on_hub.fill(pinned)
+    _check_files(folder, model.name, selection.weights)
     return folder, pinned
 
 
 def _check_files(folder: Path, name: str, weights: bool) -> None:
     names = [path.name for path in model_files(folder)]
-    if "config.json" not in names:
-        raise BadInput(
-            f"spec.model.name: {name} has no config.json. Name a whole transformers model, "
-            "not an adapter or the folder above one."
-        )
+    if CONFIG not in names:
+        raise no_config(name)
     if weights and not any(each.endswith(".safetensors") for each in names):
         raise BadInput(
             f"spec.model.name: {name} has no .safetensors weights. "
@@ -86,17 +81,8 @@ def model_files(folder: Path, code: bool = False) -> list[Path]:
     Without it the code does not count, for another job may add it to the cache at any time.
     """
     names = [path.name for path in folder.iterdir() if path.is_file()]
-    code = code and any(b'"auto_map"' in (folder / name).read_bytes() for name in _NAME_CODE if name in names)
-    return [folder / name for name in _choose(names, weights=True, code=code)]
-
-
-def _choose(names: Iterable[str], weights: bool, code: bool) -> list[str]:
-    patterns = _SMALL_FILES + _WEIGHTS * weights + _CODE * code
-    return sorted(name for name in names if _matches(name, patterns) and not _matches(name, _NOT))
-
-
-def _matches(name: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    code = code and any(b'"auto_map"' in (folder / name).read_bytes() for name in NAME_CODE if name in names)
+    return [folder / name for name in Selection(weights=True, code=code).among(names)]
 
 
 def locate_template(model: spec.Model, root: Path) -> Path | None:

@@ -60,20 +60,24 @@ class Inputs:
         )
         self._link.enter("preparing", f"Fetching {spec.name}.")
         template = source.locate_template(spec, self._root)
-        fetch = partial(source.fetch, spec, self._root, on_progress=partial(self._link.enter, "preparing"))
-        commit = known.commit if same_name else None
-        if not stored:  # A misspelt layer should cost neither the download nor the tokenizing.
-            folder, commit = fetch(None, weights=False)
-            Skeleton.build(folder, self._spec, with_weights=False)
-        self._folder, commit = fetch(commit)
+        tell = partial(self._link.enter, "preparing")
+        if known.commit and same_name:
+            self._folder, commit = source.fetch_again(spec, self._root, known, True, tell)
+        else:
+            commit = None
+            if not stored:  # A misspelt layer should cost neither the download nor the tokenizing.
+                folder, commit = source.fetch(spec, self._root, None, weights=False, on_progress=tell)
+                Skeleton.build(folder, self._spec, with_weights=False)
+            self._folder, commit = source.fetch(spec, self._root, commit, on_progress=tell)
+        paths = source.model_files(self._folder, spec.trust_remote_code)
+        same_trust = stored and stored.spec.model.trust_remote_code == spec.trust_remote_code
+        if commit and commit == known.commit and same_trust:  # The cache may have gained files of it since.
+            paths = [path for path in paths if path.name in known.files]
         place = self._folder.resolve()
         self._link.enter("preparing", "Fingerprinting the base model.")
         model = BaseModelId(
             commit=commit,
-            files={
-                path.name: FileId.of(path, known.files.get(path.name), self._link.tick)
-                for path in source.model_files(self._folder, spec.trust_remote_code)
-            },
+            files={path.name: FileId.of(path, known.files.get(path.name), self._link.tick) for path in paths},
             chat_template=template and FileId.of(template, known.chat_template, self._link.tick),
             chat_template_text=template and tokenizer.read_template(template),
             folders=[] if commit else [os.path.relpath(place, self._claim.folder.path.resolve()), str(place)],

@@ -61,7 +61,7 @@ class Tokenizing:
         pinned = first.commit if first and request.name == known_name else None
         if pinned and len(intact) == len(known):
             return intact
-        source = find(self._root, self._spec.data, request, pinned)
+        source = find(self._root, self._spec.data, request, pinned, self._say)
         origin = FileId.of_all(source.files, first.source if first else None, self._link.tick)
         if first and origin.xxh3 != first.source.xxh3:
             raise other_recipe([f"the content of {request.field} ({source.label}) has changed"])

@@ -1,10 +1,11 @@
-"""One commit of a model in the Hugging Face cache, which many pods and jobs share.
+"""One commit of a model or a data set in the Hugging Face cache, which many pods and jobs share.
 
 The layout is the hub library's own. We add a receipt, written once the files are durable, so that nobody
 needs the hub to tell whether they are all there.
 """
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,19 +20,57 @@ from steadytune.store import files
 LATE_SECONDS = 90
 LOOK_SECONDS = 0.2
 
+Sizes = dict[str, int | None]
+"""Files by name. A size is None until the hub or the download has told it."""
+
+_COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
 
 class Receipt(Record):
-    sizes: dict[str, int] = {}
-    """Of all the commit's files, as the hub lists them."""
+    sizes: Sizes = {}
+    """Of the commit's files that some job may want."""
+    probed: bool = False
+    """The hub lists no files, so these were asked for by name, and their content may name more."""
     filled: set[str] = set()
     time: float = 0
     """When the last of those was filled."""
 
 
+def is_commit(revision: str) -> bool:
+    return bool(_COMMIT.fullmatch(revision))
+
+
+def cached_commit(name: str, revision: str) -> str | None:
+    """What a model's revision was when the hub last answered."""
+    if is_commit(revision):
+        return revision
+    with suppress(OSError, ValueError):
+        if is_commit(commit := _reference(name, revision).read_text().strip()):
+            return commit
+    return None
+
+
+def remember_commit(name: str, revision: str, commit: str) -> None:
+    """It only spares a later run the hub, so a cache that cannot be written is no error."""
+    if cached_commit(name, revision) != commit:
+        with suppress(OSError):
+            (path := _reference(name, revision)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(commit)
+
+
+def _reference(name: str, revision: str) -> Path:
+    parts = (part for part in revision.split("/") if part != "..")
+    return _repository(name, "model").joinpath("refs", *parts)
+
+
+def _repository(name: str, kind: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / f"{kind}s--{name.replace('/', '--')}"
+
+
 class Snapshot:
-    def __init__(self, name: str, commit: str) -> None:
-        self.name, self.commit = name, commit
-        self.repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    def __init__(self, name: str, commit: str, kind: str = "model") -> None:
+        self.name, self.commit, self.kind = name, commit, kind
+        self.repository = _repository(name, kind)
         self.path = self.repository / "snapshots" / commit
         self._receipt = self.repository / f".steadytune-{commit}.json"
         self._parts_at_first = self._parts()
@@ -42,12 +81,17 @@ class Snapshot:
         except (FileNotFoundError, ValueError):
             return Receipt()
 
-    def missing(self, sizes: dict[str, int]) -> list[str]:
+    def missing(self, sizes: Sizes) -> list[str]:
         """Files that are absent, cut short, or not yet in the listing that the model is loaded by."""
-        listed = set(files.list_names(self.path))
-        return [name for name, size in sizes.items() if name not in listed or _size(self.path / name) != size]
+        folders = {(self.path / name).parent for name in sizes}
+        listed = {folder / name for folder in folders for name in files.list_names(folder)}
 
-    def await_files(self, sizes: dict[str, int], written_at: float, on_wait: Callable[[], None]) -> bool:
+        def is_whole(path: Path, size: int | None) -> bool:
+            return path in listed and (found := _size(path)) is not None and size in (None, found)
+
+        return [name for name, size in sizes.items() if not is_whole(self.path / name, size)]
+
+    def await_files(self, sizes: Sizes, written_at: float, on_wait: Callable[[], None]) -> bool:
         deadline = min(written_at, time.time()) + LATE_SECONDS
         while self.missing(sizes):
             if time.time() > deadline:
@@ -75,6 +119,14 @@ class Snapshot:
 
             yield write
 
+    def signal_waiters(self) -> None:
+        """Lets those who wait for the lock know that its holder waits for the hub, and is not stuck."""
+        with suppress(OSError):
+            os.utime(self._receipt)
+
+    def last_signal(self) -> float:
+        return self._receipt.stat().st_mtime
+
     def can_rename(self) -> bool:
         probe = self.repository / f".probe-{os.urandom(4).hex()}"
         probe.touch()
@@ -88,11 +140,10 @@ class Snapshot:
             probe.unlink()
         return True
 
-    def bytes_present(self, sizes: dict[str, int]) -> int:
+    def bytes_present(self, sizes: Sizes) -> int:
         """Read from the volume, so that it also shows how another job's download is going."""
         growing = self._parts().items() - self._parts_at_first.items()
-        present = sum(_size(self.path / name) or 0 for name in sizes) + sum(size for _, size in growing)
-        return min(present, sum(sizes.values()))
+        return sum(_size(self.path / name) or 0 for name in sizes) + sum(size for _, size in growing)
 
     def sweep(self) -> None:
         """Removes what killed downloads have left. The hub library never reuses it."""

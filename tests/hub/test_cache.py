@@ -2,78 +2,15 @@
 
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from steadytune.spec import Model
 from steadytune_trainer.model import source
 from tests import faultfs
+from tests.hub.pods import NEEDED, OTHERS, WEIGHTS, content, folder_of, until_said
 from tests.runs import wait_for
 from tests.standins import Hub
-
-WEIGHTS = "model.safetensors"
-NEEDED = {
-    "config.json": b'{"auto_map": {"AutoModel": "modeling.Model"}}',
-    WEIGHTS: b"w" * 12_000_000,  # The hub's client writes 10 MiB at a time.
-    "tokenizer.json": b"{}",
-}
-OTHERS = {"modeling.py": b"pass", "pytorch_model.bin": b"b", "original/model.safetensors": b"o"}
-FETCH = """
-import json, pathlib, sys
-from steadytune.errors import BadInput
-from steadytune.spec import Model
-from steadytune_trainer.model import source
-model, commit, weights = json.loads(sys.argv[1])
-try:
-    print(source.fetch(Model.model_validate(model), pathlib.Path.cwd(), commit, weights, print)[0])
-except (BadInput, OSError) as error:
-    sys.exit(f"{type(error).__name__}: {error}")
-"""
-
-
-@pytest.fixture
-def hub():
-    with Hub(NEEDED | OTHERS) as hub:
-        yield hub
-        hub.flowing.set()
-
-
-class Pods:
-    def __init__(self, hub, home):
-        self.hub, self.home, self.cache, self.started = hub, home, home / "cache", []
-
-    def python(self, *arguments, **variables):
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        environment |= {"HF_ENDPOINT": self.hub.url, "HF_HOME": str(self.cache), "NO_PROXY": "127.0.0.1"}
-        environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", **variables}
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": self.home}
-        self.started.append(subprocess.Popen([sys.executable, "-uc", *arguments], env=environment, **options))
-        return self.started[-1]
-
-    def start(self, commit=None, weights=True, model=None, **variables):
-        request = [{"name": Hub.NAME, **(model or {})}, commit, weights]
-        return self.python(FETCH, json.dumps(request), **variables)
-
-    def fetch(self, *arguments, **options):
-        return folder_of(self.start(*arguments, **options))
-
-    def refusal(self, *arguments, **options):
-        process = self.start(*arguments, **options)
-        errors = process.communicate()[1]
-        assert process.returncode == 1
-        assert "Traceback" not in errors
-        return errors.splitlines()[-1]
-
-
-@pytest.fixture
-def pods(hub, tmp_path):
-    yield (pods := Pods(hub, tmp_path))
-    for process in pods.started:
-        process.kill()
-        process.wait()
 
 
 @pytest.fixture
@@ -84,20 +21,6 @@ def mount(tmp_path, pods):
     with faultfs.mounted(tmp_path / "fuse") as mount:
         pods.cache = mount.path / "cache"
         yield mount
-
-
-def folder_of(process):
-    output, errors = process.communicate()
-    assert process.returncode == 0, errors
-    return Path(output.splitlines()[-1])
-
-
-def until_said(process, words):
-    assert any(words in line for line in iter(process.stdout.readline, "")), process.stderr.read()
-
-
-def content(folder, **options):
-    return {path.name: path.read_bytes() for path in source.model_files(folder, **options)}
 
 
 def copies_of_weights(folder):
@@ -172,6 +95,7 @@ def test_a_file_that_was_cut_short_is_fetched_again(hub, pods):
 
 
 def test_a_cache_that_another_tool_filled_works_offline_if_it_is_whole(hub, pods):
+    hub.routes.add("tree")
     folder = folder_of(pods.python(f"import huggingface_hub as h; print(h.snapshot_download('{Hub.NAME}'))"))
 
     assert pods.fetch(HF_HUB_OFFLINE="1") == folder
@@ -184,6 +108,21 @@ def test_a_cache_that_another_tool_filled_works_offline_if_it_is_whole(hub, pods
     (folder / "tokenizer.json").unlink()
     assert "The cache lacks files" in pods.refusal(HF_HUB_OFFLINE="1")
     assert content(pods.fetch()) == NEEDED
+
+
+def test_a_receipt_of_the_first_release_spares_the_hub(hub, pods):
+    folder = pods.cache / "hub/models--team--model/snapshots" / Hub.COMMIT
+    folder.mkdir(parents=True)
+    for name, data in NEEDED.items():
+        (folder / name).write_bytes(data)
+    sizes = {name: len(data) for name, data in (NEEDED | OTHERS).items() if "/" not in name}
+    receipt = {"sizes": sizes, "filled": list(NEEDED), "time": 1.5}
+    (folder.parents[1] / f".steadytune-{Hub.COMMIT}.json").write_text(json.dumps(receipt))
+
+    assert pods.fetch(Hub.COMMIT) == folder
+    assert hub.requests == []
+    pods.fetch(Hub.COMMIT, model={"trustRemoteCode": True})
+    assert hub.downloads() == ["modeling.py"]
 
 
 @pytest.mark.parametrize(

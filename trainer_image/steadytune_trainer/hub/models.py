@@ -1,0 +1,209 @@
+"""Pins a model to a commit, fills the cache with it once, and words what the hub refuses."""
+
+import errno
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import constants, get_cached_repo_tree, get_token
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from steadytune import spec
+from steadytune.errors import BadInput
+from steadytune.store import files
+from steadytune_trainer.hub import cache
+from steadytune_trainer.hub.cache import Receipt, Sizes, Snapshot
+from steadytune_trainer.hub.client import connected, status_of, unavailable
+from steadytune_trainer.hub.downloads import Downloads
+from steadytune_trainer.hub.remote import Remote, look_up
+from steadytune_trainer.hub.retries import Fault, Patience, Tell, configured_patience
+from steadytune_trainer.hub.selection import (
+    CONFIG,
+    EVERYTHING,
+    INDEX,
+    USUAL_NAMES,
+    Selection,
+    named_by,
+    no_config,
+)
+
+_TOKEN = "spec.model.tokenSecret (in a local run: HF_TOKEN or `hf auth login`)"
+_OTHER_WAY = "copy the model into a folder and name that"
+_LISTING_SECONDS = 30  # We can do without a listing, and the hub limits its API more tightly than its files.
+
+
+class HubModel:
+    def __init__(self, model: spec.Model, selection: Selection, tell: Tell, not_here: str) -> None:
+        """`not_here` begins the message for a name that the hub does not know either."""
+        self._model, self._selection, self._tell, self._not_here = model, selection, tell, not_here
+
+    def pin(self) -> str:
+        """The revision's commit. Asking also shows whether this job may read a model that is cached."""
+        name, revision = self._model.name, self._model.revision
+        cached = cache.cached_commit(name, revision)
+        usable = cached if cached and self._is_usable(Snapshot(name, cached)) else None
+        patience = Patience(name, 0 if usable else configured_patience(), self._tell)
+        try:
+            with connected(patience, self._explain, known_hub=False):
+                commit = look_up(name, revision).commit_hash
+                if not (commit and cache.is_commit(commit)):
+                    raise Fault("its answer names no commit, so HF_ENDPOINT is no hub", passing=False)
+        except Fault as fault:
+            if usable:
+                self._tell(f"Using {name} from the cache, as {fault}.")
+                return usable
+            if cached and Snapshot(name, cached).path.exists():
+                raise self._lacking(fault) from None
+            problem = f"{self._not_here}, and the hub did not supply it"
+            if fault.passing:
+                raise unavailable(problem, fault, _OTHER_WAY) from None
+            raise BadInput(
+                f"{problem} ({fault}). Check the name, set HF_ENDPOINT to a hub that has it, or {_OTHER_WAY}."
+            ) from None
+        cache.remember_commit(name, revision, commit)
+        return commit
+
+    def fill(self, commit: str) -> Path:
+        snapshot = Snapshot(self._model.name, commit)
+        receipt = _any_receipt(snapshot)
+        if self._is_filled(receipt) and not snapshot.missing(self._wanted(receipt)):
+            return snapshot.path
+        if self._is_usable(snapshot):  # Another tool put it there.
+            if self._selection.recorded:
+                return snapshot.path
+            try:  # The remaining files and a receipt are worth one try, but no wait.
+                self._complete(snapshot, seconds=0)
+            except Fault:
+                pass
+            except OSError as error:
+                if error.errno not in (errno.EROFS, errno.EACCES):
+                    raise
+            if self._is_usable(snapshot):
+                return snapshot.path
+        try:
+            self._complete(snapshot, configured_patience())
+        except Fault as fault:
+            raise self._lacking(fault) from None
+        return snapshot.path
+
+    def _complete(self, snapshot: Snapshot, seconds: float) -> None:
+        downloads = Downloads(snapshot, self._tell)
+        with downloads.turn(lambda: self._wanted(snapshot.receipt())) as write:
+            receipt = snapshot.receipt()
+            if self._is_filled(receipt) and downloads.await_files(self._wanted(receipt), receipt.time):
+                return
+            patience = downloads.patience(seconds)
+            with connected(patience, self._explain):
+                remote = Remote(self._model, snapshot.commit)
+            if not receipt.sizes or self._selection.lacks_weights(receipt.sizes):
+                receipt.sizes = self._list(remote, downloads.patience(min(seconds, _LISTING_SECONDS)))
+                receipt.probed = not receipt.sizes
+            with connected(patience, self._explain):
+                self._download(snapshot, remote, receipt, write, downloads, patience)
+
+    def _list(self, remote: Remote, patience: Patience) -> Sizes:
+        """Empty unless the hub lists a whole model."""
+        try:
+            with connected(patience, self._explain):
+                names = EVERYTHING.among(remote.listing())
+        except Fault:
+            if not patience.seconds:  # One failure does not show that the hub has no listing.
+                raise
+            return {}
+        return dict.fromkeys(names) if CONFIG in names and not EVERYTHING.lacks_weights(names) else {}
+
+    def _download(
+        self,
+        snapshot: Snapshot,
+        remote: Remote,
+        receipt: Receipt,
+        write: Callable[[Receipt], None],
+        downloads: Downloads,
+        patience: Patience,
+    ) -> None:
+        """Goes round again for as long as the files name further files that no listing has told of."""
+        guesses, asked = set() if receipt.sizes else set(USUAL_NAMES), set[str]()
+        while True:
+            unsized = {name for name, size in self._wanted(receipt).items() if size is None}
+            found = remote.sizes(sorted(unsized | guesses), patience)
+            absent = (unsized | guesses) - found.keys()
+            if needed := absent & self._selection.essential(receipt.sizes, snapshot.path):
+                raise Fault(f"it lacks {min(needed)}", passing=False)
+            kept = {name: size for name, size in receipt.sizes.items() if name not in unsized}
+            receipt.sizes = kept | found
+            wanted = self._wanted(receipt)
+            receipt.filled -= set(snapshot.missing(wanted))
+            write(receipt)
+            receipt.sizes |= downloads.fetch(wanted, remote.revision, patience)
+            asked |= guesses
+            naming = wanted if receipt.probed else wanted.keys() & {INDEX}
+            named = {other for name in naming for other in named_by(snapshot.path / name)}
+            if not (guesses := named - asked - receipt.sizes.keys()):
+                break
+        receipt.filled, receipt.time = receipt.filled | wanted.keys(), time.time()
+        write(receipt)
+
+    def _wanted(self, receipt: Receipt) -> Sizes:
+        return {name: receipt.sizes.get(name) for name in self._selection.among(receipt.sizes)}
+
+    def _is_filled(self, receipt: Receipt) -> bool:
+        listed = receipt.sizes and not self._selection.lacks_weights(receipt.sizes)
+        return bool(listed) and receipt.filled >= self._wanted(receipt).keys()
+
+    def _is_usable(self, snapshot: Snapshot) -> bool:
+        """Whether the cache holds enough to load the model, as far as can be told without the hub."""
+        sizes = _any_receipt(snapshot).sizes
+        names = {CONFIG, *(sizes or files.list_names(snapshot.path)), *named_by(snapshot.path / INDEX)}
+        has_tokenizer = any(name.startswith(("tokenizer", "vocab")) for name in names)
+        may_be_whole = sizes or has_tokenizer or constants.is_offline_mode()
+        if self._selection.lacks_weights(names) or not may_be_whole:
+            return False
+        essential = self._selection.essential(names, snapshot.path)
+        return not snapshot.missing({name: sizes.get(name) for name in essential})
+
+    def _lacking(self, fault: Fault) -> Exception:
+        problem = f"The cache lacks files of {self._model.name}, and the hub did not supply them"
+        return unavailable(problem, fault, _OTHER_WAY)
+
+    def _explain(self, error: Exception) -> BadInput | None:
+        name, status = self._model.name, status_of(error)
+        if isinstance(error, RevisionNotFoundError):
+            return BadInput(f"spec.model.revision: {name} has no revision {self._model.revision}.")
+        if isinstance(error, GatedRepoError):
+            problem = "the token given has no access to it" if get_token() else "no token is given"
+            return BadInput(
+                f"spec.model.name: {name} is gated, and {problem}. Accept its terms on the hub, "
+                f"and give a token of that account in {_TOKEN}."
+            )
+        if isinstance(error, RepositoryNotFoundError):
+            return BadInput(
+                f"{self._not_here}, and the hub shows no such model. Check the name. "
+                f"A private model needs a token that may read it, in {_TOKEN}."
+            )
+        if isinstance(error, RemoteEntryNotFoundError) and error.response.url.path.endswith(f"/{CONFIG}"):
+            return no_config(name)
+        if status in (401, 403):
+            return BadInput(
+                f"spec.model.name: the hub refuses access to {name} (status {status}). "
+                f"Give a valid token that may read it in {_TOKEN}."
+            )
+        return None
+
+
+def _any_receipt(snapshot: Snapshot) -> Receipt:
+    """Ours, or else one from the listing that `hf download` leaves in the cache."""
+    if (receipt := snapshot.receipt()).sizes:
+        return receipt
+    with suppress(CachedRepoTreeNotFoundError):
+        sizes: Sizes = {
+            each.path: each.size for each in get_cached_repo_tree(snapshot.name, revision=snapshot.commit)
+        }
+        return Receipt(sizes=sizes, filled=set(sizes))
+    return Receipt()
