@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from steadytune.errors import BadInput, did_you_mean
 from steadytune.spec import API_VERSION, KIND, JobSpec
 from steadytune.spec.data import SPLIT_PATTERN
-from steadytune.text import printable
+from steadytune.text import printable, shorten
 from steadytune.units import DURATION_PATTERN
 
 _INVISIBLE = {rb"^ *\t": "is indented with a tab", rb"\xc2\xa0": "has a no-break space"}
@@ -76,7 +76,7 @@ def _read_job(content: bytes, path: Path) -> JobSpec:
         cause = ", ".join(filter(None, (error.context, error.problem)))
         raise BadInput(f"{path} is not valid YAML at {place}: {cause}.") from None
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is not valid YAML: {error!s:.200}.") from None
+        raise BadInput(f"{path} is not valid YAML: {shorten(str(error), 200)}.") from None
     jobs = [each for each in documents if isinstance(each, dict) and each.get("kind") == KIND]
     if len(jobs) != 1:
         raise BadInput(f"{path} must hold exactly one document with `kind: {KIND}`; it has {len(jobs)}.")

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, AwareDatetime, Field
 
 from steadytune.data_summary import DataSummary
 from steadytune.records import Record
+from steadytune.text import shorten
 from steadytune.totals import Totals
 
 MESSAGE_LIMIT = 1500
@@ -15,8 +16,7 @@ HOST_MEMORY_ADVICE = "Raise spec.resources.limits.memory, lower spec.training.mi
 
 
 def _shorten(text: str) -> str:
-    text = text.encode(errors="replace").decode()
-    return text if len(text) <= MESSAGE_LIMIT else text[: MESSAGE_LIMIT - 3] + "..."
+    return shorten(text.encode(errors="replace").decode(), MESSAGE_LIMIT)
 
 
 def _fits(number: int) -> int:

@@ -86,7 +86,9 @@ def _explain_exit(status: Object, ended: Object, disrupted: bool) -> tuple[Failu
             FailureKind.NODE_LOST,
             f"The pod's agent was ended by signal {code - 128}, or its node restarted.",
         )
-    last_words = " ".join(ended.get("message", "").split())[-500:]
+    last_words = " ".join(ended.get("message", "").split())
+    if len(last_words) > 500:  # Cut at a space, and so never inside a URL.
+        last_words = last_words[-500:].split(" ", 1)[-1]
     return (
         FailureKind.CRASH,
         f"The pod's agent exited with status {code}. Check spec.image. {last_words}".strip(),

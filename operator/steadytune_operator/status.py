@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from steadytune.recovery import Decision, Notice
 from steadytune.spec import API_VERSION, KIND
 from steadytune.status import JobStatus, Trouble
-from steadytune.text import printable
+from steadytune.text import printable, shorten
 from steadytune.units import show_bytes, show_seconds
 from steadytune_operator.kube import ApiError, Kube, Object, core, job_path
 
@@ -83,7 +83,7 @@ def _event(job: Object, notice: Notice, metadata: Object) -> Object:
         "involvedObject": {"apiVersion": API_VERSION, "kind": KIND, **identity},
         "type": "Warning" if notice.warning else "Normal",
         "reason": notice.reason,
-        "message": notice.message[:1024],
+        "message": shorten(notice.message, 1024),
         "source": {"component": "steadytune"},
         "count": 1,
         "firstTimestamp": now,

@@ -3,6 +3,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from steadytune.protocol import Event
+from steadytune.status import MESSAGE_LIMIT
 from steadytune.text import shorten
 
 URL = "https://hub.example/team/model/resolve/main/config.json"
@@ -17,3 +19,9 @@ def test_a_url_is_kept_or_dropped_whole(message, limit):
     assert short == message or (len(message) > limit and message.startswith(short.removesuffix("...")))
     assert "h" not in short.replace(URL, "")
     assert len(short) >= min(len(message), limit - len(URL) - 1)
+
+
+def test_what_pods_report_is_shortened_so():
+    start = "x" * (MESSAGE_LIMIT - 20)
+
+    assert Event(time=0, type="failure", message=f"{start} {URL}").message == f"{start} ..."

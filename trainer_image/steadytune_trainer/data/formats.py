@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from steadytune import spec
 from steadytune.errors import BadInput
-from steadytune.text import printable
+from steadytune.text import printable, shorten
 from steadytune_trainer.data.sources import ARROW_SUFFIXES, suffix_of, unreadable
 from steadytune_trainer.data.tables import Table
 from steadytune_trainer.data.text_files import BadRow, Rows, TextFile, json_rows, plain_rows
@@ -37,7 +37,7 @@ class FileReader:
                 raise unreadable(self._field, self.path, error) from None
             raise BadInput(
                 f"{self._field}: {self.path} is damaged, or is not what its name says "
-                f"({printable(str(error), 200)}). Copy it again, or correct its name."
+                f"({shorten(printable(str(error)), 200)}). Copy it again, or correct its name."
             ) from None
 
     def _text_rows(self, suffix: str | None) -> Rows:

@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from steadytune.errors import BadInput
+from steadytune.text import shorten
 from steadytune_trainer.data.messages import Message
 
 OTHER_TEMPLATE = "set spec.model.chatTemplate to a template that"
@@ -121,7 +122,8 @@ class Template:
             fix = f"Change the row, or {OTHER_TEMPLATE} accepts it."
             if messages[0]["role"] in ("system", "developer"):
                 fix += f" {MERGE_SYSTEM}"
-            raise BadInput(f"the chat template fails on this row ({error!s:.300}). {fix}") from None
+            reason = shorten(str(error), 300)
+            raise BadInput(f"the chat template fails on this row ({reason}). {fix}") from None
         return str(text)
 
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any, Self
 
 from steadytune.errors import BadInput
-from steadytune.text import printable
+from steadytune.text import printable, shorten
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_DEPTH = 64
@@ -92,4 +92,4 @@ def brief(value: object) -> str:
 
 
 def bad_row(field: str, path: object, place: str, problem: object) -> BadInput:
-    return BadInput(printable(f"{field}: {path}, {place}: {problem}", 2000))
+    return BadInput(shorten(printable(f"{field}: {path}, {place}: {problem}"), 2000))

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.records import digest
+from steadytune.text import shorten
 from steadytune_trainer.model import layers
 
 # PEFT would import it, which takes seconds of every restart, to look for layers that are never there.
@@ -77,7 +78,7 @@ def add_adapter(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> L
             wrapped = get_peft_model(model, config, low_cpu_mem_usage=True)
     except ValueError as error:
         raise BadInput(
-            f"spec.lora: PEFT cannot adapt this model: {' '.join(str(error).split()):.400}"
+            f"spec.lora: PEFT cannot adapt this model: {shorten(' '.join(str(error).split()), 400)}"
         ) from None
     for weight in trained:
         weight.requires_grad_()

@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from steadytune import spec
 from steadytune.errors import BadInput
+from steadytune.text import shorten
 from steadytune_trainer.model.source import locate_template
 
 DEFAULT_MAX_LENGTH = 2048
@@ -18,7 +19,7 @@ def unusable(part: str, error: Exception) -> BadInput:
             f"spec.model.name: its {part} needs Python code that comes with the model. Read that code, and "
             "if you trust it, set spec.model.trustRemoteCode to true."
         )
-    return BadInput(f"spec.model.name: transformers cannot load its {part}: {reason:.400}")
+    return BadInput(f"spec.model.name: transformers cannot load its {part}: {shorten(reason, 400)}")
 
 
 def load_config(folder: Path, trust_code: bool = False) -> PreTrainedConfig:

@@ -16,6 +16,7 @@ import psutil
 from steadytune.errors import BadInput
 from steadytune.store.attempts import Superseded
 from steadytune.store.logs import Line
+from steadytune.text import shorten
 from steadytune_trainer.tracking.brief import Answer, Brief, Ending
 from steadytune_trainer.tracking.feed import Feed
 
@@ -71,7 +72,7 @@ def describe(error: BaseException) -> str:
         if re.search("(TOKEN|KEY|PASSWORD|SECRET)$", name) and (secret := value.strip()):
             text = text.replace(secret, "***")
     text = re.sub(r"(://)[^/\s]*@|\b((?:Basic|Bearer) )\S+", r"\1\2***", text)
-    return " ".join(text.split())[:500]
+    return shorten(" ".join(text.split()), 500)
 
 
 def _exit() -> NoReturn:
