@@ -89,9 +89,7 @@ class _Attempt:
     @cached_property
     def _base(self) -> Path:
         tell = partial(self._link.enter, "loading")
-        return source.fetch(
-            self._spec.model, self._assignment.root, self._record.model.commit, on_progress=tell
-        )[0]
+        return source.fetch_again(self._spec.model, self._assignment.root, self._record.model, True, tell)[0]
 
     @cached_property
     def _skeleton(self) -> Skeleton:
