@@ -1,5 +1,5 @@
 """Runs attempts on real ranks without agents. The ranks are forked from a process that has done the imports,
-so a job takes a second where `steadytune run` takes ten.
+so a job takes a second where `steadytune run` takes ten. On a GPU they are spawned, as CUDA survives no fork.
 """
 
 import json
@@ -17,8 +17,10 @@ from steadytune.jobfile import parse_spec
 from steadytune.protocol import Launch
 from steadytune.store import attempts, record
 from steadytune.store.folder import RunFolder
+from steadytune_trainer.agent.process import WORKER_VARIABLES
 from steadytune_trainer.link import Link
 from steadytune_trainer.wire import Assignment
+from tests.injected.sitecustomize import share_one_gpu
 from tests.runs import PATIENCE_SECONDS, Folder, merged
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -48,12 +50,16 @@ class _Link(Link):
                 os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _work(assignment, listener, faults, prepare):
+def _work(assignment, listener, faults, prepare, device):
+    os.environ.update(WORKER_VARIABLES | os.environ, OMP_NUM_THREADS="1", NCCL_SOCKET_IFNAME="lo")
     import torch
 
     from steadytune_trainer.worker.attempt import run_attempt
 
-    os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif torch.cuda.device_count() < assignment.ranks:
+        share_one_gpu(assignment)
     torch.set_num_threads(1)
     assignment.store_socket = listener.fileno()
     try:
@@ -71,9 +77,10 @@ def _work(assignment, listener, faults, prepare):
 
 
 class Forked(Folder):
-    def __init__(self, path, spec, root=None):
+    def __init__(self, path, spec, root=None, device="cpu"):
         super().__init__(path)
-        self.spec, self._root = spec, root or self.path.parent
+        self.spec, self._root, self._device = spec, root or self.path.parent, device
+        self._context = _CONTEXT if device == "cpu" else multiprocessing.get_context("spawn")
 
     def run(self, faults=None, prepare=None, **changes):
         """One attempt. `faults` maps (phase, step) to "stop" or "kill" for the leader, and each rank first
@@ -92,7 +99,9 @@ class Forked(Folder):
             for rank in range(spec.ranks):
                 place = {"rank": rank, "rank_on_host": rank, "ranks": spec.ranks, "ranks_on_host": spec.ranks}
                 arguments = Assignment(**shared, **place), listener, {} if rank else faults, prepare
-                ranks.append(_CONTEXT.Process(target=_work, args=arguments, daemon=True))
+                ranks.append(
+                    self._context.Process(target=_work, args=(*arguments, self._device), daemon=True)
+                )
                 ranks[-1].start()
         ended = wait([each.sentinel for each in ranks], PATIENCE_SECONDS)
         for each in ranks:

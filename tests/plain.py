@@ -23,6 +23,7 @@ def load(folder, quantized=False):
         options["attn_implementation"] = "eager"
     if quantized:
         options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        options["device_map"] = "cpu"  # Also where there is a GPU.
     model, found = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, **options
     )
@@ -73,11 +74,14 @@ def _with_adapter(model, lora):
     return adapted
 
 
+def untrained(run):
+    model = load(run.spec["model"]["name"], "quantization" in run.spec["model"])
+    return _with_adapter(model, run.spec["lora"]) if "lora" in run.spec else model
+
+
 def train(run):
     """The trained model, and for each step its line of metrics. The run must not shuffle."""
-    spec, training, data = run.spec, run.spec["training"], examples(run)
-    model = load(spec["model"]["name"], "quantization" in spec["model"])
-    model = _with_adapter(model, spec["lora"]) if "lora" in spec else model
+    model, training, data = untrained(run), run.spec["training"], examples(run)
     weights = [each for each in model.parameters() if each.requires_grad]
     groups = [
         {"params": [each for each in weights if each.ndim > 1], "weight_decay": training["weightDecay"]},

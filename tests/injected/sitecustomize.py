@@ -12,10 +12,35 @@ import sys
 import time
 from pathlib import Path
 
+WATCHDOG = """terminate called after throwing an instance of 'c10::DistBackendError'
+  what():  [PG ID 0 Rank 1] Process group watchdog thread terminated with exception: NCCL error: \
+unhandled cuda error, NCCL version 2.28.9
+Exception raised from checkForNCCLErrors at ProcessGroupNCCL.cpp:1 (most recent call first):
+frame #0: c10::Error::Error
+"""
+
 
 def hang_here():
     while True:
         time.sleep(1)
+
+
+def refuse_pinning():
+    """A real driver is given an address that it refuses. Without one, CUDA's part in a snapshot is played."""
+    from unittest.mock import MagicMock, Mock
+
+    import torch
+
+    from steadytune_trainer.checkpoint import saver, snapshot
+
+    if torch.cuda.is_available():
+        snapshot.pin = lambda _, size, device, pin=snapshot.pin: pin(0, size, device)
+        return
+    runtime = Mock(cudaHostRegister=lambda *_: 2, cudaGetErrorString={2: "out of memory"}.get)
+    for name in ("set_device", "Stream", "device", "stream"):
+        setattr(torch.cuda, name, MagicMock())
+    torch.cuda.cudart = lambda: runtime
+    saver.Snapshot = lambda layout, _, whole: snapshot.Snapshot(layout, torch.device("cuda", 0), whole)
 
 
 def strike(fault, link, marker):
@@ -26,6 +51,20 @@ def strike(fault, link, marker):
             raise ValueError("injected <b>error</b>")
         case "hardware":
             raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        case "cuda-error":
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        case "watchdog":  # What C++ does about an exception in NCCL's watchdog thread.
+            os.write(2, WATCHDOG.encode())
+            os.abort()
+        case "use-gpu":
+            link.heartbeat.gpu = fault["uuid"]
+        case "device-assert":
+            torch.zeros(1, device="cuda")[torch.tensor([7], device="cuda")].item()
+        case "stuck-kernel":  # Python runs on, while the GPU stays in this kernel for minutes.
+            torch.cuda._sleep(1 << 38)
+        case "spin":  # As a thread does that waits for its GPU.
+            while True:
+                pass
         case "gpu-memory":
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         case "host-memory":
@@ -64,10 +103,18 @@ def strike(fault, link, marker):
                 optimizer.state[name].fill_(float("inf"))
 
             Optimizer.step = poison
+        case "no-pinning":
+            refuse_pinning()
         case "no-memory":
             from steadytune_trainer import memory
 
             memory.available_bytes = lambda: 1000
+
+
+def share_one_gpu(assignment):
+    """Each rank takes the first GPU, as a pod would. NCCL refuses that only within one host."""
+    assignment.rank_on_host, assignment.ranks_on_host = 0, 1
+    os.environ["NCCL_HOSTID"] = f"host-of-rank-{assignment.rank}"
 
 
 def install(folder):
@@ -79,9 +126,7 @@ def install(folder):
         assignment = wait_for_assignment(link)
         link.rank = assignment.rank
         if "STEADYTUNE_TEST_ONE_GPU" in os.environ:
-            # Each rank takes the first GPU, as a pod would. NCCL refuses that only within one host.
-            assignment.rank_on_host, assignment.ranks_on_host = 0, 1
-            os.environ["NCCL_HOSTID"] = f"host-of-rank-{assignment.rank}"
+            share_one_gpu(assignment)
         return assignment
 
     def enter_and_strike(link, phase, *args, **kwargs):

@@ -1,0 +1,47 @@
+"""Ways to break the product in a rank's process, each of which leaves a loss curve that looks plausible."""
+
+import torch
+import torch.distributed as dist
+
+from steadytune_trainer.model import attention
+from steadytune_trainer.model.probe import PROBE_TOKENS
+from steadytune_trainer.model.slices import local
+from steadytune_trainer.worker import trainer
+from steadytune_trainer.worker.optimizer import Optimizer
+
+
+def learns_nothing():
+    trainer.learning_rate = lambda *_: 0.0
+
+
+def loses_a_ranks_gradient():
+    def summed_loss(*arguments, real=trainer.summed_loss, factor=1.0, **options):
+        return real(*arguments, factor=factor * (dist.get_rank() == 0), **options)
+
+    trainer.summed_loss = summed_loss
+
+
+def lets_examples_see_each_other():
+    """Except in the probe before step 1, which would turn packing off."""
+
+    def init(spans, lengths, device, real=attention.Spans.__init__):
+        real(spans, lengths if set(lengths) == {PROBE_TOKENS} else [sum(lengths)], device)
+
+    attention.Spans.__init__ = init
+
+
+def ignores_the_sliding_window():
+    mask, kernel = attention._mask, attention._in_one_kernel
+    attention._mask = lambda query, _, additive: mask(query, None, additive)
+    attention._in_one_kernel = lambda *arguments: kernel(*arguments[:4], None, arguments[5])
+
+
+def restores_moments_inexactly():
+    def step(optimizer, *arguments, real=Optimizer.step):
+        for name, moment in optimizer.state.items():
+            if name.endswith("exp_avg"):
+                local(moment).view(torch.int32).bitwise_xor_(1)
+        Optimizer.step = real
+        real(optimizer, *arguments)
+
+    Optimizer.step = step
