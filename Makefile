@@ -47,7 +47,7 @@ gpu: $(PEERS) ## Run the GPU tests, and then the benchmarks that need no network
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks $(ARGS)
 
-images: ## Build OPERATOR_IMAGE and TRAINER_IMAGE; DEVICE=cpu leaves out CUDA
+images: ## Build OPERATOR_IMAGE and TRAINER_IMAGE; DEVICE is cuda (13), cuda126 or cpu
 	$(DOCKER) build -f operator/Dockerfile -t $(OPERATOR_IMAGE) .
 	$(DOCKER) build -f trainer_image/Dockerfile -t $(TRAINER_IMAGE) --build-arg DEVICE=$(DEVICE) .
 

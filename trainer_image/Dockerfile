@@ -1,6 +1,7 @@
 # The trainer. Build it from the repository's root:
 #   docker build -f trainer_image/Dockerfile -t steadytune-trainer:0.1.0 .
-# It gets PyPI's torch, which brings its CUDA libraries. `--build-arg DEVICE=cpu` leaves those out.
+# It gets PyPI's torch, which brings the libraries of CUDA 13. `--build-arg DEVICE=cuda126` takes those of
+# CUDA 12.6, for older drivers and GPUs, and `DEVICE=cpu` leaves them out.
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS requirements
@@ -22,26 +23,32 @@ FROM ${BASE_IMAGE}
 # GKE mounts the GPU driver at /usr/local/nvidia and leaves it to the image to look there.
 ENV USER=steadytune HOME=/tmp PYTHONUNBUFFERED=1 LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
-# cuda or cpu.
+# cuda, cuda126 or cpu.
 ARG DEVICE=cuda
-# Where the CPU wheel comes from. Empty: wherever pip is already set up to look.
+
+# training.compile builds its kernels' launchers at run time. NCCL opens libibverbs if it is there, and
+# without it, or without the adapters' providers, it takes TCP on an InfiniBand or RoCE cluster.
+RUN [ "$DEVICE" = cpu ] || { command -v g++ && [ -d /etc/libibverbs.d ]; } \
+ || { apt-get update && apt-get install -y --no-install-recommends g++ libibverbs1 ibverbs-providers \
+      && rm -r /var/lib/apt/lists; }
+
+# Where the builds of torch that are not on PyPI come from. Empty: wherever pip is already set up to look.
 ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+ARG TORCH_CUDA126_INDEX=https://download.pytorch.org/whl/cu126
 
 # pip byte-compiles what it installs. Python could not do so later, on a read-only root, and every
 # worker would compile torch again.
 COPY constraints.txt /opt/steadytune/
 COPY --from=requirements /requirements.txt /opt/steadytune/
 RUN case "$DEVICE" in \
-      cuda) ;; \
-      cpu) pip install --no-cache-dir --no-deps ${TORCH_CPU_INDEX:+--index-url "$TORCH_CPU_INDEX"} \
-             "$(grep '^torch==' /opt/steadytune/constraints.txt)+cpu" ;; \
-      *) echo "DEVICE must be cuda or cpu, not '$DEVICE'" >&2; exit 1 ;; \
+      cuda) build= ;; \
+      cuda126) build=cu126 index=$TORCH_CUDA126_INDEX ;; \
+      cpu) build=cpu index=$TORCH_CPU_INDEX ;; \
+      *) echo "DEVICE must be cuda, cuda126 or cpu, not '$DEVICE'" >&2; exit 1 ;; \
     esac \
+ && { [ -z "$build" ] || pip install --no-cache-dir --no-deps ${index:+--index-url "$index"} \
+        "$(grep '^torch==' /opt/steadytune/constraints.txt)+$build"; } \
  && pip install --no-cache-dir -c /opt/steadytune/constraints.txt -r /opt/steadytune/requirements.txt
-
-# training.compile builds its kernels' launchers at run time.
-RUN [ "$DEVICE" = cpu ] || command -v g++ \
- || { apt-get update && apt-get install -y --no-install-recommends g++ && rm -r /var/lib/apt/lists; }
 
 COPY --from=wheel /dist /opt/steadytune/
 RUN pip install --no-cache-dir --no-deps --no-index /opt/steadytune/*.whl

@@ -50,13 +50,13 @@ jobs:
       - name: Build
         run: |
           make images
-          make images DEVICE=cpu TRAINER_IMAGE="$TRAINER_IMAGE-cpu"
+          for device in cuda126 cpu; do make images DEVICE="$device" TRAINER_IMAGE="$TRAINER_IMAGE-$device"; done
           tools/package.sh "$OPERATOR_IMAGE" "$TRAINER_IMAGE" dist
       # The chart comes last, so that it never names an image that is missing.
       - name: Push
         run: |
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
           helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
-          for image in "$OPERATOR_IMAGE" "$TRAINER_IMAGE" "$TRAINER_IMAGE-cpu"; do docker push "$image"; done
+          for image in "$OPERATOR_IMAGE" "$TRAINER_IMAGE"{,-cuda126,-cpu}; do docker push "$image"; done
           helm push "dist/steadytune-${GITHUB_REF_NAME#v}.tgz" "oci://$REGISTRY/charts"
           gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --generate-notes
