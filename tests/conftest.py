@@ -3,10 +3,12 @@
 import fcntl
 import itertools
 import os
+import shutil
 
 import pytest
 
 from tests import tiny
+from tests.nvml import StandInDriver
 from tests.runs import RECIPES, Run, merged, tiny_spec
 
 
@@ -42,6 +44,13 @@ def base_spec(once):
     return tiny_spec(model, data / "22.jsonl") | {
         "data": {"train": f"{data}/22.jsonl", "eval": f"{data}/7.jsonl"}
     }
+
+
+@pytest.fixture
+def nvml(once, tmp_path):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    return StandInDriver(once("nvml", StandInDriver.build), tmp_path / "nvml")
 
 
 @pytest.fixture

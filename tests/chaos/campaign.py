@@ -75,7 +75,7 @@ class Target:
         return Expected({"kind": kind, "rank": rank, "phase": phase, "step": step})
 
     def fault_exception(self, rng):
-        return self._inject(rng, rng.choice(["raise", "hardware"]), "Crash")
+        return self._inject(rng, rng.choice(["raise", "cuda-error"]), "Crash")
 
     def fault_segfault(self, rng):
         return self._inject(rng, "segfault", "Crash")

@@ -118,6 +118,19 @@ def test_a_partitioned_node_and_a_dead_one_are_left_behind(cluster, new_job, und
     job.fetch(tmp_path).assert_same_result(undisturbed)
 
 
+def test_a_pod_leaves_a_node_whose_gpu_fails(cluster, new_job):
+    if not cluster.is_lab:
+        pytest.skip("only the lab is known to have another node")
+    job = new_job(nodes=1, training={"epochs": 2}, recovery={"maxRestarts": 0})
+    job.add_fault("hardware", 0, step=11)
+    status = job.apply().phase("Succeeded")
+
+    failure, (moved,) = status["lastFailure"], job.members()
+    assert (failure["kind"], failure["step"], status["restarts"]) == ("Hardware", 11, 1)
+    assert moved["spec"]["nodeName"] != failure["node"]
+    assert f"Node {failure['node']} has a GPU fault" in dict(job.notices())["AvoidingNode"]
+
+
 def test_the_operator_may_be_away(cluster, new_job, undisturbed, tmp_path):
     job = new_job()
     gates = [job.add_fault("gate", 1, step) for step in (2, 10, 14)]

@@ -211,13 +211,52 @@ def test_the_same_error_twice_ends_the_job_unless_hardware_may_be_at_fault(repea
     assert finished(world).phase is phase
 
 
-def test_a_node_that_keeps_failing_is_left():
+@pytest.mark.parametrize(("kind", "node"), [("Crash", "spare"), ("Network", "spare"), ("Hub", "node-1")])
+def test_a_node_that_keeps_failing_is_left(kind, node):
     world = World()
     for step in (1, 4, 7):
+        assert not world.pods or world.member(1).node == "node-1"
         world.run_to_step(step)
-        world.fail(world.member(1))
+        world.fail(world.member(1), FailureKind(kind))
         restarted(world)
 
+    assert [world.member(index).node for index in (0, 1)] == ["node-0", node]
+
+
+def test_a_bad_gpu_moves_its_pod_at_once_and_does_not_count():
+    world = running(recovery={"maxRestarts": 0})
+    survivor = world.member(0)
+    world.fail(survivor)  # What the fault set off may be reported first.
+    world.now += timedelta(seconds=0.1)
+    world.fail(world.member(1), FailureKind.HARDWARE)
+    status = restarted(world)
+
+    assert (status.last_failure.kind, status.last_failure.node) == ("Hardware", "node-1")
+    assert (world.member(0), world.member(1).node) == (survivor, "spare")
+    assert finished(world).phase is Phase.SUCCEEDED
+
+
+@pytest.mark.parametrize(("nodes", "failures"), [("back on the same", 1 + 4), ("always new", 8 + 4)])
+def test_bad_gpus_end_a_job_when_moving_does_not_help(nodes, failures):
+    world = World(nodes=1)
+    for number in range(failures):
+        assert not world.ended
+        world.run_until(lambda: world.pods and world.member(0) and world.member(0).report.running)
+        world.member(0).node = str(number * (nodes == "always new"))
+        world.fail(world.member(0), FailureKind.HARDWARE)
+        restarted(world)
+
+    assert (world.status.phase, world.status.last_failure.kind) == (Phase.FAILED, "Hardware")
+
+
+def test_under_kueue_a_bad_gpu_takes_a_new_group():
+    world = World(scheduling={"gang": "kueue", "queue": "q"})
+    world.job = replace(world.job, scheduling=world.job.spec.scheduling)
+    world.run_to_step(4)
+    group = world.status.gang.name
+    world.fail(world.member(1), FailureKind.HARDWARE)
+
+    assert restarted(world).gang.name != group
     assert [world.member(index).node for index in (0, 1)] == ["node-0", "spare"]
 
 
@@ -257,7 +296,7 @@ def disturb(world, rng):
     pod = rng.choice([*world.pods.values()][-4:] or [None])
     match rng.randrange(11) if pod and pod.alive else rng.randrange(7, 11):
         case 0:
-            world.fail(pod, rng.choice([FailureKind.CRASH, FailureKind.OUT_OF_MEMORY, FailureKind.NETWORK]))
+            world.fail(pod, FailureKind(rng.choice(["Crash", "OutOfMemory", "Network", "Hardware", "Hub"])))
         case 1:
             pod.hung = True
         case 2:

@@ -166,6 +166,7 @@ class Agent:
             self._unstarted = failure
         else:
             keep_file = partial(self._keep_file, order.attempt)
+            self._gpus.forget_faults()
             self._crew = Crew(hang_seconds, self._gpus, self._hear, self._announce, keep_file)
             for place in range(self.config.workers):
                 self._crew.add(self._standby.pop(0), self._assignment(order, launch, place))

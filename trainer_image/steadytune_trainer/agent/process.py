@@ -21,7 +21,7 @@ DUMP_SECONDS = 2
 # Heartbeats alone change a worker's resident memory by less than this.
 BUSY_BYTES = 1 << 20
 # Read when torch and the tokenizers are imported, so they cannot wait for an assignment.
-_DEFAULTS = {
+WORKER_VARIABLES = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages: loading is mostly page faults.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -68,7 +68,7 @@ class WorkerProcess:
                 stdin=asyncio.subprocess.DEVNULL,
                 stderr=errors,
                 pass_fds=(theirs.fileno(), stacks.fileno(), store_socket),
-                env=_DEFAULTS | os.environ,
+                env=WORKER_VARIABLES | os.environ,
             )
         streams = await asyncio.open_unix_connection(sock=ours, limit=1 << 26)
         return cls(process, streams, stacks, Output(reading))

@@ -70,8 +70,13 @@ def _check_that_none_is_meant(assignment: Assignment, complaint: str) -> None:
 
 
 def _granted(assignment: Assignment) -> int:
-    """The GPUs that Kubernetes has promised to this pod. Those of a claim cannot be counted."""
-    return assignment.launch.spec.gpus_per_node if assignment.in_pod else 0
+    """The GPUs that Kubernetes has promised to this pod, of the make that this torch is built for.
+
+    Those of a claim cannot be counted.
+    """
+    resources = assignment.launch.spec.resources
+    limits = resources.limits if resources and assignment.in_pod else None
+    return int((limits or {}).get("amd.com/gpu" if torch.version.hip else "nvidia.com/gpu", 0))
 
 
 def _check_count(assignment: Assignment) -> None:

@@ -62,30 +62,29 @@ class GpuHealth:
         self._handle: Any = None
         self._events: Any = None
         self._ecc_errors: int | None = None
-        self._fault: str | None = None
 
-    def fault(self) -> str | None:
-        """Once there is one, it stays. It may block, as a driver in trouble is slow to answer."""
+    def new_fault(self) -> str | None:
+        """Since the last look. It may block, as a driver in trouble is slow to answer."""
+        found: list[str] = []
         try:
-            self._fault = self._fault or self._look()
-        except NVMLError as error:  # Any other says only that there is no driver to ask, as under ROCm.
+            if self._handle is None:
+                self._attach()
+            for xid in iter(self._next_xid, None):
+                found += [f"reports {FATAL_XIDS[xid]} (Xid {xid})"] if xid in FATAL_XIDS else []
+            pynvml.nvmlDeviceGetMemoryInfo(self._handle)  # Every kind of GPU answers this, unless it is lost.
+            if self._has_new_ecc_errors():
+                found.append("reports an uncorrectable ECC error")
+        except NVMLError as error:  # Any other says only that it cannot tell: no driver, or no ECC.
             if error.value in _UNUSABLE:
-                self._fault = f"{self._uuid} is unusable ({error})."
-        return self._fault
+                found.append(f"is unusable ({error})")
+        return f"{self._uuid} {found[0]}." if found else None
 
-    def _look(self) -> str | None:
-        if self._handle is None:
-            self._attach()
-        while (xid := self._next_xid()) is not None:
-            if xid in FATAL_XIDS:
-                return f"{self._uuid} reports {FATAL_XIDS[xid]} (Xid {xid})."
-        pynvml.nvmlDeviceGetMemoryInfo(self._handle)  # Every kind of GPU answers this, unless it is lost.
+    def _has_new_ecc_errors(self) -> bool:
         errors = pynvml.nvmlDeviceGetTotalEccErrors(
             self._handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         )
         before, self._ecc_errors = self._ecc_errors, errors
-        is_new = before is not None and errors > before
-        return f"{self._uuid} reports an uncorrectable ECC error." if is_new else None
+        return before is not None and errors > before
 
     def _attach(self) -> None:
         pynvml.nvmlInit()
