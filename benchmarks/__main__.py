@@ -4,25 +4,25 @@ With a GPU it needs no network: it trains a random Llama on made-up rows. docs/p
 """
 
 import argparse
+import importlib
 import importlib.metadata
 import json
 import os
 import re
+import shutil
 import tempfile
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
-import transformers
 
-from benchmarks import chart, cluster, goodput, recovery, saves, scale, slow, throughput
-from benchmarks.work import Work
+from benchmarks import chart
+from benchmarks.work import LLAMAS, Work
 
-MEASURES = {
-    each.__name__.rpartition(".")[2]: each
-    for each in (saves, slow, recovery, throughput, goodput, scale, cluster)
-}
 ON_GPU = ["saves", "throughput"]
-ON_CPU = [name for name in MEASURES if name != "cluster"]
+ON_CPU = ["saves", "slow", "recovery", "throughput", "goodput", "scale"]
+MEASURES = [*ON_CPU, "job", "cluster"]
 
 
 def parse():
@@ -31,32 +31,43 @@ def parse():
     add(
         "measures",
         nargs="*",
-        help=f"Default: {' '.join(ON_CPU)}; with a GPU, {' '.join(ON_GPU)}. Also cluster, on the lab",
+        help=f"Default: {' '.join(ON_CPU)}; with a GPU, {' '.join(ON_GPU)}. "
+        "Also job, a LoRA job through a kill, and cluster, on the lab",
     )
-    add("--data", type=Path, help="rows for throughput, such as GSM8K's test.jsonl. Default: made-up rows")
+    add(
+        "--data",
+        type=Path,
+        help="rows for throughput and job, such as GSM8K's test.jsonl. Default: made-up rows",
+    )
     add(
         "--llama",
-        choices=["tiny", "small", "1b", "3b", "8b"],
-        help="a random Llama in place of SmolLM2; with a GPU, 1b",
+        choices=[size for size in LLAMAS if size != "70b"],
+        help="a random Llama in place of SmolLM2. With a GPU, each measure chooses one",
     )
+    add("--model", type=Path, help="a model's folder in place of SmolLM2")
     add("--ranks", type=int, help="where a measure has several. Default: the GPUs, else 2")
     add("--rounds", type=int, default=5, help="samples of each figure. Default: 5")
     add("--minutes", type=float, default=15, help="of goodput, for each trainer. Default: 15")
     add(
         "--search", action="store_true", help="throughput tries more of TRL's settings, with LoRA on one rank"
     )
+    add("--brief", action="store_true", help="few samples and peers, for about a minute a measure on a GPU")
     add(
         "--folder",
         type=Path,
         default=Path("runs/bench"),
         help="on the disk to measure; results.json is kept there",
     )
+    add("--keep", action="store_true", help="leave the runs and the random models in there")
+    add("--summary", type=Path, help="a JSON file for a measure's findings, rewritten as they come in")
     add("--chart", type=Path, help="measure nothing, and draw results.json into this SVG file")
     options = parser.parse_args()
-    if unknown := set(options.measures) - MEASURES.keys():
+    if unknown := set(options.measures) - set(MEASURES):
         parser.error(f"there is no measure {min(unknown)}. Choose from: {', '.join(MEASURES)}")
     if options.data and not options.data.is_file():
         parser.error(f"--data: {options.data} is not a file")
+    if options.model and not (options.model / "config.json").is_file():
+        parser.error(f"--model: {options.model} is not a folder with a config.json")
     return options
 
 
@@ -68,25 +79,51 @@ def machine():
     return ", ".join(parts)
 
 
+def report(measure, options, results):
+    # Brief measures lack the peers that a CPU's targets need.
+    text, findings = measure.report(results, Work.on_gpu or options.brief)
+    if options.summary:
+        draft = options.summary.with_suffix(".draft")
+        draft.write_text(json.dumps({"findings": [asdict(each) for each in findings], "samples": results}))
+        draft.replace(options.summary)
+    return text, findings
+
+
 def main():
-    options, gpus = parse(), torch.cuda.device_count()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    stored = options.folder / "results.json"
+    options, gpus = parse(), torch.cuda.device_count() if Work.on_gpu else 0
+    folder = options.folder.absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    stored = folder / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}
     if options.chart:
         return chart.draw(results, options.chart)
-    transformers.logging.disable_progress_bar()
     print(f"{machine()}. Medians, with the range in brackets.")
     extras = {"throughput": {"search": options.search}, "goodput": {"minutes": options.minutes}}
-    for name in options.measures or (ON_GPU if gpus else ON_CPU):
-        with tempfile.TemporaryDirectory(dir=options.folder.absolute()) as home:
-            llama, data = options.llama or ("1b" if gpus else None), options.data and options.data.absolute()
-            work = Work(Path(home), llama, data, options.ranks or gpus or 2, options.rounds)
-            results[name] = MEASURES[name].measure(work, **extras.get(name, {}))
-        stored.write_text(json.dumps(results, indent=1))
-        text, verdicts = MEASURES[name].report(results[name], bool(gpus))
-        print(f"\n## {name.capitalize()}\n\n{text}\n", *verdicts, sep="\n", flush=True)
-    return None
+    faults = []
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        base = folder if options.keep else Path(scratch)
+        (base / "runs").mkdir(exist_ok=True)
+        for name in options.measures or (ON_GPU if gpus else ON_CPU):
+            measure = importlib.import_module(f"benchmarks.{name}")
+            work = Work(
+                home=Path(tempfile.mkdtemp(prefix=f"{name}-", dir=base / "runs")),
+                llama=options.llama,
+                data=options.data and options.data.absolute(),
+                ranks=options.ranks or gpus or 2,
+                rounds=options.rounds,
+                given=options.model and options.model.absolute(),
+                models=base / "models",
+                brief=options.brief,
+                publish=partial(report, measure, options),
+            )
+            results[name] = measure.measure(work, **extras.get(name, {}))
+            if not options.keep:
+                shutil.rmtree(work.home)
+            stored.write_text(json.dumps(results, indent=1))
+            text, findings = work.publish(results[name])
+            print(f"\n## {name.capitalize()}\n\n{text}\n", *findings, sep="\n", flush=True)
+            faults += [each.name for each in findings if each.kind == "check" and not each.met]
+    return f"These checks failed: {'; '.join(faults)}." if faults else None
 
 
-main()
+raise SystemExit(main())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -9,15 +10,22 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 from benchmarks import turns
 from tests import tiny
-from tests.runs import COMMAND, free_port
+from tests.runs import COMMAND, Folder, free_port
 
 HERE = Path(__file__).parent
 PATIENCE_SECONDS = 1800
 IDLE_CORES = 0.15
+# The threads of CUDA and NCCL poll even when there is nothing to do, so a GPU's trainer may never look idle.
+GPU_IDLE_CORES, GPU_SETTLE_SECONDS = 0.5, 20
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+
+class GaveOut(SystemExit):
+    pass
 
 
 class Contender:
@@ -26,6 +34,7 @@ class Contender:
     def __init__(self, home, command, ranks, environment):
         self.home, self.ranks, self.turns = home, ranks, turns.Turns(home)
         self.turns.allow(0)
+        self._kills = 0
         path = os.pathsep.join(
             filter(None, [str(HERE / "inside"), str(HERE.parent), os.getenv("PYTHONPATH")])
         )
@@ -49,11 +58,27 @@ class Contender:
 
     def until(self, condition):
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while not (value := condition()):
-            if self._process.poll() is not None or time.monotonic() > deadline:
-                raise SystemExit(f"{self.home.name} gave out:\n{(self.home / 'output').read_text()[-4000:]}")
+        while True:
+            ended = self._process.poll() is not None
+            if value := condition():
+                return value
+            # Ours would restart after a crash, and a benchmark would take that for a slow step.
+            crashed = len(Folder(self.home / "run").events("failure")) > self._kills
+            if ended or crashed or time.monotonic() > deadline:
+                raise self._gave_out()
             time.sleep(0.1)
-        return value
+
+    def finish(self):
+        self.until(lambda: self._process.poll() == 0)
+
+    def kill(self, pid):
+        self._kills += 1
+        os.kill(pid, signal.SIGKILL)
+
+    def _gave_out(self):
+        tracebacks = sorted(self.home.glob("run/attempts/*/*.traceback.txt"))
+        texts = (path.read_text(errors="replace") for path in [self.home / "output", *tracebacks[-1:]])
+        return GaveOut("\n".join([f"{self.home.name} gave out:", *(text[-4000:] for text in texts)]))
 
     def all_ranks(self, what, step, since=0):
         """Waits until every rank has said so, and returns their lines."""
@@ -63,10 +88,9 @@ class Contender:
     def take_step(self, step):
         """Its seconds, and the line of the rank that was last."""
         self.all_ranks("waiting", step)
-        began = time.time()
         self.turns.allow(step)
-        last = self.all_ranks("done", step)[-1]
-        return last["time"] - began, last
+        done = self.all_ranks("done", step)
+        return done[-1]["time"] - min(line["began"] for line in done), done[-1]
 
     def settle(self):
         """Waits until its imports and saves no longer take the cores from another's turn."""
@@ -78,12 +102,16 @@ class Contender:
                     total += sum(process.cpu_times()[:2])
             return total
 
-        def is_idle():
+        def is_idle(cores):
             before = cpu_seconds()
             time.sleep(1)
-            return cpu_seconds() - before < IDLE_CORES
+            return cpu_seconds() - before < cores
 
-        self.until(is_idle)
+        if torch.cuda.is_available():
+            deadline = time.monotonic() + GPU_SETTLE_SECONDS
+            self.until(lambda: is_idle(GPU_IDLE_CORES) or time.monotonic() > deadline)
+        else:
+            self.until(lambda: is_idle(IDLE_CORES))
 
     def memory(self):
         """The sum of the ranks' peak resident bytes, and its other processes' proportional share."""
@@ -113,6 +141,9 @@ def peer(home, script, settings, ranks=1, restarts=0, **environment):
         # Without these, its restarts hang.
         launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--local-addr=127.0.0.1"]
         environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    if gpus := torch.cuda.device_count():  # TRL refuses to run in one process that sees several.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:ranks])
     environment = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks))} | environment
     command = [sys.executable, *launcher, "-m", f"benchmarks.peers.{script}", json.dumps(settings)]
     return Contender(home, command, ranks, environment)

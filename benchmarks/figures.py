@@ -1,6 +1,7 @@
-"""Samples, summed up as a median and a range."""
+"""Samples, summed up as a median and a range, and what a measure finds in them."""
 
 import sys
+from dataclasses import dataclass
 from statistics import median
 
 
@@ -17,10 +18,31 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
+@dataclass
+class Finding:
+    kind: str
+    """A `figure`, a `target`, which depends on the machine's speed, or a `check`, which must always hold."""
+    name: str
+    value: str
+    met: bool | None = None
+
+    def __str__(self):
+        words = {"target": (": MISSED", ": met"), "check": (": FAILED", ": passed")}
+        return f"- {self.name}: {self.value}{'' if self.met is None else words[self.kind][self.met]}"
+
+
+def figure(text, value):
+    return Finding("figure", text, value)
+
+
+def check(text, holds, detail):
+    return Finding("check", text, detail, bool(holds))
+
+
 def verdict(text, value, target, at_most=False):
     met = value <= target if at_most else value >= target
     bound = "at most" if at_most else "at least"
-    return f"- {text}: {show([value])}, target {bound} {target:g}: {'met' if met else 'MISSED'}"
+    return Finding("target", text, f"{show([value])}, target {bound} {target:g}", bool(met))
 
 
 def progress(text):

@@ -4,65 +4,82 @@ Each trains on one thread, as a GPU's trainer leaves its host's cores free. Both
 """
 
 import itertools
-import os
+import math
 import random
-import signal
 import time
 
 from benchmarks import contenders, figures
 from benchmarks.contenders import ONE_THREAD
 from benchmarks.work import job, share_examples
+from steadytune.text import counted
 from tests.runs import Folder
 
 OURS, PEER = "steadytune", "TRL under torchrun"
 SECONDS_BETWEEN_KILLS = 60
-TRIAL_BATCH, TOKENS = 8, 140
+TRIAL_BATCH, GPU_TRIAL_BATCH, TOKENS = 8, 256, 140
+BRIEF_SECONDS, TOY_SECONDS = 15, 1
+MOST_ROWS = 4096
 
 
 def measure(work, minutes=15):
-    model, seconds, rng = work.random_llama("small"), 60 * minutes, random.Random(0)
-    kills = sorted(rng.uniform(0, seconds) for _ in range(round(seconds / SECONDS_BETWEEN_KILLS)))
+    # A GPU would spend the small model's steps, and a small trial's, on launching kernels.
+    size, trial = ("100m", GPU_TRIAL_BATCH) if work.on_gpu else ("small", TRIAL_BATCH)
+    model = work.model_or(size) if work.brief else work.random_llama(size)
+    seconds, rng = 60 * minutes, random.Random(0)
+    kills = sorted(rng.uniform(0, seconds) for _ in range(max(1, round(seconds / SECONDS_BETWEEN_KILLS))))
 
     def ours(name, batch):
-        spec = job(model, work.made_up_rows(model, 100 * batch, TOKENS), batch, 1, lora=False)
+        rows = work.made_up_rows(model, batch * min(100, math.ceil(MOST_ROWS / batch)), TOKENS)
+        spec = job(model, rows, batch, 1, lora=False)
         return contenders.ours(work.home / name, spec, **ONE_THREAD)
 
     def peer(name, batch, **saving):
+        passes = math.ceil(batch / GPU_TRIAL_BATCH)
         options = {
-            "per_device_train_batch_size": batch,
+            "per_device_train_batch_size": batch // passes,
+            "gradient_accumulation_steps": passes,
             "dataloader_drop_last": True,
             "activation_checkpointing": False,
         }
         settings = {"model": model, "examples": examples, "lora": False, "options": options, **saving}
         return contenders.peer(work.home / name, "trl_sft", settings, restarts=1000, **ONE_THREAD)
 
-    with ours("ours", _batch_for_a_second(ours("our trial", TRIAL_BATCH))) as contender:
-        examples, _ = share_examples(contender)
-        results = {OURS: _endure(contender, kills, seconds)}
+    if work.brief:  # Ours alone, with one kill.
+        seconds = BRIEF_SECONDS if work.on_gpu else TOY_SECONDS
+        kills = [0.7 * seconds]
+    batch = trial if work.brief else _batch_for_a_second(ours("our trial", trial), trial)
+    with ours("ours", batch) as contender:
+        examples = None if work.brief else share_examples(contender)[0]
+        results = {OURS: _endure(contender, kills, seconds, rested=work.brief)}
         results[OURS]["saves"] = len(Folder(contender.home / "run").events("commit"))
-    batch = _batch_for_a_second(peer("its trial", TRIAL_BATCH))
+    if work.brief:
+        return results
+    work.publish(results)
+    batch = _batch_for_a_second(peer("its trial", trial), trial)
     with peer("peer", batch, seconds_between_failures=SECONDS_BETWEEN_KILLS) as contender:
         results[PEER] = _endure(contender, kills, seconds) | {"saves": len(contender.turns.heard("saved"))}
     return results
 
 
-def _batch_for_a_second(trial):
+def _batch_for_a_second(trial, batch):
     """A kill costs half a step, so longer steps would count against the slower trainer."""
     with trial:
         trial.take_step(1)
         trial.settle()
-        return max(1, round(TRIAL_BATCH / figures.median(trial.take_step(step)[0] for step in range(2, 7))))
+        return max(1, round(batch / figures.median(trial.take_step(step)[0] for step in range(2, 7))))
 
 
-def _endure(contender, kills, seconds):
+def _endure(contender, kills, seconds, rested=False):
     """A kill that falls into a restart is held back until training goes on, so none wastes half a restart."""
-    contender.all_ranks("waiting", 1)
+    contender.take_step(1)  # Not timed: on a GPU it loads kernels for seconds.
+    if rested:  # In so short a run, the standby worker would still be importing at the kill.
+        contender.settle()
     contender.turns.allow(10**9)
     began = killed = time.time()
     for moment in kills:
         time.sleep(max(0, began + moment - time.time()))
         pid = contender.until(lambda since=killed: contender.turns.heard("waiting", since + 0.1))[-1]["pid"]
-        os.kill(pid, signal.SIGKILL)
+        contender.kill(pid)
         killed = time.time()
         figures.progress(f"goodput: {contender.home.name}: killed at {killed - began:.0f} s of {seconds:.0f}")
     time.sleep(max(0, began + seconds - time.time()))
@@ -73,7 +90,7 @@ def _endure(contender, kills, seconds):
     steps = [b["time"] - a["time"] for a, b in itertools.pairwise(done) if a["pid"] == b["pid"]]
     return {
         "seconds": last["time"] - began,
-        "steps": last["step"],
+        "steps": last["step"] - 1,
         "stepSeconds": figures.median(steps),
         "slowSeconds": sum(steps) - len(steps) * figures.median(steps),
         "redone": len(done) - last["step"],
@@ -107,6 +124,12 @@ def report(results, on_gpu):
         ]
         for name, found in results.items()
     ]
+    if PEER not in results:
+        ((_, share, step, kills, _, across, *_),) = rows
+        return figures.table(header, rows), [
+            figures.figure(f"Useful time, with {counted(kills, 'kill')}", f"{share}, in steps of {step}"),
+            figures.figure("Across a kill, from step to step", across),
+        ]
     ours, theirs = useful(results[OURS]), useful(results[PEER])
     return figures.table(header, rows), [
         figures.verdict("Percent useful", ours, 90),

@@ -1,11 +1,9 @@
 """From killing a worker until the next step is done, beside `torchrun --max-restarts` with DCP."""
 
-import os
-import signal
 import time
 
 from benchmarks import contenders, figures
-from benchmarks.work import job, share_examples
+from benchmarks.work import examples_of, job, share_examples
 from tests.runs import Folder
 
 OURS, PEER = "steadytune", "torchrun and DCP"
@@ -13,27 +11,35 @@ TARGETS = {"Tiny model": 8, "Real model": 3}
 
 
 def measure(work):
-    models = work.random_llama("tiny"), work.model
-    return {name: _compare(work, name, model) for name, model in zip(TARGETS, models, strict=True)}
+    # Each saves after every step, so a GPU's model is one whose saves take seconds.
+    models = {} if work.brief else {"Tiny model": work.random_llama("tiny")}
+    models["Real model"] = work.model_or("100m")
+    results = {name: {OURS: [], PEER: []} for name in models}
+    for name, model in models.items():
+        for who, seconds in _recoveries(work, name, model):
+            figures.progress(f"recovery, {name}: {who}: {seconds:.2f} s")
+            results[name][who].append(seconds)
+            work.publish(results)
+    return results
 
 
-def _compare(work, name, model):
+def _recoveries(work, name, model):
     home, ranks = work.home / f"recovery, {name}", work.ranks
     data = work.made_up_rows(model, 64 * ranks, 16)
     spec = job(model, data, ranks, ranks, lora=False, checkpoint={"everySteps": 1, "keepLast": 1})
-    results = {OURS: [], PEER: []}
     with contenders.ours(home / "ours", spec) as ours:
-        settings = {"model": model, "examples": share_examples(ours)[0]}
-        with contenders.peer(home / "peer", "fsdp_dcp", settings, ranks, restarts=1000) as peer:
+        settings = {"model": model, "examples": examples_of(ours)}
+        with contenders.peer(home / "peer", "fsdp_dcp", settings, ranks, restarts=work.rounds) as peer:
+            share_examples(ours)
             for each in (ours, peer):
-                each.take_step(1)
-                _come_to_rest(each, 1)
-            for step in range(2, work.rounds + 2):
+                each.turns.allow(1)
+            for step in range(2, (1 if work.brief else work.rounds) + 2):
+                reached = {ours: step - 1, peer: step - 1}
                 for who, each in figures.in_rotation({OURS: ours, PEER: peer}.items(), step):
-                    results[who].append(_recover(each, step))
-                    figures.progress(f"{home.name}: {who}: {results[who][-1]:.2f} s")
-                    _come_to_rest(each, step)
-    return results
+                    for other in (ours, peer):
+                        _come_to_rest(other, reached[other])
+                    yield who, _recover(each, step)
+                    reached[each] = step
 
 
 def _come_to_rest(contender, step):
@@ -47,7 +53,7 @@ def _come_to_rest(contender, step):
 def _recover(contender, step):
     *survivors, victim = (line["pid"] for line in contender.all_ranks("waiting", step))
     began = time.time()
-    os.kill(victim, signal.SIGKILL)
+    contender.kill(victim)
     contender.turns.allow(step)
     done = contender.all_ranks("done", step)
     assert not {line["pid"] for line in done} & set(survivors), "a worker went on without the others"
@@ -59,10 +65,21 @@ def ratio(case):
 
 
 def report(results, on_gpu):
-    rows = [
-        [name, *(figures.show(case[who], " s") for who in (OURS, PEER))] for name, case in results.items()
-    ]
-    verdicts = [
-        figures.verdict(f"{name}, times faster", ratio(case), TARGETS[name]) for name, case in results.items()
-    ]
-    return figures.table(["Worker killed to next step done", OURS, PEER], rows), [] if on_gpu else verdicts
+    def show(samples):
+        return figures.show(samples, " s") if samples else "not measured"
+
+    rows = [[name, show(case[OURS]), show(case[PEER])] for name, case in results.items()]
+    if on_gpu:
+        found = [
+            figures.figure(
+                "Kill to next step done" + f", {name.lower()}" * (len(rows) > 1), f"{ours}; {PEER}: {peer}"
+            )
+            for name, ours, peer in rows
+        ]
+    else:
+        found = [
+            figures.verdict(f"{name}, times faster", ratio(case), TARGETS[name])
+            for name, case in results.items()
+            if all(case.values())
+        ]
+    return figures.table(["Worker killed to next step done", OURS, PEER], rows), found

@@ -31,7 +31,7 @@ from steadytune_trainer.checkpoint.policy import SavePolicy
 from steadytune_trainer.checkpoint.read import MOMENTS, optimizer_key
 from steadytune_trainer.model.grid import Grid
 
-RANKS = 512
+RANKS, BRIEF_RANKS = 512, 64
 NAMES = {
     "commit": "Collecting the receipts and publishing the manifest",
     "prune": "Pruning the checkpoint before it",
@@ -51,22 +51,22 @@ def _tensors():
     return shapes
 
 
-def _slices(shapes, rank):
+def _slices(shapes, rank, ranks):
     """Shapes and offsets as FSDP cuts them. The step counts are on every rank, and the first saves them."""
     for name, shape in shapes.items():
-        size = math.ceil(shape[0] / RANKS) if shape else 0
+        size = math.ceil(shape[0] / ranks) if shape else 0
         if not shape:
             yield name, [], []
         elif (rows := min(size, shape[0] - size * rank)) > 0:
             yield name, [rows, *shape[1:]], [size * rank] + [0] * len(shape[1:])
 
 
-def _shard(shapes, rank):
-    mine = [each for each in _slices(shapes, rank) if each[1] or rank == 0]
+def _shard(shapes, rank, ranks):
+    mine = [each for each in _slices(shapes, rank, ranks) if each[1] or rank == 0]
     header = shard_header([Entry(n, torch.float32, s) for n, s, _ in mine], {n: at for n, _, at in mine})
     items = sum(math.prod(shape) for _, shape, _ in mine)
     shard = Shard(
-        name=f"shard-{rank:05}-of-{RANKS:05}.safetensors", bytes=len(header) + 4 * items, xxh3="0" * 16
+        name=f"shard-{rank:05}-of-{ranks:05}.safetensors", bytes=len(header) + 4 * items, xxh3="0" * 16
     )
     return header, Receipt(shard=shard, items=items)
 
@@ -78,15 +78,16 @@ def _timed(work):
 
 
 def measure(work):
+    ranks = BRIEF_RANKS if work.brief else RANKS
     shapes, folder = _tensors(), RunFolder(work.home / "scale")
-    shards = [_shard(shapes, rank) for rank in range(RANKS)]
+    shards = [_shard(shapes, rank, ranks) for rank in range(ranks)]
     (claim := Claim(folder, 1)).take("job")
     spec = parse_spec({"model": {"name": "m"}, "data": {"train": "d"}, "checkpoint": {"keepLast": 1}})
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    connections = [dist.TCPStore("127.0.0.1", store.port) for _ in range(RANKS)]
+    connections = [dist.TCPStore("127.0.0.1", store.port) for _ in range(ranks)]
     committed_at = []
     committer = Committer(
-        SimpleNamespace(claim=claim, ranks=RANKS, launch=SimpleNamespace(spec=spec)),
+        SimpleNamespace(claim=claim, ranks=ranks, launch=SimpleNamespace(spec=spec)),
         SimpleNamespace(fingerprints=SimpleNamespace(recipe="0" * 16)),
         {name: TensorInfo(shape=shape, dtype="float32") for name, shape in shapes.items()},
         store,
@@ -117,10 +118,11 @@ def measure(work):
             seconds["commit"].append(committed_at[-1] - began)
             seconds["prune"].append(time.monotonic() - committed_at[-1])
             seconds["scan"].append(_timed(partial(checkpoints.latest, folder)))
-            seconds["locate"].append(_locate(checkpoint, shapes, step * 101 % RANKS))
+            seconds["locate"].append(_locate(checkpoint, shapes, step * 101 % ranks, ranks))
     assert checkpoints.latest(folder).step == step
     seconds["stock"].append(_timed(dcp.HuggingFaceStorageReader(str(checkpoint.path)).read_metadata))
     return {
+        "ranks": ranks,
         "seconds": seconds,
         "tensors": len(shapes),
         "bytes": sum(receipt.shard.bytes for _, receipt in shards),
@@ -129,11 +131,13 @@ def measure(work):
     }
 
 
-def _locate(checkpoint, shapes, rank):
+def _locate(checkpoint, shapes, rank, ranks):
     """The targets are on the meta device, so no data is read."""
-    slices = {name: (torch.empty(shape, device="meta"), at) for name, shape, at in _slices(shapes, rank)}
+    slices = {
+        name: (torch.empty(shape, device="meta"), at) for name, shape, at in _slices(shapes, rank, ranks)
+    }
     began = time.monotonic()
-    order = load.likeliest_first(checkpoint.read_manifest().files, rank, Grid(shards=RANKS))
+    order = load.likeliest_first(checkpoint.read_manifest().files, rank, Grid(shards=ranks))
     load.fill(slices, (checkpoint.path / shard.name for shard in order), lambda: None)
     return time.monotonic() - began
 
@@ -144,4 +148,8 @@ def report(results, on_gpu):
         f"{results['headerBytes'] / 1e6:.0f} MB. The manifest takes {results['manifestBytes'] / 1e3:.0f} kB."
     )
     rows = [[text, figures.show(results["seconds"][name])] for name, text in NAMES.items()]
-    return f"{sizes}\n\n{figures.table([f'At {RANKS} ranks', 'Seconds'], rows)}", []
+    title = f"At {results['ranks']} ranks"
+    found = [
+        figures.figure(f"{title}, {text[0].lower()}{text[1:]}", f"{seconds} s") for text, seconds in rows
+    ]
+    return f"{sizes}\n\n{figures.table([title, 'Seconds'], rows)}", found if on_gpu else []

@@ -12,16 +12,26 @@ SETTINGS = {
 
 
 def measure(work):
-    return {
-        f"{work.ranks} ranks on all cores": saves.save_in_turn(work, "slow", work.ranks, SETTINGS),
-        "1 rank on one core": saves.save_in_turn(work, "slow, one core", 1, SETTINGS, **ONE_THREAD),
-    }
+    brief = {"ways": ["Ours"], "plainSeconds": 2 if work.on_gpu else 0.1, "rounds": 1}
+    settings = SETTINGS | (brief if work.brief else {})
+    cases = {f"{work.ranks} rank{'s' * (work.ranks > 1)} on all cores": (work.ranks, {})}
+    if not (work.on_gpu or work.brief):  # A GPU's trainer has cores to spare anyway.
+        cases["1 rank on one core"] = 1, ONE_THREAD
+    model, results = work.model_or("100m"), {}
+    for name, (ranks, environment) in cases.items():
+
+        def publish(found, name=name):
+            results[name] = found
+            work.publish(results)
+
+        saves.save_in_turn(work, f"slow, {name}", model, ranks, settings, publish, **environment)
+    return results
 
 
 def slowdown(found):
     """Percent, of the steps that were taken while it was saving."""
     samples = zip(found["lost"], found["steps"], found["stepSeconds"], strict=True)
-    return [100 * lost / (steps * seconds) for lost, steps, seconds in samples]
+    return [100 * lost / (max(1, steps) * seconds) for lost, steps, seconds in samples]
 
 
 def report(results, on_gpu):

@@ -1,17 +1,21 @@
 """Tokens per second beside TRL's SFTTrainer. All trainers are alive at once, and take each step in turn."""
 
+import importlib.util
+import os
 from contextlib import ExitStack
 
 from benchmarks import contenders, figures
-from benchmarks.work import job, share_examples
+from benchmarks.work import examples_of, job, share_examples
 from steadytune_trainer.model import products
 
 BATCH = 8
 GPU_BATCH, GPU_TOKENS = 32, 500
+GPU_WARM_STEPS = 3
+"""Not timed. A first step allocates, and on a GPU the next few still compile kernels for new lengths."""
 OURS, STOCK, DEFAULTS = "steadytune", "steadytune, on torch's own matrix products", "TRL, defaults"
 
 
-def trl_settings(batch, on_gpu, search):
+def trl_settings(batch, on_gpu, search, brief=False):
     """By name, SFTConfig's options. `batch` is one rank's."""
 
     def lean(size, **more):
@@ -19,6 +23,13 @@ def trl_settings(batch, on_gpu, search):
         return sizes | {"activation_checkpointing": False} | more
 
     found = {DEFAULTS: lean(min(batch, 8), activation_checkpointing=True)}
+    # Triton can interpret its kernels on a CPU. That is very slow, but shows that Liger suits these versions.
+    if (on_gpu or os.getenv("TRITON_INTERPRET")) and importlib.util.find_spec("liger_kernel"):
+        liger = lean(min(batch, 8), use_liger_kernel=True)
+        found["TRL with Liger, no recomputation"] = liger
+        found["TRL with Liger, no recomputation or padding"] = liger | {"padding_free": True}
+    if brief:
+        return found
     if not on_gpu:
         found["TRL, batch 1, no recomputation"] = lean(1)
     if on_gpu or search:
@@ -30,55 +41,69 @@ def trl_settings(batch, on_gpu, search):
 
 def measure(work, search=False):
     cases = [("LoRA", True, 1), ("Full", False, 1)] + [("LoRA", True, work.ranks)] * (work.ranks > 1)
-    return {
-        f"{name}, {ranks} rank{'s' * (ranks > 1)}": _compare(work, lora, ranks, search)
-        for name, lora, ranks in (cases[:1] if search else cases)
-    }
+    results, failures = {}, []
+    for name, lora, ranks in cases[:1] if search or work.brief else cases:
+        for case in _compare(work, lora, ranks, search, failures):
+            results[f"{name}, {ranks} rank{'s' * (ranks > 1)}"] = case
+            work.publish(results)
+    if failures:
+        raise contenders.GaveOut("\n".join(map(str, failures)))
+    return results
 
 
-def _compare(work, lora, ranks, search):
+def _compare(work, lora, ranks, search, failures):
+    """Yields the results so far. A peer that cannot take its first steps goes into `failures`."""
     home, batch = work.home / f"throughput-{lora}-{ranks}", GPU_BATCH * ranks if work.on_gpu else BATCH
-    tokens, count = GPU_TOKENS if work.on_gpu else 180, batch * (work.rounds + 2)
-    data = str(work.data or work.made_up_rows(work.model, count, tokens, spread=0.35))
-    spec = job(work.model, data, batch, ranks, lora, checkpoint={"enabled": False})
+    model, warm = work.model_or("1b"), GPU_WARM_STEPS if work.on_gpu else 1
+    tokens, count = GPU_TOKENS if work.on_gpu else 180, batch * (work.rounds + warm + 1)
+    data = str(work.data or work.made_up_rows(model, count, tokens, spread=0.35))
+    spec = job(model, data, batch, ranks, lora, checkpoint={"enabled": False})
     spec["data"]["split"] = f"train[:{count}]"
-    results = {OURS: {"tokensPerSecond": []}}
+    results, lengths = {}, []
 
     def race(trainers):
-        for each in trainers.values():  # Not timed: the first step allocates.
-            each.all_ranks("waiting", 1)
+        lengths[:] = lengths or share_examples(ours)[1]
+        for name, each in list(trainers.items()):
+            for other in trainers.values() if work.on_gpu else [each]:  # Side by side, CPUs would only fight.
+                other.turns.allow(warm)
+            try:
+                each.all_ranks("done", warm)
+            except contenders.GaveOut as failure:
+                if each is ours:
+                    raise
+                failures.append(failure)
+                del trainers[name]
         for each in trainers.values():
-            each.take_step(1)
             each.settle()
-        for step in range(2, work.rounds + 2):
-            for name in figures.in_rotation(trainers, step):
+        for turn, step in enumerate(range(warm + 1, warm + work.rounds + 1) if trainers else []):
+            for name in figures.in_rotation(trainers, turn):
                 seconds, line = trainers[name].take_step(step)
                 found = results.setdefault(name, {"tokensPerSecond": []})
                 found["tokensPerSecond"].append(sum(lengths[(step - 1) * batch : step * batch]) / seconds)
-                found["ranksPeak"], found["otherProcesses"] = trainers[name].memory()
                 found["devicePeak"] = line["devicePeak"]
+                if not work.on_gpu:
+                    found["ranksPeak"], found["otherProcesses"] = trainers[name].memory()
                 figures.progress(f"{home.name}: {name}: {found['tokensPerSecond'][-1]:.0f} tokens/s")
+            yield results
 
     with ExitStack() as stack:
-        trainers = {OURS: stack.enter_context(contenders.ours(home / "ours", spec))}
-        examples, lengths = share_examples(trainers[OURS])
-        if products.is_faster_on_onednn() and not (work.on_gpu or search):
+        ours = stack.enter_context(contenders.ours(home / "ours", spec))
+        trainers = {OURS: ours}
+        if products.is_faster_on_onednn() and not (work.on_gpu or search or work.brief):
             trainers[STOCK] = stack.enter_context(contenders.ours(home / "stock", spec, "stock_products"))
-        for name, options in trl_settings(batch // ranks, work.on_gpu, search).items():
-            if work.on_gpu or search:  # They would not all fit the memory at once.
-                race(trainers)
+        for name, options in trl_settings(batch // ranks, work.on_gpu, search, work.brief).items():
+            if (work.on_gpu or search) and not work.brief:  # They would not all fit the memory at once.
+                yield from race(trainers)
                 trainers.clear()
                 stack.close()
-            settings = {"model": work.model, "examples": examples, "lora": lora, "options": options}
-            peer = contenders.peer(home / name, "trl_sft", settings, ranks)
-            trainers[name] = stack.enter_context(peer)
-        race(trainers)
-    return results
+            settings = {"model": model, "examples": examples_of(ours), "lora": lora, "options": options}
+            trainers[name] = stack.enter_context(contenders.peer(home / name, "trl_sft", settings, ranks))
+        yield from race(trainers)
 
 
 def ratio(case, name):
     """Step by step, as both had the same examples at nearly the same time."""
-    pairs = zip(case[OURS]["tokensPerSecond"], case[name]["tokensPerSecond"], strict=True)
+    pairs = zip(case[OURS]["tokensPerSecond"], case[name]["tokensPerSecond"], strict=False)
     return [ours / theirs for ours, theirs in pairs]
 
 
@@ -86,6 +111,7 @@ def best_peer(case):
     return min(
         (name for name in case if name not in (OURS, STOCK)),
         key=lambda name: figures.median(ratio(case, name)),
+        default=None,
     )
 
 
@@ -98,12 +124,15 @@ def report(results, on_gpu):
     for work, case in results.items():
         for name, found in case.items():
             versus = "" if name == OURS else figures.show(ratio(case, name), "x")
-            rows.append(
-                [work, name, figures.show(found["tokensPerSecond"]), versus, f"{peak(found) / 1e9:.2f} GB"]
-            )
-        best, defaults = (figures.median(ratio(case, name)) for name in (best_peer(case), DEFAULTS))
-        verdicts.append(figures.verdict(f"{work}, against TRL's best", best, 1.2 if on_gpu else 1.4))
-        if not on_gpu:
+            rate, held = figures.show(found["tokensPerSecond"]), f"{peak(found) / 1e9:.2f} GB"
+            rows.append([work, name, rate, versus, held])
+            if on_gpu:
+                verdicts.append(figures.figure(f"{work}, {name}", f"{rate} tokens/s in {held}"))
+        if peer := best_peer(case):
+            best = figures.median(ratio(case, peer))
+            verdicts.append(figures.verdict(f"{work}, against TRL's best", best, 1.2 if on_gpu else 1.4))
+        if DEFAULTS in case and not on_gpu:
+            defaults = figures.median(ratio(case, DEFAULTS))
             memory = peak(case[OURS]) / peak(case[DEFAULTS])
             verdicts.append(figures.verdict(f"{work}, against TRL's defaults", defaults, 3))
             verdicts.append(figures.verdict(f"{work}, memory against its defaults", memory, 1, at_most=True))

@@ -13,9 +13,16 @@ VARIABLE = "STEADYTUNE_BENCH_TURNS"
 POLL_SECONDS = 0.02
 
 
+def await_json(path):
+    while not Path(path).exists():
+        time.sleep(POLL_SECONDS)
+    return json.loads(Path(path).read_text())
+
+
 class Turns:
     def __init__(self, folder=None):
         self.folder = Path(folder or os.environ[VARIABLE])
+        self._began = None
 
     def allow(self, step):
         draft = self.folder / "draft"
@@ -27,6 +34,17 @@ class Turns:
         while int((self.folder / "allowed").read_text()) < step:
             time.sleep(POLL_SECONDS)
             tick()
+        self._began = time.time()
+
+    def done(self, step, **facts):
+        """A GPU may still be at the step's end. Only its own stream is waited for, and not a snapshot's."""
+        import torch
+
+        peak = None
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        self.say("done", step=step, began=self._began, devicePeak=peak, **facts)
 
     def say(self, what, **facts):
         with (self.folder / "log.jsonl").open("a") as log:

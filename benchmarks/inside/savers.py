@@ -1,6 +1,5 @@
 """Ways to save one training state: ours, torch's, and raw writes. All of them fsync. Calls are collective."""
 
-import mmap
 import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.tensor import DTensor
 
-BLOCK_BYTES = 32 << 20
+from benchmarks import disk
 
 
 class Saver:
@@ -40,13 +39,15 @@ class Saver:
 
 class Ours(Saver):
     def begin(self, step, folder):
-        self._began = time.monotonic()
+        self._began, self._step = time.monotonic(), step
         self.loop._save(step)
 
     def is_busy(self):
         if self.loop.saver.is_busy():
             return True
         committed = self.loop.saver.committed
+        if self.loop.group.is_leader and not (committed and committed.step == self._step):
+            raise RuntimeError(f"The save of step {self._step} failed.")
         self.durable_at = self._began + (committed.read_manifest().timings.commit_seconds if committed else 0)
         return False
 
@@ -95,6 +96,8 @@ class DcpStager(Dcp):
         super().__init__(loop)
         on_gpu = loop.group.device.type == "cuda"
         self._stager = DefaultStager(StagingOptions(on_gpu, False, self.in_background, on_gpu))
+        # torch 2.11 calls this after each save, and so drops the buffers that it is meant to reuse.
+        self._stager._state_dict_stager.close = lambda: None
         self._planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
         self._planner._cached_plans_key += type(self).__name__
         self._staged = None
@@ -122,20 +125,15 @@ class Raw(Saver):
 
     def __init__(self, loop):
         super().__init__(loop)
-        self._block, self._pool = mmap.mmap(-1, BLOCK_BYTES), ThreadPoolExecutor(1)
-        self._block.write(os.urandom(BLOCK_BYTES))
+        self._pool = ThreadPoolExecutor(1)
+        disk.block()
 
     def save(self, step, folder):
         return self._pool.submit(self._write, folder)
 
     def _write(self, folder):
         folder.mkdir(exist_ok=True)
-        descriptor = os.open(folder / str(self.loop.group.rank), os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
-        pages = -(-self.loop.saver._layout.file_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        for start in range(0, pages, BLOCK_BYTES):
-            os.write(descriptor, memoryview(self._block)[: pages - start])
-        os.fsync(descriptor)
-        os.close(descriptor)
+        disk.write(folder / str(self.loop.group.rank), self.loop.saver._layout.file_bytes)
 
 
 def throttle(bytes_per_second):

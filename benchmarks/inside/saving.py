@@ -5,6 +5,8 @@ import os
 import shutil
 import time
 
+import torch
+
 from benchmarks.figures import in_rotation
 from benchmarks.inside import savers
 from benchmarks.turns import Turns
@@ -33,6 +35,8 @@ class Schedule:
     def train(self):
         self.step += 1
         self.loop._train(self.step)
+        if self.loop.group.device.type == "cuda":  # Or a save that waits for the optimizer would pay for it.
+            torch.cuda.current_stream().synchronize()
 
     def plain(self, seconds):
         """A step's mean seconds with no save, and the CPU seconds of its other threads."""
@@ -67,9 +71,15 @@ class Schedule:
 
     def compare(self, ways, order, rounds, plain_seconds):
         """Plain steps are the yardstick, so they should last about as long as a save."""
+        size = self.loop.group.sum(self.loop.saver._layout.file_bytes)[0]
         before = self.plain(plain_seconds)
         for turn in range(rounds):
             for name in in_rotation(order, turn):
+                if name not in ways:
+                    ways[name] = savers.SAVERS[name](self.loop)
+                    if isinstance(ways[name], savers.DcpStager):  # Not timed: its first save allocates.
+                        self.save(ways[name])
+                        before = self.plain(plain_seconds)
                 found = self.save(ways[name])
                 after = self.plain(plain_seconds) if found["steps"] else before
                 step_seconds, step_cpu = ((a + b) / 2 for a, b in zip(before, after, strict=True))
@@ -77,16 +87,14 @@ class Schedule:
                 found["cpu"] -= found["steps"] * step_cpu
                 before = after
                 if self.loop.group.is_leader:
-                    self.turns.say("saved", way=name, stepSeconds=step_seconds, **found)
+                    self.turns.say("saved", way=name, stepSeconds=step_seconds, bytes=size, **found)
 
 
 def run(loop, seeded):
     settings, schedule = json.loads(os.environ["STEADYTUNE_BENCH_SETTINGS"]), Schedule(loop)
     schedule.train()
-    ways = {name: savers.SAVERS[name](loop) for name in dict.fromkeys(settings["ways"])}
-    # Not timed: a first save allocates, and the standby workers are importing.
-    for name in sorted(ways.keys() & {"Ours", "DcpStager", "DcpBackgroundStager"}):
-        schedule.save(ways[name])
+    ways = {"Ours": savers.Ours(loop)}
+    schedule.save(ways["Ours"])  # Not timed: a first save allocates, and the standby workers are importing.
     schedule.turns.wait(1, loop.link.tick)
     if rate := settings.get("bytesPerSecond"):
         savers.throttle(rate / loop.group.size)

@@ -1,13 +1,7 @@
 """Makes our trainer take turns. It changes nothing else."""
 
-import torch
-
 from benchmarks.turns import Turns
 from steadytune_trainer.worker.loop import Loop
-
-
-def device_peak():
-    return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None
 
 
 def install():
@@ -16,7 +10,7 @@ def install():
     def in_turn(loop, step):
         turns.wait(step, loop.link.tick)
         result = train(loop, step)
-        turns.say("done", step=step, loss=result[0]["loss"], devicePeak=device_peak())
+        turns.done(step, loss=result[0]["loss"])
         return result
 
     Loop._train = in_turn

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -13,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 
-from benchmarks.turns import Turns
+from benchmarks.turns import Turns, await_json
 
 
 def main(model, examples):
@@ -26,7 +25,7 @@ def main(model, examples):
     for unit in [*model.model.layers, model]:
         fully_shard(unit, mp_policy=MixedPrecisionPolicy(torch.bfloat16 if on_gpu else None, torch.float32))
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
-    rows = json.loads(Path(examples).read_text())
+    rows = await_json(examples)
 
     def state():
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
@@ -45,7 +44,7 @@ def main(model, examples):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
         optimizer.step()
         optimizer.zero_grad()
-        turns.say("done", step=step)
+        turns.done(step)
         dcp.save(state(), checkpoint_id=turns.folder / f"saved/{step}")
         if dist.get_rank() == 0:
             shutil.rmtree(turns.folder / f"saved/{step - 1}", ignore_errors=True)

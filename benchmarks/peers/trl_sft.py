@@ -5,7 +5,6 @@ import math
 import os
 import sys
 import time
-from pathlib import Path
 
 import torch
 from datasets import Dataset
@@ -13,7 +12,7 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.turns import Turns
+from benchmarks.turns import Turns, await_json
 from steadytune.store import files
 
 turns = Turns()
@@ -26,11 +25,7 @@ class InTurn(TrainerCallback):
         turns.wait(state.global_step + 1)
 
     def on_step_end(self, args, state, control, **_):
-        peak = None
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-            peak = torch.cuda.max_memory_allocated()
-        turns.say("done", step=state.global_step, devicePeak=peak)
+        turns.done(state.global_step)
 
 
 class BestInterval(TrainerCallback):
@@ -64,6 +59,8 @@ class BestInterval(TrainerCallback):
 def main(model, examples, lora, options, seconds_between_failures=None):
     on_gpu = torch.cuda.is_available()
     newest = json.loads(NEWEST.read_text()) if NEWEST.exists() else {"folder": None, "cost": 0}
+    if not hasattr(SFTConfig, "activation_checkpointing"):  # Its name before transformers 5.23.
+        options["gradient_checkpointing"] = options.pop("activation_checkpointing")
     arguments = SFTConfig(
         output_dir=str(OUTPUT),
         use_cpu=not on_gpu,
@@ -84,7 +81,7 @@ def main(model, examples, lora, options, seconds_between_failures=None):
     SFTTrainer(
         model,
         arguments,
-        train_dataset=Dataset.from_list(json.loads(Path(examples).read_text())),
+        train_dataset=Dataset.from_list(await_json(examples)),
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if lora else None,
         callbacks=[InTurn(), *saving],
     ).train(newest["folder"])
