@@ -13,7 +13,7 @@ import psutil
 
 from tests import tiny
 
-COMMAND = str(Path(sys.executable).with_name("steadytune"))
+COMMAND = os.environ.get("STEADYTUNE_TEST_COMMAND", str(Path(sys.executable).with_name("steadytune")))
 INJECTED = Path(__file__).parent / "injected"
 PATIENCE_SECONDS = 240
 RECIPES = {
