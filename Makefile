@@ -2,6 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PEERS := .venv/.peers-installed
+LIGER := .venv/.liger-installed
+
+# The environment that the kit is rehearsed in, and the Python to make it with.
+MACHINE := build/machine
+MACHINE_PYTHON ?= python3.12
 
 DOCKER ?= docker
 DEVICE ?= cuda
@@ -9,7 +14,7 @@ VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' steadytune/__init__.p
 OPERATOR_IMAGE ?= steadytune-operator:$(VERSION)
 TRAINER_IMAGE ?= steadytune-trainer:$(VERSION)
 
-.PHONY: help venv test demo lint generate e2e chaos bench gpu images
+.PHONY: help venv test demo lint generate e2e chaos bench gpu kit machine rehearse images
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
@@ -42,10 +47,18 @@ chaos: $(INSTALLED) ## Inject faults into training; ARGS=--help lists the option
 bench: $(PEERS) ## Measure steadytune beside its peers; ARGS=--help lists the options
 	$(BIN)/python -m benchmarks $(ARGS)
 
-gpu: $(PEERS) ## Run the GPU tests, and then the benchmarks that need no network
+gpu: $(LIGER) ## Run the GPU tests, and then the benchmarks that need no network
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU here.")'
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks $(ARGS)
+
+kit: | $(BIN)/pip ## Pack one file that tests and measures a GPU machine with no network; ARGS=--help lists the options
+	$(BIN)/python -m kit.pack $(ARGS)
+
+machine: $(MACHINE)/.installed ## Install what the kit assumes, with the oldest torch and transformers that we allow
+
+rehearse: kit machine ## Rehearse the kit there on the CPU, and run the exactness and export tests
+	kit/rehearse.sh $(MACHINE)/bin/python dist/steadytune-kit.pyz build/rehearsal
 
 images: ## Build OPERATOR_IMAGE and TRAINER_IMAGE; DEVICE is cuda (13), cuda126 or cpu
 	$(DOCKER) build -f operator/Dockerfile -t $(OPERATOR_IMAGE) .
@@ -57,6 +70,18 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 
 $(PEERS): $(INSTALLED)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[bench]'
+	touch $@
+
+$(LIGER): $(PEERS)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[liger]'
+	touch $@
+
+$(MACHINE)/.installed: kit/machine.txt
+	@$(MACHINE_PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' 2>/dev/null || { \
+	  echo "The kit is rehearsed on Python 3.12. Name one, as in: make $(MAKECMDGOALS) MACHINE_PYTHON=/path/to/python3.12"; \
+	  exit 1; } >&2
+	$(MACHINE_PYTHON) -m venv --clear $(MACHINE)
+	$(MACHINE)/bin/pip install --quiet --no-compile --requirement kit/machine.txt
 	touch $@
 
 $(BIN)/pip:

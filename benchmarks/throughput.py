@@ -1,7 +1,6 @@
 """Tokens per second beside TRL's SFTTrainer. All trainers are alive at once, and take each step in turn."""
 
 import importlib.util
-import os
 from contextlib import ExitStack
 
 from benchmarks import contenders, figures
@@ -23,8 +22,7 @@ def trl_settings(batch, on_gpu, search, brief=False):
         return sizes | {"activation_checkpointing": False} | more
 
     found = {DEFAULTS: lean(min(batch, 8), activation_checkpointing=True)}
-    # Triton can interpret its kernels on a CPU. That is very slow, but shows that Liger suits these versions.
-    if (on_gpu or os.getenv("TRITON_INTERPRET")) and importlib.util.find_spec("liger_kernel"):
+    if on_gpu and importlib.util.find_spec("liger_kernel"):
         liger = lean(min(batch, 8), use_liger_kernel=True)
         found["TRL with Liger, no recomputation"] = liger
         found["TRL with Liger, no recomputation or padding"] = liger | {"padding_free": True}

@@ -1,0 +1,57 @@
+"""What the kit runs, in order."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+# By name, about how many seconds each is expected to take on a GPU. The time is shared out by these.
+SECONDS = {
+    "tests": 170,
+    "job": 90,
+    "saves": 60,
+    "throughput": 70,
+    "recovery": 45,
+    "goodput": 40,
+    "slow": 35,
+    "scale": 15,
+    "exactness": 90,
+}
+DEFAULT = [name for name in SECONDS if name != "exactness"]
+"""That one uses no GPU. It tells whether the machine's versions of torch and transformers suit us."""
+EXACTNESS = ["tests/local/test_exactness.py", "tests/training/test_export.py"]
+MOST_TESTS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    command: Sequence[str]
+    """It gets two more arguments: `--summary=FILE`, to keep its findings in, and `--folder=SCRATCH`."""
+    seconds: float
+
+
+def gpu_test_files(root: Path) -> list[str]:
+    """The others are not even collected, as they import what the machine lacks."""
+    found = (path for path in sorted(root.glob("tests/**/test_*.py")) if b"mark.gpu" in path.read_bytes())
+    return [str(path.relative_to(root)) for path in found]
+
+
+def part(name: str, site: Path, rehearse: bool, inputs: Sequence[str], for_pytest: Sequence[str]) -> Part:
+    """`inputs` name the real job's model and data."""
+    if name == "tests":
+        arguments = _pytest("-m", "gpu", *["--rehearse"] * rehearse, *gpu_test_files(site), *for_pytest)
+    elif name == "exactness":
+        arguments = _pytest(*EXACTNESS, *for_pytest)
+    else:
+        arguments = ["benchmarks", name, "--brief", *(inputs if name == "job" else [])]
+        arguments += ["--ranks=1", "--rounds=1"] if rehearse else []
+        arguments += ["--llama=tiny"] if rehearse and not (name == "job" and inputs) else []
+    return Part(name, [sys.executable, "-m", *arguments], SECONDS[name])
+
+
+def _pytest(*arguments: str) -> list[str]:
+    at_once = max(1, min(MOST_TESTS_AT_ONCE, len(os.sched_getaffinity(0)) // 2))  # Most have two ranks.
+    plugins = [f"-p{name}" for name in ("xdist.plugin", "pytest_timeout", "kit.recorder", "no:cacheprovider")]
+    return ["pytest", *plugins, f"--numprocesses={at_once}", "--dist=worksteal", "--tb=short", *arguments]
