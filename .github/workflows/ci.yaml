@@ -28,6 +28,20 @@ jobs:
       - run: make lint
       - run: make test
 
+  # The GPU kit on the CPU, and the exactness and export tests, on the oldest torch and transformers.
+  rehearse:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.12", cache: pip, cache-dependency-path: kit/machine.txt}
+      - name: Allow the namespace in which the rehearsal has no network
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make rehearse
+      - if: failure()
+        run: tail -n 200 build/rehearsal/*.log
+
   e2e:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
