@@ -37,6 +37,9 @@ def pack(output: Path, wheels: Iterable[Path], data: Path | None, limit_bytes: i
     draft = output.with_name(f"{output.name}.draft")
     with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as bundle:
         bundle.writestr("__main__.py", MAIN)
+        # Some wheels install packages of these names, which would win over folders without this file.
+        for name in ("benchmarks", "tests"):
+            bundle.writestr(f"{name}/__init__.py", "")
         for source in (ROOT / name for name in PROJECT):
             for path in [source, *sorted(source.rglob("*"))]:
                 if path.is_file() and "__pycache__" not in path.parts:

@@ -20,7 +20,11 @@ SECONDS = {
 }
 DEFAULT = [name for name in SECONDS if name != "exactness"]
 """That one uses no GPU. It tells whether the machine's versions of torch and transformers suit us."""
-EXACTNESS = ["tests/local/test_exactness.py", "tests/training/test_export.py"]
+EXACTNESS = [
+    # Its other case takes as long again, and the gpu tests also resume a job that trains all weights.
+    "tests/local/test_exactness.py::test_killed_at_random_moments_ends_bit_identical[lora]",
+    "tests/training/test_export.py",
+]
 MOST_TESTS_AT_ONCE = 8
 
 
@@ -45,7 +49,7 @@ def part(name: str, site: Path, rehearse: bool, inputs: Sequence[str], for_pytes
     elif name == "exactness":
         arguments = _pytest(*EXACTNESS, *for_pytest)
     else:
-        arguments = ["benchmarks", name, "--brief", *(inputs if name == "job" else [])]
+        arguments = ["benchmarks", name, "--brief", "--keep", *(inputs if name == "job" else [])]
         arguments += ["--ranks=1", "--rounds=1"] if rehearse else []
         arguments += ["--llama=tiny"] if rehearse and not (name == "job" and inputs) else []
     return Part(name, [sys.executable, "-m", *arguments], SECONDS[name])

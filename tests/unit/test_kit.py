@@ -90,23 +90,25 @@ def bundle(tmp_path_factory):
     pack.pack(home / "real.pyz", wheels, data)
     with zipfile.ZipFile(home / "real.pyz") as real, zipfile.ZipFile(home / "kit.pyz", "w") as changed:
         for name in real.namelist():
-            if not (name.startswith("benchmarks/") or "/test_" in name):
+            if not (name == "benchmarks/__main__.py" or "/test_" in name):
                 changed.writestr(name, real.read(name))
-        changed.writestr("benchmarks/__init__.py", "")
         changed.writestr("benchmarks/__main__.py", BENCHMARK)
         changed.writestr("tests/test_stand_ins.py", TESTS)
         changed.writestr("tests/test_of_the_operator.py", "import what_the_machine_lacks")
+    for name in ("benchmarks", "tests"):
+        (home / "installed" / name).mkdir(parents=True)
+        (home / "installed" / name / "__init__.py").write_text("raise ImportError('Not ours.')")
     return home / "kit.pyz"
 
 
 @pytest.fixture
 def kit(bundle, tmp_path):
-    started = []
+    started, installed = [], bundle.with_name("installed")
 
     def start(*arguments, bundle=bundle, **behaviours):
         environment = os.environ | {"STAND_IN_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""} | behaviours
         # As it is, the kit would compile pytest anew for each run.
-        environment |= {"PYTHONPYCACHEPREFIX": "", "PYTHONPATH": ""}
+        environment |= {"PYTHONPYCACHEPREFIX": "", "PYTHONPATH": str(installed)}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         command = [sys.executable, bundle, *arguments]
         started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes))
