@@ -15,6 +15,7 @@ from tests.runs import RECIPES, Run, merged, tiny_spec
 def pytest_addoption(parser):
     parser.addoption("--whole-matrix", action="store_true", help="try every architecture on every layout")
     parser.addoption("--rehearse", action="store_true", help="run the gpu tests on the CPU")
+    parser.addoption("--same-bits", action="store_true", help="compare with earlier commits, bit for bit")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,21 @@
+apiVersion: steadytune.dev/v1alpha1
+kind: FineTuneJob
+metadata:
+  name: tiny
+spec:
+  checkpoint:
+    everySteps: 4
+  data:
+    eval: eval.jsonl
+    train: train.jsonl
+  evaluation:
+    everySteps: 4
+  model:
+    name: model
+  nodes: 2
+  training:
+    batchSize: 4
+    epochs: 3
+    learningRate: 0.003
+    microBatchTokens: 48
+    warmupSteps: 2
