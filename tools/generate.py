@@ -1,4 +1,7 @@
-"""Writes the CRD, the field reference and the dashboards. With --check, it only looks for drift."""
+"""Writes the CRD, the field reference, the dashboards and the list of what is stable.
+
+With --check, it only looks for drift.
+"""
 
 import json
 import sys
@@ -10,6 +13,7 @@ import yaml
 
 from steadytune import crd, recipe
 from steadytune.units import DURATION_PATTERN
+from tests.compatibility import surface
 
 ROOT = Path(__file__).resolve().parents[1]
 NOTICE = "Generated from steadytune/spec/ and status.py by `make generate`. Do not edit."
@@ -73,6 +77,7 @@ def main() -> int:
     files = {
         ROOT / "charts/steadytune/templates/crd.yaml": chart_crd(),
         ROOT / "docs/reference.md": reference(),
+        surface.LIST: surface.updated_list(),
         **{ROOT / "charts/steadytune/dashboards" / name: text for name, text in dashboards.render().items()},
     }
     stale = [path for path, text in files.items() if not path.exists() or path.read_text() != text]
