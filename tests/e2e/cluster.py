@@ -119,7 +119,7 @@ class Cluster(ABC):
         finally:
             self.kubectl("delete", "namespace", namespace, "--wait=false", "--ignore-not-found")
 
-    def install(self, *helm_options: str) -> None:
+    def install(self, *helm_options: str, chart: Path = CHART) -> None:
         """Install or upgrade the chart, and wait until a new operator pod is healthy."""
         existing = self.get("namespace", SYSTEM_NAMESPACE)
         if existing and E2E_LABEL not in existing["metadata"].get("labels", {}):
@@ -135,7 +135,7 @@ class Cluster(ABC):
             f"operator.podAnnotations.e2e-run={secrets.token_hex(4)}",
         ]
         options = [*(f"--set-string={value}" for value in values), *helm_options]
-        self.helm("upgrade", "--install", "steadytune", str(CHART), *within(SYSTEM_NAMESPACE), *options)
+        self.helm("upgrade", "--install", "steadytune", str(chart), *within(SYSTEM_NAMESPACE), *options)
         self._wait_for_operator()
 
     def _wait_for_operator(self) -> None:
