@@ -90,7 +90,7 @@ spec:
         properties:
           spec:
             type: object
-            description: What to fine-tune, on what, and where.
+            description: The model to fine-tune, the data, and where to run.
             properties:
               model:
                 type: object
@@ -139,8 +139,8 @@ spec:
                         type: array
                         minItems: 1
                         maxItems: 256
-                        description: Endings of the names of the layers. `all-linear` is every linear layer but
-                          the head.
+                        description: Layer name suffixes, such as `q_proj`. `all-linear` is every linear layer except
+                          the output head.
                         default:
                         - all-linear
                         items:
@@ -158,7 +158,7 @@ spec:
                       message: all-linear cannot be combined with other targets; list it alone or remove it
                   trustRemoteCode:
                     type: boolean
-                    description: Run the Python files that come with the model. They can do all that the job can.
+                    description: Run the Python files that come with the model. They get all of the job's permissions.
                     default: false
                 required:
                 - name
@@ -177,8 +177,8 @@ spec:
                     type: array
                     minItems: 1
                     maxItems: 256
-                    description: Endings of the names of the layers. `all-linear` is every linear layer but the
-                      head.
+                    description: Layer name suffixes, such as `q_proj`. `all-linear` is every linear layer except
+                      the output head.
                     default:
                     - all-linear
                     items:
@@ -188,7 +188,7 @@ spec:
                   rank:
                     type: integer
                     minimum: 1
-                    description: Rank of each update.
+                    description: The rank of the LoRA matrices.
                     default: 16
                     maximum: 2147483648
                     exclusiveMaximum: true
@@ -208,7 +208,7 @@ spec:
                     type: array
                     minItems: 1
                     maxItems: 256
-                    description: Endings of the names of layers to train in full beside the adapter, such as `lm_head`.
+                    description: Name suffixes of layers to train in full in addition to the adapter, such as `lm_head`.
                     items:
                       type: string
                       minLength: 1
@@ -224,14 +224,14 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: A file, a glob, a folder, or `hf://owner/name`, which may go on with `@revision`
+                    description: A file, a glob, a folder, or `hf://owner/name`, optionally followed by `@revision`
                       and `/path`.
                   subset:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: 'Which subset (configuration) of a hub data set `train` is. Default: its default
-                      one.'
+                    description: 'The subset (configuration) of the hub data set in `train`. Default: the data set''s
+                      default.'
                   split:
                     type: string
                     pattern: ^[A-Za-z0-9_.-]+(\[(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?:(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?\])?(
@@ -243,7 +243,7 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: A source like `train` to measure the loss on. It is never trained on.
+                    description: The evaluation data, in the same forms as `train`. It is never trained on.
                   evalSubset:
                     type: string
                     minLength: 1
@@ -259,7 +259,7 @@ spec:
                       else all.'
                   evalFraction:
                     type: number
-                    description: The share of `train` to hold out for evaluation, in place of `eval`.
+                    description: The fraction of `train` to hold out for evaluation, in place of `eval`.
                     minimum: 0
                     exclusiveMinimum: true
                     maximum: 1
@@ -330,13 +330,14 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: 'In plain text, the text after which the response begins. Default: all of the text
-                      is trained.'
+                    description: 'In plain text, the marker that comes before the response. Default: all of the
+                      text is trained.'
                   promptMarker:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: In plain text with several responses, the text at which each one but the last ends.
+                    description: In plain text with several responses, the marker that ends a response and begins
+                      the next prompt.
                   mergeSystem:
                     type: boolean
                     description: Put the system message before the first user message's text, for templates that
@@ -352,7 +353,8 @@ spec:
                   maxLength:
                     type: integer
                     minimum: 2
-                    description: 'Tokens per example. Default: 2048, or the model''s limit if that is lower.'
+                    description: 'The maximum tokens per example. Default: 2048, or the model''s limit if that is
+                      lower.'
                     maximum: 2147483648
                     exclusiveMaximum: true
                   longRows:
@@ -361,8 +363,8 @@ spec:
                     - truncate
                     - drop
                     - fail
-                    description: What happens to a row above `maxLength`. `truncate` splits plain text into several
-                      examples.
+                    description: What happens to a row longer than `maxLength`. `truncate` splits plain text into
+                      several examples.
                     default: truncate
                   shuffle:
                     type: boolean
@@ -441,7 +443,8 @@ spec:
                   batchSize:
                     type: integer
                     minimum: 1
-                    description: Examples per optimizer step, over all ranks. An epoch's last step may be short.
+                    description: 'The global batch size: examples per optimizer step, over all ranks. An epoch''s
+                      last may be smaller.'
                     default: 32
                     maximum: 2147483648
                     exclusiveMaximum: true
@@ -449,7 +452,7 @@ spec:
                     type: integer
                     minimum: 1
                     description: The most tokens per forward pass on one rank, unless an example is longer. Lower
-                      it to save memory; it never changes what a step means.
+                      it to save memory. Gradient accumulation keeps the batch size the same.
                     default: 4096
                     maximum: 2147483648
                     exclusiveMaximum: true
@@ -461,7 +464,7 @@ spec:
                   minLearningRate:
                     type: number
                     minimum: 0
-                    description: 'Where a falling schedule ends. Default: 0.'
+                    description: 'The learning rate at the end of the schedule. Default: 0.'
                   schedule:
                     type: string
                     enum:
@@ -481,7 +484,7 @@ spec:
                     type: number
                     minimum: 0
                     maximum: 1
-                    description: The warm-up as a share of all steps, rounded up, in place of `warmupSteps`.
+                    description: The warm-up as a fraction of all steps, rounded up, in place of `warmupSteps`.
                   weightDecay:
                     type: number
                     minimum: 0
@@ -491,7 +494,7 @@ spec:
                     type: array
                     minItems: 2
                     maxItems: 2
-                    description: Decay rates of the two moments.
+                    description: Adam's beta1 and beta2.
                     default:
                     - 0.9
                     - 0.999
@@ -512,7 +515,7 @@ spec:
                     - bf16
                     - fp16
                     - fp32
-                    description: Type to compute in; `auto` is bf16 on GPUs that have it, else fp32. Trained weights
+                    description: The compute dtype. `auto` is bf16 on GPUs that support it, else fp32. Trained weights
                       stay fp32.
                     default: auto
                   activationCheckpointing:
@@ -523,8 +526,7 @@ spec:
                     type: integer
                     minimum: 1
                     maximum: 128
-                    description: Ranks that share each layer's matrix products. It must divide the ranks and the
-                      attention heads.
+                    description: The tensor parallel size. It must divide the number of ranks and of attention heads.
                     default: 1
                   sharding:
                     type: string
@@ -532,8 +534,8 @@ spec:
                     - auto
                     - full
                     - hybrid
-                    description: '`full` shards over all ranks. `hybrid` shards within a node and keeps a copy on
-                      each, which spares the network. `auto` shards as little as the memory allows.'
+                    description: '`full` shards over all ranks. `hybrid` shards within a node and replicates across
+                      nodes, for less network traffic. `auto` shards as little as the memory allows.'
                     default: auto
                   compile:
                     type: boolean
@@ -542,13 +544,13 @@ spec:
                     default: false
                   deterministic:
                     type: boolean
-                    description: Use only deterministic GPU kernels, for bit-identical results. CPU runs always
-                      are.
+                    description: Use only deterministic GPU kernels, for bit-identical results. CPU runs are always
+                      deterministic.
                     default: false
                   seed:
                     type: integer
                     minimum: 0
-                    description: Seeds the order of examples, LoRA's first weights and dropout.
+                    description: Seeds the order of examples, LoRA's initial weights and dropout.
                     default: 42
                     maximum: 2147483648
                     exclusiveMaximum: true
@@ -601,14 +603,13 @@ spec:
                   everySteps:
                     type: integer
                     minimum: 1
-                    description: 'Evaluate every so many steps. Default: at each epoch''s end. The last step always
-                      is.'
+                    description: 'Evaluate every N steps. Default: after each epoch. The last step is always evaluated.'
                     maximum: 2147483648
                     exclusiveMaximum: true
                   earlyStopPatience:
                     type: integer
                     minimum: 1
-                    description: End the run after so many evaluations in a row that did not improve on the best.
+                    description: End the run after this many evaluations in a row that did not improve on the best.
                     maximum: 2147483648
                     exclusiveMaximum: true
                 default: {}
@@ -624,23 +625,22 @@ spec:
                   everySteps:
                     type: integer
                     minimum: 1
-                    description: 'Save every so many steps. Such a save is never skipped: training waits for the
-                      one before.'
+                    description: Save every N steps. If the previous save is still running, training waits for it.
                     maximum: 2147483648
                     exclusiveMaximum: true
                   every:
                     type: string
                     pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
                     maxLength: 48
-                    description: Save at this interval, such as `10m`. A save is put off while the one before is
-                      being written.
+                    description: Save at this interval, such as `10m`. A save is postponed while the previous one
+                      is running.
                     x-kubernetes-validations:
                     - rule: duration(self) > duration('0s')
                       message: must be longer than zero
                   everyEpochs:
                     type: integer
                     minimum: 1
-                    description: Also save at the end of every so many epochs.
+                    description: Also save at the end of every Nth epoch.
                     maximum: 2147483648
                     exclusiveMaximum: true
                   keepLast:
@@ -653,14 +653,14 @@ spec:
                   keepBest:
                     type: integer
                     minimum: 1
-                    description: 'Also save, and keep, so many steps with the lowest evaluation loss. Default: 1
-                      if `export.select` is `best`, else none.'
+                    description: 'Also save and keep the N steps with the lowest evaluation loss. Default: 1 if
+                      `export.select` is `best`, else none.'
                     maximum: 2147483648
                     exclusiveMaximum: true
                   keepEverySteps:
                     type: integer
                     minimum: 1
-                    description: Also save, and keep for good, each step that is a multiple of this.
+                    description: Also save every Nth step, and never delete those checkpoints.
                     maximum: 2147483648
                     exclusiveMaximum: true
                 x-kubernetes-validations:
@@ -687,8 +687,9 @@ spec:
                     - weights
                     - optimizer
                     - all
-                    description: '`weights`, and `optimizer` (weights and moments), begin at step 0 with this job''s
-                      data and schedule. `all` also keeps the step and the position in the data.'
+                    description: What to load. `weights` and `optimizer` (weights and Adam's moments) begin at step
+                      0 with this job's data and schedule. `all` also restores the step and the position in the
+                      data.
                     default: weights
                 required:
                 - run
@@ -701,7 +702,7 @@ spec:
                 properties:
                   enabled:
                     type: boolean
-                    description: Whether to write it.
+                    description: Whether to write the export.
                     default: true
                   select:
                     type: string
@@ -721,7 +722,7 @@ spec:
                     - bf16
                     - fp16
                     - fp32
-                    description: Type of a whole model's weights; `auto` is the one that the run computed in. Adapters
+                    description: The dtype of a full or merged model. `auto` is the training precision. Adapters
                       stay fp32.
                     default: auto
                 default: {}
@@ -741,18 +742,18 @@ spec:
                         type: string
                         pattern: ^[^/\\#?%:]+$
                         maxLength: 128
-                        description: The project, which is created if need be.
+                        description: The project, which is created if it is missing.
                         default: steadytune
                       entity:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: 'The team or user. Default: that of the API key.'
+                        description: 'The team or user. Default: the API key''s default entity.'
                       name:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: 'The run''s name. Default: the run folder''s.'
+                        description: 'The run''s name. Default: the run folder''s name.'
                       keySecret:
                         type: object
                         description: A value in a Secret of the job's namespace. The kubelet reads it; the operator
@@ -784,13 +785,13 @@ spec:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: The experiment, which is created if need be.
+                        description: The experiment, which is created if it is missing.
                         default: steadytune
                       name:
                         type: string
                         minLength: 1
                         maxLength: 1024
-                        description: 'The run''s name. Default: the run folder''s.'
+                        description: 'The run''s name. Default: the run folder''s name.'
                       tokenSecret:
                         type: object
                         description: A value in a Secret of the job's namespace. The kubelet reads it; the operator
@@ -861,7 +862,7 @@ spec:
                 type: integer
                 minimum: 1
                 maximum: 1024
-                description: Pods in a cluster; agent processes in a local run.
+                description: The number of pods. A local run starts one agent process for each.
                 default: 1
               processesPerNode:
                 type: integer
@@ -874,11 +875,11 @@ spec:
                 properties:
                   requests:
                     type: object
-                    description: What to reserve. A CPU amount also sets the workers' thread count.
+                    description: The resources to reserve. The CPU request also sets the workers' thread count.
                     x-kubernetes-preserve-unknown-fields: true
                   limits:
                     type: object
-                    description: What not to exceed. GPUs go here.
+                    description: The resource limits. Ask for GPUs here.
                     x-kubernetes-preserve-unknown-fields: true
                   claims:
                     type: array
@@ -893,7 +894,8 @@ spec:
                 default: ''
               podTemplate:
                 type: object
-                description: Merged into every pod, lists by name. Our container is `trainer`.
+                description: Settings to merge into every pod. Named list items merge by name. The main container
+                  is `trainer`.
                 properties:
                   metadata:
                     type: object
@@ -933,7 +935,8 @@ spec:
                   maxRestarts:
                     type: integer
                     minimum: 0
-                    description: Crashes and hangs to survive in a row. A new checkpoint resets the count.
+                    description: How many restarts in a row to allow after failures. A new checkpoint resets the
+                      count.
                     default: 5
                     maximum: 2147483648
                     exclusiveMaximum: true
@@ -941,7 +944,8 @@ spec:
                     type: string
                     pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
                     maxLength: 48
-                    description: How long all ranks, or one write, may make no progress.
+                    description: The job counts as hung if no rank makes progress for this long. A stuck write has
+                      the same limit.
                     default: 5m
                     x-kubernetes-validations:
                     - rule: duration(self) > duration('0s')
@@ -959,7 +963,8 @@ spec:
                     type: string
                     pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
                     maxLength: 48
-                    description: How long a warned stop may take. It is also the pods' grace period.
+                    description: The time allowed to save and stop, as in a drain. It is also the pods' termination
+                      grace period.
                     default: 5m
                     x-kubernetes-validations:
                     - rule: duration(self) > duration('0s')
@@ -967,19 +972,20 @@ spec:
                 default: {}
               suspend:
                 type: boolean
-                description: Save, stop and free the pods. Set it back to continue.
+                description: Save, stop and free the pods. Set it to `false` to continue.
                 default: false
               activeDeadlineSeconds:
                 type: integer
                 minimum: 1
-                description: Save, stop and fail once the job has held nodes for so long. Time queued or suspended
-                  is free.
+                description: Save and fail after this many seconds on nodes. Time spent queued or suspended does
+                  not count.
                 maximum: 2147483648
                 exclusiveMaximum: true
               ttlSecondsAfterFinished:
                 type: integer
                 minimum: 0
-                description: Delete the job and its pods so long after it succeeded or failed. Its files stay.
+                description: Delete the job and its pods this many seconds after it succeeds or fails. Its files
+                  stay.
                 maximum: 2147483648
                 exclusiveMaximum: true
             required:
@@ -1029,13 +1035,13 @@ spec:
                 - Suspended
                 - Succeeded
                 - Failed
-                description: Where the job stands.
+                description: The job's phase.
               message:
                 type: string
-                description: What it is doing or waiting for, or why it failed.
+                description: What the job is doing or waiting for, or why it failed.
               conditions:
                 type: array
-                description: Running, Suspended, Succeeded and Failed, and warnings while they hold.
+                description: Running, Suspended, Succeeded and Failed, and any current warnings.
                 items:
                   type: object
                   description: A standard Kubernetes condition.
@@ -1069,7 +1075,7 @@ spec:
                 description: The last step that was completed.
               totalSteps:
                 type: integer
-                description: The run's length.
+                description: The total number of steps.
               timeLeft:
                 type: string
                 description: How long the remaining steps will take at this attempt's pace, such as `2h05m`.
@@ -1084,7 +1090,7 @@ spec:
                 description: The last step's speed, over all ranks.
               data:
                 type: object
-                description: What became of the training data's rows.
+                description: Statistics of the training data.
                 properties:
                   shape:
                     type: string
@@ -1164,7 +1170,7 @@ spec:
                       none.
               evalData:
                 type: object
-                description: The same for the evaluation data.
+                description: Statistics of the evaluation data.
                 properties:
                   shape:
                     type: string
@@ -1244,10 +1250,10 @@ spec:
                       none.
               restarts:
                 type: integer
-                description: All attempts after the first, warned stops included.
+                description: The number of restarts, including those after a drain, a suspension or an edit.
               failuresInARow:
                 type: integer
-                description: Counted failures since the last new checkpoint; `recovery.maxRestarts` bounds it.
+                description: Failures since the last new checkpoint that count toward `recovery.maxRestarts`.
               latestCheckpoint:
                 type: object
                 description: A committed checkpoint, as its manifest describes it.
@@ -1260,7 +1266,7 @@ spec:
                     description: The attempt that wrote it.
                   path:
                     type: string
-                    description: Its folder, from the run folder.
+                    description: Its folder, relative to the run folder.
                   time:
                     type: string
                     format: date-time
@@ -1270,20 +1276,20 @@ spec:
                     description: The size of all its shards.
                   evalLoss:
                     type: number
-                    description: If that step was evaluated.
+                    description: The evaluation loss, if that step was evaluated.
                   timings:
                     type: object
                     description: The cost of one save, on the slowest rank.
                     properties:
                       blockedSeconds:
                         type: number
-                        description: How long training stood still for it.
+                        description: How long training waited for the save.
                       writeSeconds:
                         type: number
-                        description: Hashing, writing and syncing a shard.
+                        description: The time to hash, write and sync a shard.
                       commitSeconds:
                         type: number
-                        description: From the step's end until the manifest was ready.
+                        description: The time from the end of the step until the manifest was ready.
                       slowestRank:
                         type: integer
                         description: The rank whose shard took longest to write.
@@ -1334,7 +1340,7 @@ spec:
                     description: When it happened.
                   attempt:
                     type: integer
-                    description: The attempt that it ended.
+                    description: The attempt that failed.
                   rank:
                     type: integer
                     description: The rank that failed. For a lost pod, its first rank.
@@ -1353,8 +1359,8 @@ spec:
                     description: The step that was under way.
                   repeatable:
                     type: boolean
-                    description: Whether the program is at fault rather than the machine, so that a restart may
-                      meet it again.
+                    description: Whether the program caused it rather than the machine, so that it may happen again
+                      after a restart.
                 required:
                 - kind
                 - message
@@ -1365,10 +1371,10 @@ spec:
                 properties:
                   trainingSeconds:
                     type: number
-                    description: Steps taken for the first time.
+                    description: Running steps for the first time.
                   blockedSeconds:
                     type: number
-                    description: Training waited for a save.
+                    description: Waiting for saves.
                   evaluatingSeconds:
                     type: number
                     description: Measuring the evaluation loss.
@@ -1377,17 +1383,17 @@ spec:
                     description: Writing `model/`.
                   redoneSeconds:
                     type: number
-                    description: Steps taken again after a restart.
+                    description: Repeating steps after a restart.
                   startingSeconds:
                     type: number
                     description: Waiting for pods, preparing data and loading the model, at the start and after
                       a pause.
                   recoveringSeconds:
                     type: number
-                    description: From the last progress before a restart until training went on.
+                    description: From the last progress before a restart until training continued.
                   pausedSeconds:
                     type: number
-                    description: Suspended, or ended and later revived.
+                    description: Suspended, or ended and later restarted.
               totals:
                 type: object
                 description: Counts since the job was created, from which the operator serves its metrics.
@@ -1482,24 +1488,24 @@ spec:
               activeSince:
                 type: string
                 format: date-time
-                description: Since when it has held nodes. Unset while it holds none.
+                description: When the job's current period on nodes began. Unset while none of its pods has a node.
               activeSeconds:
                 type: number
-                description: How long it held nodes before that. `activeDeadlineSeconds` bounds the sum.
+                description: Time on nodes before `activeSince`. Both periods count toward `activeDeadlineSeconds`.
               observedGeneration:
                 type: integer
-                description: The `metadata.generation` that this status answers.
+                description: The `metadata.generation` that this status describes.
               image:
                 type: string
-                description: The default trainer image, pinned at the first start so that an operator upgrade leaves
-                  it alone.
+                description: The default trainer image, pinned at the first start. An operator upgrade does not
+                  change it.
               attempt:
                 type: object
                 description: One start of all workers. It is stored here before any agent is told of it.
                 properties:
                   number:
                     type: integer
-                    description: Rises with each attempt in the run folder.
+                    description: The attempt's number. It increases with each attempt in the run folder.
                   state:
                     type: string
                     enum:
@@ -1514,7 +1520,7 @@ spec:
                     description: When it entered that state.
                   specHash:
                     type: string
-                    description: Of the settings that it runs with; an edit to them stops it.
+                    description: A hash of the attempt's settings. Editing them stops the attempt.
                   trained:
                     type: boolean
                     description: Whether it got as far as training.
@@ -1545,7 +1551,7 @@ spec:
                         description: When it happened.
                       attempt:
                         type: integer
-                        description: The attempt that it ended.
+                        description: The attempt that failed.
                       rank:
                         type: integer
                         description: The rank that failed. For a lost pod, its first rank.
@@ -1564,8 +1570,8 @@ spec:
                         description: The step that was under way.
                       repeatable:
                         type: boolean
-                        description: Whether the program is at fault rather than the machine, so that a restart
-                          may meet it again.
+                        description: Whether the program caused it rather than the machine, so that it may happen
+                          again after a restart.
                     required:
                     - kind
                     - message
@@ -1576,10 +1582,10 @@ spec:
                     properties:
                       trainingSeconds:
                         type: number
-                        description: Steps taken for the first time.
+                        description: Running steps for the first time.
                       blockedSeconds:
                         type: number
-                        description: Training waited for a save.
+                        description: Waiting for saves.
                       evaluatingSeconds:
                         type: number
                         description: Measuring the evaluation loss.
@@ -1588,17 +1594,17 @@ spec:
                         description: Writing `model/`.
                       redoneSeconds:
                         type: number
-                        description: Steps taken again after a restart.
+                        description: Repeating steps after a restart.
                       startingSeconds:
                         type: number
                         description: Waiting for pods, preparing data and loading the model, at the start and after
                           a pause.
                       recoveringSeconds:
                         type: number
-                        description: From the last progress before a restart until training went on.
+                        description: From the last progress before a restart until training continued.
                       pausedSeconds:
                         type: number
-                        description: Suspended, or ended and later revived.
+                        description: Suspended, or ended and later restarted.
                 required:
                 - number
                 - state
@@ -1618,14 +1624,14 @@ spec:
                 properties:
                   name:
                     type: string
-                    description: Of the PodGroup, or of Kueue's Workload.
+                    description: The name of the PodGroup, or of Kueue's Workload.
                   podHash:
                     type: string
-                    description: Of the settings that its pods are built from; an edit to them makes a new group.
+                    description: A hash of the pods' settings. Editing them creates a new group.
                   avoidNodes:
                     type: array
-                    description: The nodes that its first pods kept away from. Kueue takes only replacements that
-                      are alike.
+                    description: The nodes that the group's first pods avoided. Kueue needs replacement pods to
+                      avoid the same ones.
                     items:
                       type: string
                 required:
@@ -1633,17 +1639,17 @@ spec:
                 - podHash
               strikes:
                 type: array
-                description: Recent failures by node. New pods keep away from a node that has several.
+                description: Recent failures by node. New pods avoid a node that has several.
                 items:
                   type: object
-                  description: A failure that a node may be to blame for.
+                  description: A failure that a node may have caused.
                   properties:
                     node:
                       type: string
                       description: The node's name.
                     weight:
                       type: integer
-                      description: A node that fell silent, or whose GPU failed, counts as several failures.
+                      description: How many failures it counts as. A lost node or a GPU fault counts as several.
                     time:
                       type: string
                       format: date-time
@@ -1653,7 +1659,7 @@ spec:
                   - time
               endedWith:
                 type: string
-                description: Hash of the settings that the job ended with. An edit to them revives it.
+                description: A hash of the settings that the job ended with. Editing them restarts the job.
 
 ---
 # Source: steadytune/templates/rbac.yaml

@@ -77,7 +77,7 @@ class Failure(Record):
     time: AwareDatetime
     """When it happened."""
     attempt: Whole | None = None
-    """The attempt that it ended."""
+    """The attempt that failed."""
     rank: Whole | None = None
     """The rank that failed. For a lost pod, its first rank."""
     pod: Message | None = None
@@ -89,7 +89,7 @@ class Failure(Record):
     step: Whole | None = None
     """The step that was under way."""
     repeatable: bool = False
-    """Whether the program is at fault rather than the machine, so that a restart may meet it again."""
+    """Whether the program caused it rather than the machine, so that it may happen again after a restart."""
 
     def describe(self) -> str:
         facts = {
@@ -107,11 +107,11 @@ class SaveTimings(Record):
     """The cost of one save, on the slowest rank."""
 
     blocked_seconds: float = 0
-    """How long training stood still for it."""
+    """How long training waited for the save."""
     write_seconds: float = 0
-    """Hashing, writing and syncing a shard."""
+    """The time to hash, write and sync a shard."""
     commit_seconds: float = 0
-    """From the step's end until the manifest was ready."""
+    """The time from the end of the step until the manifest was ready."""
     slowest_rank: Whole | None = None
     """The rank whose shard took longest to write."""
 
@@ -124,13 +124,13 @@ class CheckpointStatus(Record):
     attempt: Whole
     """The attempt that wrote it."""
     path: Message
-    """Its folder, from the run folder."""
+    """Its folder, relative to the run folder."""
     time: AwareDatetime
     """When it was committed."""
     bytes: Whole
     """The size of all its shards."""
     eval_loss: float | None = None
-    """If that step was evaluated."""
+    """The evaluation loss, if that step was evaluated."""
     timings: SaveTimings
 
     @property
@@ -143,21 +143,21 @@ class TimeSplit(Record):
     """Where the wall time since `startTime` went. The parts add up to it."""
 
     training_seconds: float = 0
-    """Steps taken for the first time."""
+    """Running steps for the first time."""
     blocked_seconds: float = 0
-    """Training waited for a save."""
+    """Waiting for saves."""
     evaluating_seconds: float = 0
     """Measuring the evaluation loss."""
     exporting_seconds: float = 0
     """Writing `model/`."""
     redone_seconds: float = 0
-    """Steps taken again after a restart."""
+    """Repeating steps after a restart."""
     starting_seconds: float = 0
     """Waiting for pods, preparing data and loading the model, at the start and after a pause."""
     recovering_seconds: float = 0
-    """From the last progress before a restart until training went on."""
+    """From the last progress before a restart until training continued."""
     paused_seconds: float = 0
-    """Suspended, or ended and later revived."""
+    """Suspended, or ended and later restarted."""
 
     @property
     def total(self) -> float:
@@ -183,13 +183,13 @@ class Attempt(Record):
     """One start of all workers. It is stored here before any agent is told of it."""
 
     number: int
-    """Rises with each attempt in the run folder."""
+    """The attempt's number. It increases with each attempt in the run folder."""
     state: AttemptState
     """Stopping: the ranks save and then stop. Halting: they are being killed."""
     since: AwareDatetime
     """When it entered that state."""
     spec_hash: str
-    """Of the settings that it runs with; an edit to them stops it."""
+    """A hash of the attempt's settings. Editing them stops the attempt."""
     trained: bool = False
     """Whether it got as far as training."""
     cause: Failure | None = None
@@ -199,12 +199,12 @@ class Attempt(Record):
 
 
 class Strike(Record):
-    """A failure that a node may be to blame for."""
+    """A failure that a node may have caused."""
 
     node: str
     """The node's name."""
     weight: int = 1
-    """A node that fell silent, or whose GPU failed, counts as several failures."""
+    """How many failures it counts as. A lost node or a GPU fault counts as several."""
     time: AwareDatetime
     """When it happened."""
 
@@ -213,11 +213,11 @@ class Gang(Record):
     """The group in which the pods are admitted together."""
 
     name: str
-    """Of the PodGroup, or of Kueue's Workload."""
+    """The name of the PodGroup, or of Kueue's Workload."""
     pod_hash: str
-    """Of the settings that its pods are built from; an edit to them makes a new group."""
+    """A hash of the pods' settings. Editing them creates a new group."""
     avoid_nodes: list[str] = []
-    """The nodes that its first pods kept away from. Kueue takes only replacements that are alike."""
+    """The nodes that the group's first pods avoided. Kueue needs replacement pods to avoid the same ones."""
 
 
 class SaveRequest(Record):
@@ -244,15 +244,15 @@ class JobStatus(Record):
     """How the job is doing."""
 
     phase: Phase = Phase.PENDING
-    """Where the job stands."""
+    """The job's phase."""
     message: Message = ""
-    """What it is doing or waiting for, or why it failed."""
+    """What the job is doing or waiting for, or why it failed."""
     conditions: list[Condition] = []
-    """Running, Suspended, Succeeded and Failed, and warnings while they hold."""
+    """Running, Suspended, Succeeded and Failed, and any current warnings."""
     step: int = 0
     """The last step that was completed."""
     total_steps: int | None = None
-    """The run's length."""
+    """The total number of steps."""
     time_left: str | None = None
     """How long the remaining steps will take at this attempt's pace, such as `2h05m`."""
     loss: float | None = None
@@ -262,13 +262,13 @@ class JobStatus(Record):
     tokens_per_second: float | None = None
     """The last step's speed, over all ranks."""
     data: DataSummary | None = None
-    """What became of the training data's rows."""
+    """Statistics of the training data."""
     eval_data: DataSummary | None = None
-    """The same for the evaluation data."""
+    """Statistics of the evaluation data."""
     restarts: int = 0
-    """All attempts after the first, warned stops included."""
+    """The number of restarts, including those after a drain, a suspension or an edit."""
     failures_in_a_row: int = 0
-    """Counted failures since the last new checkpoint; `recovery.maxRestarts` bounds it."""
+    """Failures since the last new checkpoint that count toward `recovery.maxRestarts`."""
     latest_checkpoint: CheckpointStatus | None = None
     save_request: SaveRequest | None = None
     last_failure: Failure | None = None
@@ -279,13 +279,13 @@ class JobStatus(Record):
     completion_time: AwareDatetime | None = None
     """When it succeeded or failed."""
     active_since: AwareDatetime | None = None
-    """Since when it has held nodes. Unset while it holds none."""
+    """When the job's current period on nodes began. Unset while none of its pods has a node."""
     active_seconds: float = 0
-    """How long it held nodes before that. `activeDeadlineSeconds` bounds the sum."""
+    """Time on nodes before `activeSince`. Both periods count toward `activeDeadlineSeconds`."""
     observed_generation: int | None = None
-    """The `metadata.generation` that this status answers."""
+    """The `metadata.generation` that this status describes."""
     image: str | None = None
-    """The default trainer image, pinned at the first start so that an operator upgrade leaves it alone."""
+    """The default trainer image, pinned at the first start. An operator upgrade does not change it."""
     attempt: Attempt | None = None
     pods: list[str] = []
     """The names of the pods that the job should have, by node index."""
@@ -293,9 +293,9 @@ class JobStatus(Record):
     """How many pod names have been given out. No name is used twice."""
     gang: Gang | None = None
     strikes: list[Strike] = []
-    """Recent failures by node. New pods keep away from a node that has several."""
+    """Recent failures by node. New pods avoid a node that has several."""
     ended_with: str | None = None
-    """Hash of the settings that the job ended with. An edit to them revives it."""
+    """A hash of the settings that the job ended with. Editing them restarts the job."""
 
     def condition(self, type_: str) -> Condition | None:
         return next((each for each in self.conditions if each.type == type_), None)

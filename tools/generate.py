@@ -57,9 +57,8 @@ def reference() -> str:
         "start at the volume's root in a cluster, and at the YAML file's folder in a local run.\n"
         "Durations are written like `30s`, `10m` or `1h30m`.\n",
         "## spec\n",
-        "The fields that cannot be edited are the *recipe*, which defines the result, and `storage`.\n"
-        "A path may change if the content stays the same. Other edits take effect by a warned stop,\n"
-        "which loses no step.\n",
+        "You cannot edit `storage`, or the fields of the [recipe](terms.md#recipe). You can change a path\n"
+        "if the content stays the same. The job saves before it applies an edit, so it loses no step.\n",
         "| Field | Type | Default | Editable | Meaning |\n|---|---|---|---|---|",
     ]
     for path, field, required in _fields(crd.spec_schema()):

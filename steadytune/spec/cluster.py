@@ -31,9 +31,9 @@ class Resources(Section):
     """The trainer container's resources, as in a Pod."""
 
     requests: dict[str, Any] | None = None
-    """What to reserve. A CPU amount also sets the workers' thread count."""
+    """The resources to reserve. The CPU request also sets the workers' thread count."""
     limits: dict[str, Any] | None = None
-    """What not to exceed. GPUs go here."""
+    """The resource limits. Ask for GPUs here."""
     claims: list[dict[str, Any]] | None = None
     """Dynamically allocated devices. With these, set `processesPerNode` too."""
 
@@ -48,7 +48,7 @@ class Resources(Section):
 
 
 class PodTemplate(Section):
-    """Merged into every pod, lists by name. Our container is `trainer`."""
+    """Settings to merge into every pod. Named list items merge by name. The main container is `trainer`."""
 
     metadata: dict[str, Any] | None = None
     """Labels and annotations."""
@@ -82,10 +82,10 @@ class Recovery(Section):
     """How long to wait, and when to give up."""
 
     max_restarts: Annotated[int, Field(ge=0, lt=2**31)] = 5
-    """Crashes and hangs to survive in a row. A new checkpoint resets the count."""
+    """How many restarts in a row to allow after failures. A new checkpoint resets the count."""
     hang_timeout: Duration = "5m"
-    """How long all ranks, or one write, may make no progress."""
+    """The job counts as hung if no rank makes progress for this long. A stuck write has the same limit."""
     node_lost_timeout: Duration = "30s"
     """How long an agent may stay silent before its pod is replaced."""
     stop_timeout: Duration = "5m"
-    """How long a warned stop may take. It is also the pods' grace period."""
+    """The time allowed to save and stop, as in a drain. It is also the pods' termination grace period."""

@@ -53,36 +53,36 @@ class Data(Section):
     """What to train on."""
 
     train: Text
-    """A file, a glob, a folder, or `hf://owner/name`, which may go on with `@revision` and `/path`."""
+    """A file, a glob, a folder, or `hf://owner/name`, optionally followed by `@revision` and `/path`."""
     subset: Text | None = None
-    """Which subset (configuration) of a hub data set `train` is. Default: its default one."""
+    """The subset (configuration) of the hub data set in `train`. Default: the data set's default."""
     split: Split | None = None
     """Which rows of `train` to use, such as `train[:25%]` or `train[100:]+test`. Default: `train`."""
     eval: Text | None = None
-    """A source like `train` to measure the loss on. It is never trained on."""
+    """The evaluation data, in the same forms as `train`. It is never trained on."""
     eval_subset: Text | None = None
     """The subset of `eval`. Default: `subset` if `eval` is the same as `train`, else its default one."""
     eval_split: Split | None = None
     """Which rows of `eval` to use. Default: its validation split, else its test split, else all."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The share of `train` to hold out for evaluation, in place of `eval`."""
+    """The fraction of `train` to hold out for evaluation, in place of `eval`."""
     columns: Columns | None = None
     text_rows: Literal["line", "paragraph", "file"] = "line"
     """What one row of a `.txt` file is."""
     quoted_cells: bool = True
     """Whether quotes enclose cells of CSV and TSV files. If not, a quote is an ordinary character."""
     response_marker: Text | None = None
-    """In plain text, the text after which the response begins. Default: all of the text is trained."""
+    """In plain text, the marker that comes before the response. Default: all of the text is trained."""
     prompt_marker: Text | None = None
-    """In plain text with several responses, the text at which each one but the last ends."""
+    """In plain text with several responses, the marker that ends a response and begins the next prompt."""
     merge_system: bool = False
     """Put the system message before the first user message's text, for templates that have no system turn."""
     train_on: Literal["responses", "all"] = "responses"
     """Which tokens count in the loss."""
     max_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
-    """Tokens per example. Default: 2048, or the model's limit if that is lower."""
+    """The maximum tokens per example. Default: 2048, or the model's limit if that is lower."""
     long_rows: Literal["truncate", "drop", "fail"] = "truncate"
-    """What happens to a row above `maxLength`. `truncate` splits plain text into several examples."""
+    """What happens to a row longer than `maxLength`. `truncate` splits plain text into several examples."""
     shuffle: bool = True
     """Use a new order of examples in each epoch."""
 

@@ -68,7 +68,7 @@ _RULES = [
 
 
 class JobSpec(Section):
-    """What to fine-tune, on what, and where."""
+    """The model to fine-tune, the data, and where to run."""
 
     model: Model
     lora: Lora | None = None
@@ -81,7 +81,7 @@ class JobSpec(Section):
     tracking: Tracking = Field(default_factory=Tracking)
     storage: Storage | None = None
     nodes: Annotated[int, Field(ge=1, le=1024)] = 1
-    """Pods in a cluster; agent processes in a local run."""
+    """The number of pods. A local run starts one agent process for each."""
     processes_per_node: Annotated[int, Field(ge=1, le=128)] | None = None
     """Workers on each node. Default: the GPUs in `resources`, else 1."""
     resources: Resources | None = None
@@ -91,11 +91,11 @@ class JobSpec(Section):
     scheduling: Scheduling | None = None
     recovery: Recovery = Field(default_factory=Recovery)
     suspend: bool = False
-    """Save, stop and free the pods. Set it back to continue."""
+    """Save, stop and free the pods. Set it to `false` to continue."""
     active_deadline_seconds: Count | None = None
-    """Save, stop and fail once the job has held nodes for so long. Time queued or suspended is free."""
+    """Save and fail after this many seconds on nodes. Time spent queued or suspended does not count."""
     ttl_seconds_after_finished: Annotated[int, Field(ge=0, lt=2**31)] | None = None
-    """Delete the job and its pods so long after it succeeded or failed. Its files stay."""
+    """Delete the job and its pods this many seconds after it succeeds or fails. Its files stay."""
 
     cel: ClassVar = {rule.cel: rule.message for rule in _RULES}
 

@@ -16,7 +16,7 @@ class Targeting(Section):
     """A section that applies to some of the model's layers."""
 
     targets: Layers = [ALL_LINEAR]
-    """Endings of the names of the layers. `all-linear` is every linear layer but the head."""
+    """Layer name suffixes, such as `q_proj`. `all-linear` is every linear layer except the output head."""
 
     _ALONE: ClassVar = f"{ALL_LINEAR} cannot be combined with other targets; list it alone or remove it"
     cel: ClassVar = {f"size(self.targets) == 1 || !('{ALL_LINEAR}' in self.targets)": _ALONE}
@@ -47,20 +47,20 @@ class Model(Section):
     """The Secret with a hub token, for gated or private models and data. A local run uses `HF_TOKEN`."""
     quantization: Quantization | None = None
     trust_remote_code: bool = False
-    """Run the Python files that come with the model. They can do all that the job can."""
+    """Run the Python files that come with the model. They get all of the job's permissions."""
 
 
 class Lora(Targeting):
     """Train a LoRA adapter. Leave this out to train all weights."""
 
     rank: Count = 16
-    """Rank of each update."""
+    """The rank of the LoRA matrices."""
     alpha: Annotated[float, Field(gt=0)] | None = None
     """Updates are scaled by alpha / rank. Default: twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input."""
     extra_modules: Layers | None = None
-    """Endings of the names of layers to train in full beside the adapter, such as `lm_head`."""
+    """Name suffixes of layers to train in full in addition to the adapter, such as `lm_head`."""
 
     @property
     def alpha_or_default(self) -> float:

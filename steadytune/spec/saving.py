@@ -13,18 +13,18 @@ class Checkpoint(Section):
     enabled: bool = True
     """With `false` nothing is saved, and any restart begins at step 0."""
     every_steps: Count | None = None
-    """Save every so many steps. Such a save is never skipped: training waits for the one before."""
+    """Save every N steps. If the previous save is still running, training waits for it."""
     every: Duration | None = None
-    """Save at this interval, such as `10m`. A save is put off while the one before is being written."""
+    """Save at this interval, such as `10m`. A save is postponed while the previous one is running."""
     every_epochs: Count | None = None
-    """Also save at the end of every so many epochs."""
+    """Also save at the end of every Nth epoch."""
     keep_last: Count = 3
     """How many of the newest checkpoints to keep."""
     keep_best: Count | None = None
-    """Also save, and keep, so many steps with the lowest evaluation loss. Default: 1 if `export.select` is
+    """Also save and keep the N steps with the lowest evaluation loss. Default: 1 if `export.select` is
     `best`, else none."""
     keep_every_steps: Count | None = None
-    """Also save, and keep for good, each step that is a multiple of this."""
+    """Also save every Nth step, and never delete those checkpoints."""
 
     _INTERVAL: ClassVar = "set everySteps or every, not both"
     cel: ClassVar = {"!(has(self.everySteps) && has(self.every))": _INTERVAL}
@@ -51,8 +51,8 @@ class StartFrom(Section):
     step: Annotated[int | str, PlainValidator(_step), WithJsonSchema({"type": "int-or-string"})] = "last"
     """A step that has a checkpoint, `best` or `last`."""
     restore: Literal["weights", "optimizer", "all"] = "weights"
-    """`weights`, and `optimizer` (weights and moments), begin at step 0 with this job's data and schedule.
-    `all` also keeps the step and the position in the data."""
+    """What to load. `weights` and `optimizer` (weights and Adam's moments) begin at step 0 with this job's
+    data and schedule. `all` also restores the step and the position in the data."""
 
     cel: ClassVar = {"type(self.step) == int ? self.step > 0 : self.step in ['best', 'last']": _STEP}
 
@@ -61,10 +61,10 @@ class Export(Section):
     """The Hugging Face model or adapter that is written to `model/` at the end."""
 
     enabled: bool = True
-    """Whether to write it."""
+    """Whether to write the export."""
     select: Literal["last", "best"] = "last"
     """Which step: the last, or the one with the lowest evaluation loss."""
     merge: bool = False
     """Also write `merged/`, the base model with the LoRA adapter added in."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """Type of a whole model's weights; `auto` is the one that the run computed in. Adapters stay fp32."""
+    """The dtype of a full or merged model. `auto` is the training precision. Adapters stay fp32."""

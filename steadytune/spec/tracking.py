@@ -14,11 +14,11 @@ class Wandb(Section):
     """Send metrics to Weights & Biases. It needs the `wandb` package."""
 
     project: Annotated[str, Field(pattern=r"^[^/\\#?%:]+$", max_length=128)] = "steadytune"
-    """The project, which is created if need be."""
+    """The project, which is created if it is missing."""
     entity: Text | None = None
-    """The team or user. Default: that of the API key."""
+    """The team or user. Default: the API key's default entity."""
     name: Text | None = None
-    """The run's name. Default: the run folder's."""
+    """The run's name. Default: the run folder's name."""
     key_secret: SecretKey | None = None
 
 
@@ -28,9 +28,9 @@ class Mlflow(Section):
     uri: Text | None = None
     """A tracking server's address, or a folder for a local store. Default: `MLFLOW_TRACKING_URI`."""
     experiment: Text = "steadytune"
-    """The experiment, which is created if need be."""
+    """The experiment, which is created if it is missing."""
     name: Text | None = None
-    """The run's name. Default: the run folder's."""
+    """The run's name. Default: the run folder's name."""
     token_secret: SecretKey | None = None
     username: Text | None = None
     """For basic authentication, with `passwordSecret`."""

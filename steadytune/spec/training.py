@@ -16,45 +16,45 @@ class Training(Section):
     max_steps: Count | None = None
     """Optimizer steps, in place of `epochs`. It can be raised later, also after success."""
     batch_size: Count = 32
-    """Examples per optimizer step, over all ranks. An epoch's last step may be short."""
+    """The global batch size: examples per optimizer step, over all ranks. An epoch's last may be smaller."""
     micro_batch_tokens: Count = 4096
-    """The most tokens per forward pass on one rank, unless an example is longer. Lower it to save memory; it
-    never changes what a step means."""
+    """The most tokens per forward pass on one rank, unless an example is longer. Lower it to save memory.
+    Gradient accumulation keeps the batch size the same."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
     """Peak learning rate. Default: 2e-4 with `lora`, else 2e-5."""
     min_learning_rate: Annotated[float, Field(ge=0)] | None = None
-    """Where a falling schedule ends. Default: 0."""
+    """The learning rate at the end of the schedule. Default: 0."""
     schedule: Literal["cosine", "constant", "linear"] = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup_steps: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """Steps over which the learning rate rises from zero."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The warm-up as a share of all steps, rounded up, in place of `warmupSteps`."""
+    """The warm-up as a fraction of all steps, rounded up, in place of `warmupSteps`."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     """Decoupled weight decay. Biases and norm weights are exempt."""
     betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [
         0.9,
         0.999,
     ]
-    """Decay rates of the two moments."""
+    """Adam's beta1 and beta2."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm. 0: no clipping."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """Type to compute in; `auto` is bf16 on GPUs that have it, else fp32. Trained weights stay fp32."""
+    """The compute dtype. `auto` is bf16 on GPUs that support it, else fp32. Trained weights stay fp32."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     tensor_parallel: Annotated[int, Field(ge=1, le=128)] = 1
-    """Ranks that share each layer's matrix products. It must divide the ranks and the attention heads."""
+    """The tensor parallel size. It must divide the number of ranks and of attention heads."""
     sharding: Literal["auto", "full", "hybrid"] = "auto"
-    """`full` shards over all ranks. `hybrid` shards within a node and keeps a copy on each, which spares
-    the network. `auto` shards as little as the memory allows."""
+    """`full` shards over all ranks. `hybrid` shards within a node and replicates across nodes, for less
+    network traffic. `auto` shards as little as the memory allows."""
     compile: bool = False
     """Run the blocks through `torch.compile`. Each start then takes longer, and a resumed run may differ
     in its last bits."""
     deterministic: bool = False
-    """Use only deterministic GPU kernels, for bit-identical results. CPU runs always are."""
+    """Use only deterministic GPU kernels, for bit-identical results. CPU runs are always deterministic."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 42
-    """Seeds the order of examples, LoRA's first weights and dropout."""
+    """Seeds the order of examples, LoRA's initial weights and dropout."""
 
     _LENGTH: ClassVar = "set epochs or maxSteps, not both"
     _WARMUP: ClassVar = "set warmupSteps or warmupRatio, not both"
@@ -84,6 +84,6 @@ class Evaluation(Section):
     """When to measure the loss on the evaluation data."""
 
     every_steps: Count | None = None
-    """Evaluate every so many steps. Default: at each epoch's end. The last step always is."""
+    """Evaluate every N steps. Default: after each epoch. The last step is always evaluated."""
     early_stop_patience: Count | None = None
-    """End the run after so many evaluations in a row that did not improve on the best."""
+    """End the run after this many evaluations in a row that did not improve on the best."""
