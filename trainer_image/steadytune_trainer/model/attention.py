@@ -7,6 +7,7 @@ arguments then say all there is to say: the scale, the sliding window and the ca
 import sys
 from collections.abc import Callable
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 SDPA, EAGER = "example_sdpa", "example_eager"
 _OURS = {"sdpa": SDPA, "eager": EAGER}
-_MAX_HEAD = 256
+# On an A10, L4, L40S or RTX card, torch does not train the widths between these with FlashAttention.
+_HEAD_WIDTHS = {*range(8, 193, 8), *range(232, 257, 8)}
 _Attention = Callable[..., tuple[torch.Tensor, Any]]
 
 
@@ -64,6 +66,10 @@ def _attend(
     if not (eager or options.get("dropout")) and has_kernel(query, value):
         return _in_one_kernel(query, key, value, spans, window, options.get("scaling")), None
     stock: _Attention = _eager_of(layer) if eager else sdpa_attention_forward
+    if query.is_cuda and not eager:
+        # With grouped heads in fp32, or before Ampere, CUDA falls back on a kernel that keeps every score.
+        key, value = (_ungrouped(each, query.shape[1]) for each in (key, value))
+        layer = SimpleNamespace(is_causal=getattr(layer, "is_causal", True))  # It has no groups left.
     parts = zip(*(each.split(spans.lengths, dim=2) for each in (query, key, value)), strict=True)
     outputs = [stock(layer, *part, _mask(part[0], window, eager), **options)[0] for part in parts]
     return torch.cat(outputs, dim=1) if outputs[1:] else outputs[0], None
@@ -74,8 +80,8 @@ def has_kernel(query: torch.Tensor, value: torch.Tensor) -> bool:
     return (
         query.is_cuda
         and query.dtype != torch.float32
-        and width == value.shape[-1] <= _MAX_HEAD
-        and width % 8 == 0
+        and width == value.shape[-1]
+        and width in _HEAD_WIDTHS
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
         and not torch.are_deterministic_algorithms_enabled()
     )
@@ -90,8 +96,7 @@ def _in_one_kernel(
     scale: float | None,
 ) -> torch.Tensor:
     query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
-    if (group := query.shape[1] // key.shape[1]) > 1:  # torch 2.11 takes no grouped heads here.
-        key, value = (each[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for each in (key, value))
+    key, value = (_ungrouped(each, query.shape[1]) for each in (key, value))  # torch 2.11 takes no groups.
     longest = max(spans.lengths)
     reach = window - 1 if window and window < longest else -1
     output = varlen_attn(
@@ -99,6 +104,12 @@ def _in_one_kernel(
     )
     assert isinstance(output, torch.Tensor)
     return output[None]
+
+
+def _ungrouped(tensor: torch.Tensor, heads: int) -> torch.Tensor:
+    """Keys or values for each of the query's heads, which are its second dimension."""
+    first, groups, *rest = tensor.shape
+    return tensor[:, :, None].expand(first, groups, heads // groups, *rest).flatten(1, 2)
 
 
 def _eager_of(layer: nn.Module) -> _Attention:

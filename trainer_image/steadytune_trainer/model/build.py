@@ -91,6 +91,9 @@ def sharded_model(
         # Each gathered block would leave holes in the heap, until they added up to the whole model.
         large = sum(each.numel() * each.itemsize for each in model.parameters()) > LARGE_MODEL_BYTES
         memory.return_large_blocks() if large else memory.keep_freed_blocks()
+    else:
+        # From Hopper on torch prefers cuDNN's attention, which builds a kernel for each new length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     _allocate(model, torch.device(mesh.device_type))
     _fill(skeleton, spec.training.seed, on_progress, resuming)
 

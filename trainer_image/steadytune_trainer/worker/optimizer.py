@@ -39,7 +39,7 @@ class Optimizer:
     def step(self, rate: float, norm: float, loss_scale: float) -> None:
         """The gradients are still multiplied by `loss_scale`. Their `norm` is not."""
         clipping = max(1, (norm + 1e-6) / (self._training.max_grad_norm or math.inf))
-        divisor = torch.tensor(loss_scale * clipping, dtype=torch.float32, device=self._group.device)
+        divisor = torch.full((), loss_scale * clipping, dtype=torch.float32, device=self._group.device)
         gradients = self._gradients()
         for matrices in (True, False):
             names = [name for name, each in gradients.items() if (each.ndim > 1) == matrices]

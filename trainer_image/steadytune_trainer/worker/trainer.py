@@ -76,10 +76,10 @@ class Trainer:
         trained = int(tokens.trained_counts[indices].sum())
         while True:
             # FSDP averages over ranks, and we want their sum.
-            loss_sum = self._backward(tokens, indices, step, self._scale * self.model.grid.data / trained)
+            loss = self._backward(tokens, indices, step, self._scale * self.model.grid.data / trained)
             norm = self._optimizer.gradient_norm() / self._scale
             if math.isfinite(norm):
-                return Pass(loss_sum * self._speaks, trained, int(tokens.lengths[indices].sum()), norm)
+                return Pass(loss.item() * self._speaks, trained, int(tokens.lengths[indices].sum()), norm)
             if self._scale <= 1:
                 fix = "spec.training.precision bf16, or " if self.loss_scale else ""
                 raise Diverged(
@@ -89,7 +89,8 @@ class Trainer:
             self._optimizer.forget_gradients()
             self.loss_scale = LossScale(value=self._scale / 2)
 
-    def _backward(self, tokens: Tokens, indices: Indices, step: int, weight: float) -> float:
+    def _backward(self, tokens: Tokens, indices: Indices, step: int, weight: float) -> torch.Tensor:
+        """The summed loss. Nothing here waits for the device."""
         total = torch.zeros((), dtype=torch.float64, device=self._group.device)
         self.model.module.train()
         micro_batches = self._micro_batches(tokens, indices)
@@ -102,7 +103,7 @@ class Trainer:
             loss.backward()
             total += loss.detach()
         self.model.complete_gradients()
-        return total.item()
+        return total
 
     def update(self, step: int, gradient_norm: float) -> float:
         """Changes the state, so any snapshot must be complete. Returns the learning rate that it used."""
