@@ -1,23 +1,22 @@
 """What a job needs, worked out from its skeleton. Counts and file sizes are exact; memory is an estimate."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
-from peft.tuners.lora import LoraLayer
 
 from steadytune.spec import JobSpec
 from steadytune_trainer.checkpoint.header import Entry, shard_header
 from steadytune_trainer.checkpoint.policy import step_intervals
 from steadytune_trainer.checkpoint.read import MOMENTS, optimizer_key
-from steadytune_trainer.data.batches import Batches, Indices, token_budget
-from steadytune_trainer.model import head, layers, nf4
+from steadytune_trainer.data.batches import Batches, Indices
 from steadytune_trainer.model.build import DTYPES
 from steadytune_trainer.model.grid import Grid
-from steadytune_trainer.model.skeleton import Skeleton, stored_name
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.plan.cpu_memory import cpu_memory, likely_tokens
+from steadytune_trainer.plan.gpu_memory import gpu_memory
+from steadytune_trainer.plan.passes import largest_passes
+from steadytune_trainer.plan.sizes import Memory, Weight, weights_of
 
 PROCESS_BYTES = 450e6
 """A worker, or its standby, once it has imported torch and transformers."""
@@ -26,22 +25,6 @@ CUDA_DEVICE_BYTES = 1.5e9
 """The CUDA context and NCCL's buffers."""
 # Headers of more ranks than this are taken to be like these.
 _HEADERS_MADE = 8
-
-
-@dataclass(frozen=True)
-class Memory:
-    """Bytes on one rank's device."""
-
-    weights: int
-    optimizer: int
-    """Gradients and moments."""
-    gathered: int
-    """Whole blocks, and their gradients, while they compute."""
-    activations: int
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.optimizer + self.gathered + self.activations
 
 
 @dataclass(frozen=True)
@@ -74,30 +57,21 @@ class Estimate:
         return self.checkpoints_kept * self.checkpoint_bytes + self.export_bytes
 
 
-@dataclass(frozen=True)
-class _Weight:
-    name: str
-    block: str
-    """Empty for the embeddings, the head and whatever else is in no block."""
-    shape: list[int]
-    split: int | None
-    """The dimension that tensor parallelism splits."""
-    trained: bool
-    quantized: bool
-
-
 def estimate(
     skeleton: Skeleton, spec: JobSpec, grid: Grid, lengths: Indices, precision: str, on_gpu: bool
 ) -> Estimate:
     """`lengths` are the examples'."""
-    weights, width = list(_weights(skeleton)), DTYPES[precision].itemsize
+    weights, width = list(weights_of(skeleton)), DTYPES[precision].itemsize
     batches = Batches(len(lengths), spec)
     trainable = sum(math.prod(each.shape) for each in weights if each.trained)
     adapter = sum(math.prod(each.shape) for each in weights if ".lora_" in each.name)
     parameters = sum(math.prod(each.shape) for each in weights) - adapter
-    tokens = _micro_batch_tokens(spec, grid, lengths, on_gpu)
-    activations = _activations(skeleton, spec, grid, tokens, width) + _logits(skeleton, tokens, width, on_gpu)
-    memory = _memory(weights, grid, width, activations, skeleton.trains_only_adapter)
+    if on_gpu:
+        loads = largest_passes(spec, grid, batches, lengths)
+        tokens, memory = loads[0].tokens, gpu_memory(skeleton, spec, grid, weights, loads, width)
+    else:
+        tokens = likely_tokens(spec, grid, lengths)
+        memory = cpu_memory(skeleton, spec, grid, weights, tokens, width)
 
     saves = spec.checkpoint.enabled or spec.export.enabled
     checkpoint = _checkpoint_bytes(weights, grid, spec.checkpoint.enabled) if saves else 0
@@ -123,97 +97,7 @@ def estimate(
     )
 
 
-def _weights(skeleton: Skeleton) -> Iterator[_Weight]:
-    model, quantized = skeleton.module, set(skeleton.quantized)
-    blocks = {weight: name for name, block in layers.blocks(model).items() for weight in block.parameters()}
-    for name, weight in model.named_parameters():
-        path, _, attribute = name.rpartition(".")
-        layer, _, half = layers.plain_name(path).partition(".lora_")
-        split, dimension = skeleton.splits.layers.get(layer), None
-        if split and half in ("", "B.default" if split.by_output else "A.default"):
-            dimension = split.dimension(model.get_submodule(path), attribute)
-        is_quantized = not half and layer in quantized and attribute == "weight"
-        yield _Weight(
-            stored_name(name),
-            blocks.get(weight, ""),
-            list(weight.shape),
-            dimension,
-            weight.requires_grad,
-            is_quantized,
-        )
-
-
-def _memory(weights: list[_Weight], grid: Grid, width: int, activations: int, only_adapter: bool) -> Memory:
-    held = trained = unpacked = 0
-    gathered, gradients = dict.fromkeys(["", *(each.block for each in weights)], 0), {"": 0}
-    for each in weights:
-        items = math.prod(each.shape) // (1 if each.split is None else grid.tensor)
-        size = nf4.packed_bytes(items) if each.quantized else items * width
-        held += 4 * items if each.trained else size
-        gathered[each.block] += size
-        if each.trained:
-            trained += items
-            # In the computing type, and again in fp32 while it is reduced.
-            gradients[each.block] = gradients.get(each.block, 0) + items * (width + 4)
-        unpacked = max(unpacked, items * width * each.quantized)
-    optimizer = 12 * trained // grid.shards
-    if grid.resident:
-        # A copy of the trained weights to compute with, and their whole gradients until the step's end.
-        copies = (
-            trained * width * (width < 4) if grid.alone else trained * (width + 4) + max(gradients.values())
-        )
-        return Memory(
-            held - 4 * trained + 4 * trained // grid.shards, optimizer, copies + unpacked, activations
-        )
-    outer = gathered.pop("") + gradients.pop("") + 4 * trained * only_adapter
-    # One block computes while the next arrives, in a buffer from which it is then copied.
-    inner = 3 * max(gathered.values(), default=0) + max(gradients.values(), default=0)
-    return Memory(held // grid.shards, optimizer, outer + inner + unpacked, activations)
-
-
-def _micro_batch_tokens(spec: JobSpec, grid: Grid, lengths: Indices, on_gpu: bool) -> int:
-    """Of the largest that is likely: the longest example, among ordinary ones."""
-    share = math.ceil(min(spec.training.batch_size, len(lengths)) / grid.data)
-    longest = int(lengths.max())
-    budget = token_budget(spec, grid.resident and not on_gpu)
-    return max(longest, min(budget, longest + int((share - 1) * np.mean(lengths))))
-
-
-def _activations(skeleton: Skeleton, spec: JobSpec, grid: Grid, tokens: int, width: int) -> int:
-    """What a Llama's block keeps for the backward pass. Other architectures are near it."""
-    config, blocks = skeleton.module.config.get_text_config(), layers.blocks(skeleton.module)
-
-    def setting(*names: str, default: int) -> int:
-        values: list[Any] = [getattr(config, name, None) for name in names]
-        return next((value for value in values if isinstance(value, int)), default)
-
-    hidden = setting("hidden_size", default=0)
-    inner = setting("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
-    inner *= setting("num_experts_per_tok", default=1)
-    norms = hidden * (8 + 4 * width)
-    per_token = norms + width * (4 * hidden + 4 * inner) / grid.tensor
-    if skeleton.module.config._attn_implementation == "eager":
-        per_token += setting("num_attention_heads", default=1) * tokens * (4 + 2 * width) / grid.tensor
-    if spec.lora and spec.lora.dropout:
-        inputs = sum(
-            each.in_features or 0 for each in skeleton.module.modules() if isinstance(each, LoraLayer)
-        )
-        per_token += inputs * (width + 1) / max(1, len(blocks))
-    if spec.training.activation_checkpointing:
-        per_token += len(blocks) * hidden * width
-    else:
-        per_token *= len(blocks)
-    return int(tokens * per_token)
-
-
-def _logits(skeleton: Skeleton, tokens: int, width: int, on_gpu: bool) -> int:
-    items: int = tokens * getattr(skeleton.module.config.get_text_config(), "vocab_size", 0)
-    if head.plain_head(skeleton.module):
-        return min(items, head.CHUNK_LOGITS["cuda" if on_gpu else "cpu"]) * (4 + width)
-    return items * (8 + 4 * (width < 4) + width)
-
-
-def _checkpoint_bytes(weights: list[_Weight], grid: Grid, with_optimizer: bool) -> int:
+def _checkpoint_bytes(weights: list[Weight], grid: Grid, with_optimizer: bool) -> int:
     trained = [each for each in weights if each.trained]
     items = sum(math.prod(each.shape) for each in trained)
     ranks = grid.data * grid.tensor
@@ -224,7 +108,7 @@ def _checkpoint_bytes(weights: list[_Weight], grid: Grid, with_optimizer: bool) 
     return 4 * (3 * items + len(trained) if with_optimizer else items) + headers
 
 
-def _header_bytes(trained: list[_Weight], grid: Grid, rank: int, with_optimizer: bool) -> int:
+def _header_bytes(trained: list[Weight], grid: Grid, rank: int, with_optimizer: bool) -> int:
     place, entries, offsets = grid.place(rank), [], {}
     sizes, split = [math.prod(each.shape) for each in trained], [each.split is not None for each in trained]
     for each, owned in zip(trained, grid.owned_by(rank, sizes, split), strict=True):
