@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from typing import Any
 
 import torch
 
@@ -42,6 +43,16 @@ def choose_device(assignment: Assignment) -> torch.device:
 def uuid_of(device: torch.device) -> str | None:
     """As NVML spells it."""
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+
+
+def memory_peaks(device: torch.device) -> dict[str, Any]:
+    """The most that this process's tensors have taken of a GPU, and that torch's allocator has."""
+    if device.type != "cuda":
+        return {}
+    return {
+        "peakGpuBytes": torch.cuda.max_memory_allocated(device),
+        "reservedGpuBytes": torch.cuda.max_memory_reserved(device),
+    }
 
 
 def _check_that_none_is_meant(assignment: Assignment, complaint: str) -> None:

@@ -30,7 +30,7 @@ from steadytune_trainer.model import attention, build, products, source
 from steadytune_trainer.model.probe import Probe
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime import flight_recorder
-from steadytune_trainer.runtime.device import choose_device, uuid_of
+from steadytune_trainer.runtime.device import choose_device, memory_peaks, uuid_of
 from steadytune_trainer.wire import Assignment
 from steadytune_trainer.worker import preflight
 from steadytune_trainer.worker.course import Course
@@ -218,7 +218,7 @@ class _Attempt:
             if int(scratch.parent.name) <= claim.number:
                 shutil.rmtree(scratch, ignore_errors=True)
         link.charge(None)
-        link.event("finish", f"Finished at step {step}.", step=step)
+        link.event("finish", f"Finished at step {step}.", step=step, **memory_peaks(self._group.device))
 
 
 def _connect(assignment: Assignment, link: Link) -> Group:
