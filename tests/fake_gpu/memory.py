@@ -1,0 +1,114 @@
+"""The peak of one rank's tensors on the fake GPU, as torch's own tracker counts it.
+
+It needs only a model's config.json, and torch's fake process group stands in for all the other ranks.
+"""
+
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from steadytune.jobfile import parse_spec
+from steadytune_trainer.data.batches import Batches
+from steadytune_trainer.data.examples import Example
+from steadytune_trainer.model import attention, build, head
+from steadytune_trainer.model.layers import plain_name
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.plan.advice import choose_layout
+from steadytune_trainer.plan.estimate import estimate
+from steadytune_trainer.worker.group import Group
+from steadytune_trainer.worker.optimizer import Optimizer
+from steadytune_trainer.worker.trainer import Trainer
+from tests import forked
+from tests.fake_gpu.device import META, fake_gpu
+from tests.fake_gpu.runtime import DEVICE, GPU_BYTES
+
+
+class _Tokens:
+    """Examples of given lengths, in which every token but the first is trained."""
+
+    def __init__(self, lengths):
+        self.lengths = np.array(lengths)
+        self.trained_counts = self.lengths - 1
+
+    def __getitem__(self, index):
+        length = self.lengths[index]
+        return Example([1] * length, [False] + [True] * (length - 1))
+
+
+class _FirstOfMany(Group):
+    def __init__(self, size):
+        self.rank, self.size, self.is_leader, self.device = 0, size, True, DEVICE
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+
+
+class _NoModules(nullcontext):
+    is_bw, parents = False, ()
+
+    def register_user_hooks(self, *_):
+        pass
+
+    clear_user_hooks = register_user_hooks
+
+
+class _Tracker(MemTracker):
+    """Without its figures for each layer, which take most of its time and allow only one pass."""
+
+    def __init__(self, *existing):
+        super().__init__()
+        self._mod_tracker = _NoModules()
+        with torch._C.DisableTorchFunction():
+            self.track_external(*existing)
+
+    def __torch_dispatch__(self, *arguments):
+        with torch._C.DisableTorchFunction():  # So that it sees the device under one name.
+            return super().__torch_dispatch__(*arguments)
+
+    @property
+    def peak(self):
+        peaks = self.get_tracker_snapshot("peak")
+        assert peaks.keys() <= {META, torch.device("cpu")}
+        return peaks[META]["Total"]
+
+
+def _ignore(*_):
+    pass
+
+
+def _skeleton_of(spec):
+    skeleton = Skeleton.build(Path(spec.model.name), spec, with_weights=False)
+    shapes = {plain_name(name): each.shape for name, each in skeleton.module.state_dict().items()}
+    files = SimpleNamespace(read=lambda name: torch.zeros((), dtype=torch.bfloat16).expand(shapes[name]))
+    return replace(skeleton, weights=files)
+
+
+def _track(job, lengths):
+    torch.set_num_threads(1)
+    spec, tokens = parse_spec(job), _Tokens(lengths)
+    skeleton, link = _skeleton_of(spec), SimpleNamespace(enter=_ignore, tick=_ignore)
+    with fake_gpu():
+        group, precision = _FirstOfMany(spec.ranks), build.precision_of(spec, "cuda")
+        plan = choose_layout(
+            spec, GPU_BYTES, lambda grid: estimate(skeleton, spec, grid, tokens.lengths, precision, True)
+        )
+        model = build.sharded_model(skeleton, spec, plan.grid, group.arrange(plan.grid), _ignore)
+        optimizer, chunked = Optimizer(model, spec, group), bool(head.plain_head(model.module))
+        attention.switch(model.module, on=attention.is_supported(model.module))
+        batches = Batches(len(lengths), spec)
+        trainer = Trainer(model, optimizer, None, spec, "packed", batches, group, link, chunked)
+        with _Tracker(model.module, *optimizer.state.values()) as tracker:
+            trainer.update(1, trainer.accumulate(tokens, 1).gradient_norm)
+        return plan, tracker.peak
+
+
+def planned_and_tracked(job, lengths):
+    """The plan for GPUs of 80 GiB, and the first rank's peak in a step on examples of those lengths."""
+    with ProcessPoolExecutor(1, forked._CONTEXT) as pool:
+        return pool.submit(_track, job, lengths).result()

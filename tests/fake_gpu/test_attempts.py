@@ -1,0 +1,231 @@
+"""Steps, snapshots and restores with tensors that are not on the CPU."""
+
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from steadytune.records import digest
+from steadytune_trainer.model import attention
+from steadytune_trainer.worker.optimizer import Optimizer
+from tests import tiny
+from tests.fake_gpu.attempts import OnFakeGpus
+from tests.runs import merged
+
+STEP = "forward", "backward", "optimizing"
+AFTER_THE_PASSES = {("item", "Optimizer.gradient_norm"), ("item", "Trainer.accumulate")}
+FOR_A_SNAPSHOT = {("synchronize", "Saver._write"), ("synchronize", "Snapshot._copy")}
+LORA = {"lora": {"rank": 3, "dropout": 0.1}}
+NF4 = LORA | {"model": {"quantization": {}}}
+VARLEN, FLASH, EFFICIENT = (
+    "_varlen_attn",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention",
+)
+
+
+def training(**fields):
+    return {"training": fields}
+
+
+@pytest.fixture
+def new_job(tmp_path, once, base_spec):
+    """Two steps of several passes, an evaluation and a save."""
+
+    def make(*parts, architecture="llama", **settings):
+        settings = {"hidden_size": 64, "intermediate_size": 128} | settings
+        model = once(
+            f"fake-{architecture}-{digest(settings)}",
+            lambda folder: tiny.build_model(folder, architecture, **settings),
+        )
+        spec = merged(base_spec, training(epochs=None, maxSteps=2))
+        for part in ({"model": {"name": str(model)}, "nodes": 1, "export": {"enabled": False}}, *parts):
+            spec = merged(spec, part)
+        return OnFakeGpus(tmp_path / "run", spec)
+
+    return make
+
+
+def attention_kernels(job):
+    return {name for name in job.kernels("forward") if "attn" in name or "attention" in name}
+
+
+@pytest.mark.parametrize(
+    ("parts", "layout"),
+    [
+        pytest.param([], "whole on one rank", id="full"),
+        pytest.param(
+            [{"nodes": 2}, training(sharding="full", activationCheckpointing=True)],
+            "sharded over 2",
+            id="full, sharded and recomputed",
+        ),
+        pytest.param([LORA, {"nodes": 2}], "in 2 copies", id="LoRA, resident"),
+        pytest.param(
+            [NF4, {"nodes": 2, "processesPerNode": 2}, training(sharding="hybrid")],
+            "sharded over 2, in 2 copies",
+            id="NF4, hybrid",
+        ),
+        pytest.param(
+            [NF4, {"processesPerNode": 2}, training(tensorParallel=2, precision="fp16")],
+            "tensor parallel over 2",
+            id="NF4 in fp16, tensor parallel",
+        ),
+        pytest.param(
+            [{"processesPerNode": 4}, training(tensorParallel=2, sharding="full")],
+            "sharded over 2, tensor parallel over 2",
+            id="full, sharded and tensor parallel",
+        ),
+    ],
+)
+def test_a_job_trains_saves_and_resumes_without_needless_waits(new_job, parts, layout):
+    job = new_job(*parts).run({("forward", 1): "stop"}).run()
+
+    assert job.details("start", "step", "layout") == [(0, layout), (1, layout)]
+    assert "CUDA rank" in job.events("start")[1]["message"]
+    assert job.steps_saved() == [1, 2]
+    assert job.details("finish", "peakGpuBytes", "reservedGpuBytes") == [(1, 2)]
+    assert ("copy to the device", "fill") in job.waits("loading")
+    assert job.waits(*STEP) == AFTER_THE_PASSES
+    assert job.waits("evaluating") == {("item", "Trainer.evaluate")}
+    assert job.waits("save") == FOR_A_SNAPSHOT
+    assert attention_kernels(job) == {VARLEN}
+
+
+@pytest.mark.parametrize(
+    ("capability", "parts", "settings", "kernel"),
+    [
+        pytest.param((9, 0), [], {"attention_dropout": 0.1}, FLASH, id="dropout on an H100"),
+        pytest.param((9, 0), [training(deterministic=True)], {}, FLASH, id="deterministic"),
+        pytest.param((7, 5), [training(precision="fp16")], {}, EFFICIENT, id="fp16 on a T4"),
+        pytest.param((7, 0), [], {}, EFFICIENT, id="fp32 on a V100"),
+        pytest.param((8, 9), [], {"head_dim": 208}, EFFICIENT, id="an odd width on an L4"),
+    ],
+)
+def test_where_the_one_kernel_cannot_serve_each_example_gets_a_fast_one(
+    new_job, capability, parts, settings, kernel
+):
+    """cuDNN's is built anew for each length, and the plain formula keeps every score."""
+    job = new_job(*parts, **settings).run(capability=capability)
+
+    assert attention_kernels(job) == {kernel}
+    assert job.waits(*STEP) == AFTER_THE_PASSES
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "gpt2", "qwen3", "mixtral"])
+def test_other_architectures_do_not_wait_either(new_job, architecture):
+    job = new_job({"lora": {}}, architecture=architecture, head_dim=16).run()
+
+    assert job.waits(*STEP) == AFTER_THE_PASSES
+
+
+def test_without_shortcuts_only_the_making_of_the_mask_waits(new_job):
+    job = new_job({"lora": {"targets": ["query_key_value", "lm_head"]}}, architecture="falcon").run()
+
+    assert job.details("start", "shortcuts") == [{"attentionPerExample": False, "chunkedLoss": False}]
+    assert job.waits(*STEP) - AFTER_THE_PASSES <= {("item", "find_packed_sequence_indices")}
+
+
+def in_each_mlp(fault):
+    forward = LlamaMLP.forward
+    return patch.object(LlamaMLP, "forward", lambda mlp, hidden: forward(mlp, fault(hidden)))
+
+
+def careless(hidden):
+    hidden[hidden > 0].sum()
+    if hidden.requires_grad:
+        hidden.register_hook(lambda gradient: None if gradient.isnan().any() else gradient)
+    return hidden + torch.zeros(64).to(hidden)
+
+
+def waits_in_the_passes():
+    return in_each_mlp(careless)
+
+
+def pageable_snapshot():
+    return patch("steadytune_trainer.checkpoint.snapshot.pin", lambda *_: "refused")
+
+
+def test_planted_waits_are_seen(new_job):
+    job = new_job().run(planted=[waits_in_the_passes, pageable_snapshot])
+
+    assert job.waits("forward") == {("index", "careless"), ("copy to the device", "careless")}
+    assert job.waits("backward") - AFTER_THE_PASSES == {("item", "careless.<locals>.<lambda>")}
+    assert job.waits("save") - FOR_A_SNAPSHOT == {("copy to the host", "Layout.copy")}
+
+
+def cudnn_left_on():
+    return patch("torch.backends.cuda.enable_cudnn_sdp")
+
+
+def heads_left_grouped():
+    def stock(layer, *tensors, **options):
+        return sdpa_attention_forward(SimpleNamespace(num_key_value_groups=2), *tensors, **options)
+
+    return patch.multiple(attention, _ungrouped=lambda tensor, _: tensor, sdpa_attention_forward=stock)
+
+
+@pytest.mark.parametrize(
+    ("planted", "capability", "kernel"),
+    [
+        (cudnn_left_on, (9, 0), "_scaled_dot_product_cudnn_attention"),
+        (heads_left_grouped, (7, 0), "_scaled_dot_product_attention_math"),
+    ],
+)
+def test_a_planted_slow_kernel_is_seen(new_job, planted, capability, kernel):
+    job = new_job(attention_dropout=0.1).run(capability=capability, planted=[planted])
+
+    assert attention_kernels(job) == {kernel}
+
+
+def activation_on_the_cpu():
+    return in_each_mlp(lambda hidden: hidden + torch.zeros(64))
+
+
+def first_gpu():
+    return in_each_mlp(lambda hidden: hidden.to("cuda:0"))
+
+
+def step_counts_on_the_cpu():
+    make = Optimizer.__init__
+
+    def make_and_misplace(optimizer, *arguments):
+        make(optimizer, *arguments)
+        optimizer.state |= {name: torch.zeros(()) for name in optimizer.state if name.endswith("step")}
+
+    return patch.object(Optimizer, "__init__", make_and_misplace)
+
+
+def transposed_gradients():
+    gather = Optimizer._gradients
+
+    def transposed(optimizer):
+        return {name: each.t().contiguous().t() for name, each in gather(optimizer).items()}
+
+    return patch.object(Optimizer, "_gradients", transposed)
+
+
+def snapshot_before_the_update_ends():
+    return patch.object(torch.cuda.Event, "synchronize", lambda _: None)
+
+
+def shard_before_the_snapshot_arrives():
+    return patch.object(torch.cuda.Stream, "synchronize", lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("planted", "error"),
+    [
+        (activation_on_the_cpu, r"WrongDevice: aten.add.Tensor got a tensor of \[64\] on the CPU"),
+        (first_gpu, "WrongDevice: cuda:0 is another rank's device"),
+        (step_counts_on_the_cpu, r"WrongDevice: aten._fused_adamw_.* on the CPU"),
+        (transposed_gradients, "must have one type and layout"),
+        (snapshot_before_the_update_ends, "Race: a side stream reads the state"),
+        (shard_before_the_snapshot_arrives, "NotFinite"),
+    ],
+)
+def test_a_planted_fault_fails_the_attempt(new_job, planted, error):
+    with pytest.raises(AssertionError, match=error):
+        new_job({"data": {"eval": None}}).run(planted=[planted])
