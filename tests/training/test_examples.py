@@ -67,6 +67,15 @@ def test_llama_lora_saves_only_its_adapter_under_clean_names(shrunk, tmp_path):
     assert all(all(example.trained[1:]) for example in plain.examples(run))
 
 
+def test_llama_lora_in_bf16_evaluates_and_leaves_a_model_to_serve(shrunk, tmp_path):
+    run = twice(tmp_path, shrunk("llama-8b-lora", checkpoint={"everySteps": 1}), kill_at=5)
+
+    assert run.details("start", "precision") == ["bfloat16"] * 2
+    assert run.details("evaluation", "step") == [6, 12]
+    merged_weights = load_file(run.path / "merged/model.safetensors")
+    assert {str(each.dtype) for each in merged_weights.values()} == {"torch.bfloat16"}
+
+
 def test_gemma_lora_keeps_its_tie(shrunk, tmp_path):
     spec = shrunk("gemma-2b-lora", "gemma", tied=True, processesPerNode=4, training={"batchSize": 12})
     # In place of the timer, so that one save is sure to have ended when the next is due.
