@@ -1,10 +1,11 @@
 """The manual's links lead somewhere, and its jobs are valid."""
 
 import re
+import subprocess
 
 import pytest
 
-from steadytune.jobfile import parse_spec
+from steadytune.jobfile import parse_spec, read_job
 from tests import manual
 
 
@@ -32,3 +33,15 @@ def test_links_resolve(page):
 @pytest.mark.parametrize("job", list(manual.jobs()), ids=lambda job: job["metadata"]["name"])
 def test_the_jobs_in_it_are_valid(job):
     assert parse_spec(job["spec"]).storage
+
+
+def test_the_quickstart_writes_a_valid_job_beside_its_data(tmp_path):
+    (tmp_path / "examples").symlink_to(manual.REPOSITORY / "examples")
+    preparation = manual.commands("quickstart.md", "Train").partition("\nsteadytune ")[0]
+
+    subprocess.run(["bash", "-euc", preparation], cwd=tmp_path, check=True)
+
+    (path,) = tmp_path.glob("runs/*/job.yaml")
+    spec = read_job(path)
+    assert (path.parent / spec.data.train).is_file()
+    assert spec.export.merge  # The page goes on to serve merged/.
