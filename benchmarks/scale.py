@@ -41,9 +41,9 @@ NAMES = {
 }
 
 
-def _tensors():
+def _tensors(size):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(llama_config("70b"))
+        model = AutoModelForCausalLM.from_config(llama_config(size))
     shapes = {}
     for name, weight in model.named_parameters():
         shapes |= {key: list(weight.shape) for key in (name, *(optimizer_key(name, m) for m in MOMENTS))}
@@ -79,7 +79,7 @@ def _timed(work):
 
 def measure(work):
     ranks = BRIEF_RANKS if work.brief else RANKS
-    shapes, folder = _tensors(), RunFolder(work.home / "scale")
+    shapes, folder = _tensors((work.brief and work.llama) or "70b"), RunFolder(work.home / "scale")
     shards = [_shard(shapes, rank, ranks) for rank in range(ranks)]
     (claim := Claim(folder, 1)).take("job")
     spec = parse_spec({"model": {"name": "m"}, "data": {"train": "d"}, "checkpoint": {"keepLast": 1}})
