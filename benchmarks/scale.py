@@ -29,6 +29,7 @@ from steadytune_trainer.checkpoint.commit import Committer, Receipt, receipt_key
 from steadytune_trainer.checkpoint.header import Entry, shard_header
 from steadytune_trainer.checkpoint.policy import SavePolicy
 from steadytune_trainer.checkpoint.read import MOMENTS, optimizer_key
+from steadytune_trainer.checkpoint.save import Save
 from steadytune_trainer.model.grid import Grid
 
 RANKS, BRIEF_RANKS = 512, 64
@@ -108,9 +109,7 @@ def measure(work):
                 os.fsync(file.fileno())
         with ThreadPoolExecutor(1) as leader:
             began = time.monotonic()
-            conclusion = leader.submit(
-                committer.conclude, step, checkpoint, began, False, LoopState(), lambda _: None
-            )
+            conclusion = leader.submit(committer.conclude, Save(step, checkpoint, LoopState(), began))
             for rank, (_, receipt) in enumerate(shards):
                 connections[rank].set(receipt_key(step, rank), receipt.model_dump_json())
             conclusion.result()

@@ -43,9 +43,9 @@ class Ours(Saver):
         self.loop._save(step)
 
     def is_busy(self):
-        if self.loop.saver.is_busy():
+        if self.loop.checkpointer.is_busy():
             return True
-        committed = self.loop.saver.committed
+        committed = self.loop.checkpointer.committed
         if self.loop.group.is_leader and not (committed and committed.step == self._step):
             raise RuntimeError(f"The save of step {self._step} failed.")
         self.durable_at = self._began + (committed.read_manifest().timings.commit_seconds if committed else 0)
@@ -133,7 +133,7 @@ class Raw(Saver):
 
     def _write(self, folder):
         folder.mkdir(exist_ok=True)
-        disk.write(folder / str(self.loop.group.rank), self.loop.saver._layout.file_bytes)
+        disk.write(folder / str(self.loop.group.rank), self.loop.checkpointer._writer._layout.file_bytes)
 
 
 def throttle(bytes_per_second):

@@ -21,7 +21,7 @@ class Schedule:
     def __init__(self, loop):
         self.loop, self.turns, self.step = loop, Turns(), 0
         self.saver, self.waited = None, 0.0
-        wait_for_ours = loop.saver.wait_for_snapshot
+        wait_for_ours = loop.checkpointer.wait_for_snapshot
 
         def before_optimizer():
             began = time.monotonic()
@@ -30,7 +30,7 @@ class Schedule:
                 self.saver.before_optimizer()
             self.waited += time.monotonic() - began
 
-        loop.saver.wait_for_snapshot = before_optimizer
+        loop.checkpointer.wait_for_snapshot = before_optimizer
 
     def train(self):
         self.step += 1
@@ -71,7 +71,7 @@ class Schedule:
 
     def compare(self, ways, order, rounds, plain_seconds):
         """Plain steps are the yardstick, so they should last about as long as a save."""
-        size = self.loop.group.sum(self.loop.saver._layout.file_bytes)[0]
+        size = self.loop.group.sum(self.loop.checkpointer._writer._layout.file_bytes)[0]
         before = self.plain(plain_seconds)
         for turn in range(rounds):
             for name in in_rotation(order, turn):

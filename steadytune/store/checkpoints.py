@@ -123,9 +123,12 @@ def latest(folder: RunFolder) -> CheckpointStatus | None:
     return None
 
 
-def commit(claim: Claim, checkpoint: Checkpoint, manifest: Manifest) -> None:
-    """The leader calls this once every rank has synced its shard."""
+def commit(
+    claim: Claim, checkpoint: Checkpoint, manifest: Manifest, last_check: Callable[[], None] = lambda: None
+) -> None:
+    """The leader calls this once every rank has synced its shard. `last_check` may raise to call it off."""
     for folder in (checkpoint.path, checkpoint.path.parent, claim.folder.path):
         files.sync(folder)
     claim.check()
+    last_check()
     files.publish(checkpoint.path / MANIFEST, manifest.seal())

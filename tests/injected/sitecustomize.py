@@ -31,7 +31,7 @@ def refuse_pinning():
 
     import torch
 
-    from steadytune_trainer.checkpoint import saver, snapshot
+    from steadytune_trainer.checkpoint import snapshot, writer
 
     if torch.cuda.is_available():
         snapshot.pin = lambda _, size, device, pin=snapshot.pin: pin(0, size, device)
@@ -40,7 +40,7 @@ def refuse_pinning():
     for name in ("set_device", "Stream", "device", "stream"):
         setattr(torch.cuda, name, MagicMock())
     torch.cuda.cudart = lambda: runtime
-    saver.Snapshot = lambda layout, _, whole: snapshot.Snapshot(layout, torch.device("cuda", 0), whole)
+    writer.Snapshot = lambda layout, _, whole: snapshot.Snapshot(layout, torch.device("cuda", 0), whole)
 
 
 def strike(fault, link, marker):

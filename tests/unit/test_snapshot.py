@@ -8,8 +8,9 @@ from steadytune.store import files
 from steadytune_trainer import memory
 from steadytune_trainer.checkpoint import snapshot
 from steadytune_trainer.checkpoint.policy import Failures, SavePolicy
+from steadytune_trainer.checkpoint.save import GivenUp, StateLease
 from steadytune_trainer.checkpoint.shard import write_shard
-from steadytune_trainer.checkpoint.snapshot import Layout, NotFinite, Snapshot
+from steadytune_trainer.checkpoint.snapshot import NotFinite, ShardLayout, Snapshot
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -24,14 +25,14 @@ def state(request, monkeypatch):
 
 @pytest.mark.parametrize("whole", [True, False])
 def test_a_reused_snapshot_is_written_as_a_safetensors_file(state, tmp_path, whole):
-    buffer = Snapshot(Layout(state, owned=state), state["a"].device, whole)
+    buffer = Snapshot(ShardLayout(state, owned=state), state["a"].device, whole)
     for name in ("first", "second"):
         state["b"].add_(1)
         expected = {key: tensor.cpu().clone() for key, tensor in state.items()}
-        buffer.take()
+        buffer.take(StateLease())
         if whole:
             state["a"].add_(1)  # Training goes on.
-        shard = write_shard(tmp_path / name, buffer.blocks(), lambda _: None)
+        shard = write_shard(tmp_path / name, buffer.blocks(StateLease()), lambda _: None)
 
         torch.testing.assert_close(load_file(tmp_path / name), expected, rtol=0, atol=0)
         assert (shard.bytes, shard.xxh3) == (
@@ -40,19 +41,30 @@ def test_a_reused_snapshot_is_written_as_a_safetensors_file(state, tmp_path, who
         )
 
 
+@pytest.mark.parametrize("whole", [True, False])
+def test_no_state_is_read_once_the_lease_has_ended(state, whole):
+    buffer, lease = Snapshot(ShardLayout(state, owned=state), state["a"].device, whole), StateLease()
+    blocks = buffer.blocks(lease)
+    next(blocks), next(blocks)
+    lease.end()
+
+    with pytest.raises(GivenUp):
+        buffer.take(lease) if whole else next(blocks)
+
+
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])
 def test_a_value_that_is_not_finite_is_named(state, value):
     state["b"][4000] = value
 
     with pytest.raises(NotFinite, match=r"^b is not finite"):
-        list(Snapshot(Layout(state, owned=state), state["a"].device, whole=False).blocks())
+        list(Snapshot(ShardLayout(state, owned=state), state["a"].device, whole=False).blocks(StateLease()))
 
 
 def test_large_values_are_saved_although_their_sum_is_not_finite(state):
     state["b"].fill_(3e38)
-    layout = Layout(state, owned=state)
+    layout = ShardLayout(state, owned=state)
 
-    blocks = Snapshot(layout, state["a"].device, whole=False).blocks()
+    blocks = Snapshot(layout, state["a"].device, whole=False).blocks(StateLease())
 
     assert sum(length for _, length in blocks) == layout.file_bytes
 

@@ -55,6 +55,10 @@ class Link:
         self.enter(phase, f"{activity}.")
         return show
 
+    def show_save(self, step: int | None, fraction: float = 0) -> None:
+        if progress := self.heartbeat.progress:
+            progress.saving_step, progress.saved_fraction = step, fraction
+
     def tick(self) -> None:
         """A sign of progress. Without any for `recovery.hangTimeout`, the attempt counts as hung."""
         self.heartbeat.ticks += 1

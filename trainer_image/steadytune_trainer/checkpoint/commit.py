@@ -12,10 +12,11 @@ from steadytune.records import Record
 from steadytune.status import SaveTimings, Trouble
 from steadytune.store import checkpoints, files, retention
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import LoopState, Manifest, Shard, TensorInfo, best_first
+from steadytune.store.manifest import Manifest, Shard, TensorInfo, best_first
 from steadytune.store.record import RunRecord
 from steadytune.units import seconds, show_bytes, show_seconds
 from steadytune_trainer.checkpoint.policy import SavePolicy
+from steadytune_trainer.checkpoint.save import GivenUp, Save
 from steadytune_trainer.link import Link
 from steadytune_trainer.wire import Assignment
 
@@ -52,39 +53,39 @@ class Committer:
         self._store, self._policy, self._before_commit, self._link = store, policy, before_commit, link
         self._threads = torch.get_num_threads()
 
-    def conclude(
-        self,
-        serial: int,
-        checkpoint: Checkpoint,
-        began: float,
-        blocking: bool,
-        loop: LoopState,
-        advance: Callable[[bool], None],
-    ) -> None:
-        """`advance` hears of progress, and of whether the next wait is on the volume."""
-        advance(False)
-        receipts = self._collect(serial)
-        advance(True)
+    def conclude(self, save: Save) -> None:
+        save.advance(watched=False)
+        receipts = self._collect(save.serial)
+        save.advance()
         error = next((receipt.error for receipt in receipts if receipt.error), None)
         if error is None:
             try:
-                self._before_commit()
-                manifest = self._manifest(checkpoint, receipts, time.monotonic() - began, blocking, loop)
-                checkpoints.commit(self._claim, checkpoint, manifest)
+                manifest = self._commit(save, receipts)
             except OSError as os_error:
                 error = files.explain(os_error)
+            except GivenUp:
+                pass
             else:
-                self.newest = checkpoint
-                if self._spec.checkpoint.enabled:
-                    self._report_success(checkpoint, manifest, began)
-                    policy = self._spec.checkpoint.model_copy(update={"keep_best": self._spec.keep_best})
-                    ranking = [score.step for score in best_first(loop.scores)]
-                    retention.prune(self._claim, checkpoint, policy, lambda: advance(True), ranking)
+                self._after_commit(save, manifest)
                 return
-        if not receipts[0].stuck:  # The leader reports its own stuck write without waiting for it.
-            self.report_failure(checkpoint, error)
+        if error and not (save.given_up or receipts[0].stuck):  # Giving up has reported it.
+            self.report_failure(save.checkpoint, error)
         if not any(receipt.stuck for receipt in receipts):
-            retention.remove(checkpoint)
+            retention.remove(save.checkpoint)
+
+    def _commit(self, save: Save, receipts: list[Receipt]) -> Manifest:
+        self._before_commit()
+        manifest = self._manifest(save, receipts)
+        checkpoints.commit(self._claim, save.checkpoint, manifest, save.check_wanted)
+        return manifest
+
+    def _after_commit(self, save: Save, manifest: Manifest) -> None:
+        self.newest = save.checkpoint
+        if self._spec.checkpoint.enabled:
+            self._report_success(save.checkpoint, manifest, save.began)
+            policy = self._spec.checkpoint.model_copy(update={"keep_best": self._spec.keep_best})
+            ranking = [score.step for score in best_first(save.loop.scores)]
+            retention.prune(self._claim, save.checkpoint, policy, save.advance, ranking)
 
     def _collect(self, serial: int) -> list[Receipt]:
         keys = [receipt_key(serial, rank) for rank in range(self._ranks)]
@@ -94,9 +95,8 @@ class Committer:
             self._store.delete_key(key)
         return receipts
 
-    def _manifest(
-        self, checkpoint: Checkpoint, receipts: list[Receipt], took: float, blocking: bool, loop: LoopState
-    ) -> Manifest:
+    def _manifest(self, save: Save, receipts: list[Receipt]) -> Manifest:
+        checkpoint, took = save.checkpoint, time.monotonic() - save.began
         expected = sum(math.prod(info.shape) for info in self._tensors.values())
         assert sum(receipt.items for receipt in receipts) == expected, "the shards do not cover the state"
         blocked = max(receipt.timings.blocked_seconds for receipt in receipts)
@@ -109,12 +109,12 @@ class Committer:
             ranks=self._ranks,
             threads=self._threads,
             timings=SaveTimings(
-                blocked_seconds=blocked + took if blocking else blocked,
+                blocked_seconds=blocked + took if save.blocking else blocked,
                 write_seconds=max(writes),
                 commit_seconds=took,
                 slowest_rank=writes.index(max(writes)),
             ),
-            loop=loop,
+            loop=save.loop,
             files=[receipt.shard for receipt in receipts if receipt.shard],
             tensors=self._tensors,
         )

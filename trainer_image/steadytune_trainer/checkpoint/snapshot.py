@@ -10,6 +10,7 @@ import torch
 
 from steadytune.store.manifest import TensorInfo
 from steadytune_trainer.checkpoint.header import PAGE_BYTES, Entry, shard_header
+from steadytune_trainer.checkpoint.save import StateLease
 from steadytune_trainer.model.slices import local, place_of
 from steadytune_trainer.runtime.pinning import pin
 
@@ -37,7 +38,7 @@ def describe(state: dict[str, torch.Tensor]) -> dict[str, TensorInfo]:
     }
 
 
-class Layout:
+class ShardLayout:
     """Where each of this rank's slices lies in its shard. It is the same for every save of an attempt."""
 
     def __init__(self, state: dict[str, torch.Tensor], owned: Collection[str]) -> None:
@@ -77,7 +78,7 @@ class Layout:
 class Snapshot:
     """A page-aligned buffer that is reused for every save: the header, then all of the data or one chunk."""
 
-    def __init__(self, layout: Layout, device: torch.device, whole: bool) -> None:
+    def __init__(self, layout: ShardLayout, device: torch.device, whole: bool) -> None:
         self.layout, self.whole = layout, whole
         self._device = device
         items = layout.items if whole else min(layout.items, CHUNK_BYTES // ITEM_BYTES)
@@ -100,12 +101,13 @@ class Snapshot:
         if self._stream and not self.why_unpinned:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self._data.data_ptr()))
 
-    def take(self) -> None:
-        """The state must not change meanwhile. Without a whole buffer, that holds for `blocks` instead."""
+    def take(self, lease: StateLease) -> None:
+        """Without a whole buffer it does nothing, and `blocks` reads the state a chunk at a time."""
         if self.whole:
-            self._copy(0, self._data[: self.layout.items])
+            with lease.reading():
+                self._copy(0, self._data[: self.layout.items])
 
-    def blocks(self) -> Iterator[tuple[memoryview, int]]:
+    def blocks(self, lease: StateLease) -> Iterator[tuple[memoryview, int]]:
         """The file in order: page-aligned blocks that are whole pages long, each with its true length."""
         layout, view = self.layout, memoryview(self._memory)
         yield view[: len(layout.header)], len(layout.header)
@@ -113,7 +115,8 @@ class Snapshot:
             place = start if self.whole else 0
             values = self._data[place : place + min(CHUNK_BYTES // ITEM_BYTES, layout.items - start)]
             if not self.whole:
-                self._copy(start, values)
+                with lease.reading():
+                    self._copy(start, values)
             layout.check_finite(start, values)
             begin, length = len(layout.header) + place * ITEM_BYTES, len(values) * ITEM_BYTES
             yield view[begin : begin + length + -length % PAGE_BYTES], length

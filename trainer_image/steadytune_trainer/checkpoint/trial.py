@@ -7,13 +7,14 @@ from itertools import islice
 from steadytune.errors import BadInput
 from steadytune.store import files
 from steadytune.store.attempts import Claim
+from steadytune_trainer.checkpoint.save import StateLease
 from steadytune_trainer.checkpoint.shard import write_shard
-from steadytune_trainer.checkpoint.snapshot import Layout, Snapshot
+from steadytune_trainer.checkpoint.snapshot import ShardLayout, Snapshot
 from steadytune_trainer.link import Link
 from steadytune_trainer.worker.group import Group
 
 
-def try_saving(layout: Layout, claim: Claim, keeps_checkpoints: bool, group: Group, link: Link) -> None:
+def try_saving(layout: ShardLayout, claim: Claim, keeps_checkpoints: bool, group: Group, link: Link) -> None:
     """Collective. Each rank copies and writes the beginning of its real shard, and the leader publishes."""
     link.enter("trying", "Trying the save path.")
     items, expected = (
@@ -25,7 +26,8 @@ def try_saving(layout: Layout, claim: Claim, keeps_checkpoints: bool, group: Gro
     place = parent / f".trial-{claim.number:04}"
     try:
         snapshot = Snapshot(layout, layout.device, whole=False)
-        write_shard(place / f"rank-{group.rank}", islice(snapshot.blocks(), 2), lambda _: link.tick())
+        beginning = islice(snapshot.blocks(StateLease()), 2)
+        write_shard(place / f"rank-{group.rank}", beginning, lambda _: link.tick())
         snapshot.release()
         if group.is_leader:
             files.publish(place / "manifest", b"")

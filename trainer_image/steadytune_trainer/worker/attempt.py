@@ -17,10 +17,10 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.contents import TokenizedData
 from steadytune.store.manifest import best_first
 from steadytune_trainer.checkpoint import resume
+from steadytune_trainer.checkpoint.checkpointer import Checkpointer
 from steadytune_trainer.checkpoint.policy import Failures, SavePolicy
 from steadytune_trainer.checkpoint.resume import Origin
-from steadytune_trainer.checkpoint.saver import Saver
-from steadytune_trainer.checkpoint.snapshot import Layout
+from steadytune_trainer.checkpoint.snapshot import ShardLayout
 from steadytune_trainer.checkpoint.trial import try_saving
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens import Tokens
@@ -77,7 +77,7 @@ class _Attempt:
             loop = self._set_up(start)
             if not loop.run(seeded=not start.own and bool(self._spec.start_from)):
                 return Outcome.STOPPED
-            last = loop.saver.committed
+            last = loop.checkpointer.committed
         if group.is_leader:
             self._finish(last)
         return Outcome.FINISHED
@@ -133,7 +133,7 @@ class _Attempt:
         trainer = Trainer(
             model, optimizer, start.loss_scale, spec, record.rows, batches, group, link, chunked
         )
-        layout = Layout(
+        layout = ShardLayout(
             optimizer.state if spec.checkpoint.enabled else dict(model.trainable), optimizer.owned
         )
         if not start.own and (spec.checkpoint.enabled or spec.export.enabled):
@@ -145,10 +145,20 @@ class _Attempt:
             logs.read_lines(assignment.claim.folder.events) if group.is_leader else [], time.time()
         )
         policy = SavePolicy(spec, cost, time.monotonic(), batches.steps_per_epoch, failures)
-        saver = Saver(assignment, record, layout, group.store, policy, metrics.sync, link)
+        checkpointer = Checkpointer(assignment, record, layout, group.store, policy, metrics.sync, link)
         held_out = self._open(record.eval) if record.eval else None
         return Loop(
-            spec, self._course, trainer, self._tokens, held_out, saver, policy, metrics, progress, group, link
+            spec,
+            self._course,
+            trainer,
+            self._tokens,
+            held_out,
+            checkpointer,
+            policy,
+            metrics,
+            progress,
+            group,
+            link,
         )
 
     def _open(self, data: TokenizedData) -> Tokens:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from steadytune.protocol import Progress
 from steadytune.spec import JobSpec
 from steadytune.store.manifest import LoopState, Score, best_first
+from steadytune_trainer.checkpoint.checkpointer import Checkpointer
 from steadytune_trainer.checkpoint.policy import RETRY_SECONDS, SavePolicy
-from steadytune_trainer.checkpoint.saver import Saver
 from steadytune_trainer.data.tokens import Tokens
 from steadytune_trainer.link import Link
 from steadytune_trainer.worker.course import Course
@@ -25,7 +25,7 @@ class Loop:
     trainer: Trainer
     tokens: Tokens
     held_out: Tokens | None
-    saver: Saver
+    checkpointer: Checkpointer
     policy: SavePolicy
     metrics: Metrics
     progress: Progress
@@ -78,12 +78,12 @@ class Loop:
         found = self.trainer.accumulate(self.tokens, step)
         scale = self.trainer.loss_scale
         with link.charging("blocked"):
-            self.saver.wait_for_snapshot()
+            self.checkpointer.wait_for_snapshot()
         learning_rate = self.trainer.update(step, found.gradient_norm)
 
         is_time = self.group.is_leader and self.policy.is_time(time.monotonic(), link.save_requested)
         loss_sum, stop, timer, busy, *paces = self.group.sum(
-            found.loss_sum, link.stop_requested, is_time, self.saver.is_busy(), *self.pace.ballot()
+            found.loss_sum, link.stop_requested, is_time, self.checkpointer.is_busy(), *self.pace.ballot()
         )
         self.pace.count(paces, time.monotonic() - began)
         progress.step, progress.loss = step, loss_sum / found.trained_tokens
@@ -120,14 +120,14 @@ class Loop:
         state = LoopState(
             precision=trainer.model.precision, loss_scale=trainer.loss_scale, scores=list(self.course.scores)
         )
-        self.saver.save(step, state, waited_seconds, blocking)
+        self.checkpointer.save(step, state, waited_seconds, blocking)
 
     def _save_after_previous(self, step: int, busy: bool = True, blocking: bool = False) -> bool:
         """Returns False, having started none, only if some rank's writer is stuck."""
         began = time.monotonic()
         if busy:
             self.link.enter("saving", "Waiting for the previous save.")
-            if self.group.any(not self.saver.wait_until_idle()):
+            if self.group.any(not self.checkpointer.wait_until_idle()):
                 return False
         self._save(step, time.monotonic() - began, blocking)
         return True
@@ -141,8 +141,8 @@ class Loop:
         while True:
             if self._save_after_previous(step, blocking=True):
                 self.link.enter("saving", f"Saving step {step}.")
-                self.saver.wait_until_idle()
-            committed = self.saver.committed
+                self.checkpointer.wait_until_idle()
+            committed = self.checkpointer.committed
             saved, stop = self.group.sum(bool(committed and committed.step == step), self.link.stop_requested)
             if saved or stopping or stop:
                 return self._leave(step, stopping or not saved, bool(saved))
