@@ -28,8 +28,8 @@ from steadytune_trainer.checkpoint import load
 from steadytune_trainer.checkpoint.commit import Committer, Receipt, receipt_key
 from steadytune_trainer.checkpoint.header import Entry, shard_header
 from steadytune_trainer.checkpoint.policy import SavePolicy
-from steadytune_trainer.checkpoint.read import MOMENTS, optimizer_key
 from steadytune_trainer.checkpoint.save import Save
+from steadytune_trainer.checkpoint.state import MOMENTS, optimizer_key
 from steadytune_trainer.model.grid import Grid
 
 RANKS, BRIEF_RANKS = 512, 64
@@ -137,7 +137,7 @@ def _locate(checkpoint, shapes, rank, ranks):
     }
     began = time.monotonic()
     order = load.likeliest_first(checkpoint.read_manifest().files, rank, Grid(shards=ranks))
-    load.fill(slices, (checkpoint.path / shard.name for shard in order), lambda: None)
+    load.SliceReader(checkpoint.path / shard.name for shard in order).fill(slices)
     return time.monotonic() - began
 
 

@@ -21,6 +21,7 @@ CONFIG_VARIABLE = "STEADYTUNE_AGENT"
 # How many commits and notes a report repeats.
 RECENT = 64
 WARNING_EVENTS = ("warning", "saveFailed", "damaged", "trackerFailed")
+STEP_PHASES = ("forward", "backward", "optimizing")
 _DRIVERS_OWN = {"scheduling", "active_deadline_seconds", "ttl_seconds_after_finished"}
 
 
@@ -213,9 +214,15 @@ class Report(Record):
     save_request: SaveRequest | None = None
     """The last that was taken. Its step is set once that is committed."""
 
+    @property
+    def is_training(self) -> bool:
+        """Whether the first worker is within a step."""
+        return self.running and any(worker.phase in STEP_PHASES for worker in self.workers[:1])
+
     def describe(self) -> str:
-        """What the first worker is doing, and how far its save is."""
-        saving = self.progress.describe_save() if self.progress and self.running else ""
-        return (
-            saving if saving and self.activity.startswith("Saving") else f"{self.activity} {saving}".strip()
-        )
+        """What the first worker is doing, and how far its save is. It says no sentence twice."""
+        progress = self.progress
+        if not (progress and self.running) or progress.saving_step is None:
+            return self.activity
+        sentences = dict.fromkeys([self.activity.removesuffix("."), f"Saving step {progress.saving_step}"])
+        return f"{'. '.join(filter(None, sentences))}: {progress.saved_fraction:.0%}."

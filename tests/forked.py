@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import signal
 import socket
-import sys
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -19,6 +18,7 @@ from steadytune.store import attempts, record
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.agent.process import WORKER_VARIABLES
 from steadytune_trainer.link import Link
+from steadytune_trainer.runtime.history import History
 from steadytune_trainer.wire import Assignment
 from tests.injected.sitecustomize import share_one_gpu
 from tests.runs import PATIENCE_SECONDS, Folder, merged
@@ -32,12 +32,11 @@ class _Link(Link):
     """Does the agent's part: it logs events, and stops or kills its rank at a chosen phase and step."""
 
     def __init__(self, assignment, faults):
-        self._ends = socket.socketpair()
         self._events, self._faults = assignment.run_folder / "events.jsonl", faults
-        super().__init__(self._ends[0], sys.__stderr__.fileno())
+        super().__init__(self._log)
 
-    def _send(self, event=None, **_):
-        if event:
+    def _log(self, update):
+        if event := update.event:
             with self._events.open("a") as file:
                 file.write(json.dumps(event.plain()) + "\n")
 
@@ -45,7 +44,7 @@ class _Link(Link):
         super().enter(phase, *arguments, **options)
         match self._faults.get((phase, self.heartbeat.step)):
             case "stop":
-                self.request_stop()
+                self.stop.request()
             case "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
 
@@ -95,6 +94,7 @@ class Forked(Folder):
             launch = Launch(spec=spec, leader_address="127.0.0.1", store_port=listener.getsockname()[1])
             shared = {"job_uid": "job", "attempt": claim.number, "launch": launch, "store_socket": 0}
             shared |= {"root": self._root, "run_folder": self.path}
+            shared["history"] = History.of(self._lines("events.jsonl"))
             ranks = []
             for rank in range(spec.ranks):
                 place = {"rank": rank, "rank_on_host": rank, "ranks": spec.ranks, "ranks_on_host": spec.ranks}

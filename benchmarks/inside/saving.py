@@ -90,7 +90,7 @@ class Schedule:
                     self.turns.say("saved", way=name, stepSeconds=step_seconds, bytes=size, **found)
 
 
-def run(loop, seeded):
+def run(loop, from_other_run):
     settings, schedule = json.loads(os.environ["STEADYTUNE_BENCH_SETTINGS"]), Schedule(loop)
     schedule.train()
     ways = {"Ours": savers.Ours(loop)}

@@ -5,10 +5,10 @@ import os
 import sys
 
 if "steadytune_trainer.worker" in sys.orig_argv:
-    from steadytune_trainer.link import Link
+    from steadytune_trainer.worker.connection import Connection
 
-    def wait_for_assignment(link, wait=Link.wait_for_assignment):
+    def wait_for_assignment(connection, wait=Connection.wait_for_assignment):
         importlib.import_module(os.environ["STEADYTUNE_BENCH_HOOK"]).install()
-        return wait(link)
+        return wait(connection)
 
-    Link.wait_for_assignment = wait_for_assignment
+    Connection.wait_for_assignment = wait_for_assignment

@@ -100,9 +100,10 @@ def _explain_wait(status: Object, conditions: dict[str, Object]) -> str:
     reasons = [scheduled] if scheduled.get("status") == "False" else []
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
         reasons += filter(None, [container.get("state", {}).get("waiting")])
-    text = next((": ".join(filter(None, [each.get("reason"), each.get("message")])) for each in reasons), "")
+    first = next(iter(reasons), {})
+    text = ": ".join(filter(None, [first.get("reason"), first.get("message")]))
     # The kubelet says `secret "hf" not found` or `couldn't find key token in Secret team/hf`, and retries.
-    if text.startswith("CreateContainerConfigError") and "secret" in text.lower():
+    if first.get("reason") == "CreateContainerConfigError" and "secret" in text.lower():
         return (
             f"{text}. Create the Secret with that key in the job's namespace, and the job starts; "
             "or correct spec.model.tokenSecret or spec.podTemplate."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from steadytune.status import CheckpointStatus
-from steadytune.store import files
+from steadytune.store import files, preference
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
 from steadytune.store.manifest import Damaged, Manifest, Shard
@@ -114,13 +114,21 @@ def committed(folder: RunFolder) -> list[Checkpoint]:
     return [place for place in places(folder) if place.is_committed()]
 
 
+def awaiting_export(folder: RunFolder) -> list[Checkpoint]:
+    """The last weights of a run without checkpoints, if an attempt died before it had exported them."""
+    paths = folder.attempts.glob("*/scratch/weights-*")
+    return [Checkpoint(int(path.parts[-3]), int(path.name.rpartition("-")[2]), path) for path in paths]
+
+
 def latest(folder: RunFolder) -> CheckpointStatus | None:
     """The newest checkpoint that looks complete. Cheap enough to poll: it reads no shard."""
-    for checkpoint in reversed(places(folder)):
-        with suppress(Damaged):
-            if checkpoint.is_committed() and not checkpoint.known_damage():
-                return checkpoint.status(checkpoint.read_manifest())
-    return None
+
+    def check(checkpoint: Checkpoint) -> CheckpointStatus:
+        if damage := checkpoint.known_damage():
+            raise Damaged(damage)
+        return checkpoint.status(checkpoint.read_manifest())
+
+    return preference.first_intact(preference.candidates(places(folder)), check)
 
 
 def commit(

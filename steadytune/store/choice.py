@@ -1,11 +1,10 @@
 """Picks the checkpoint that a user names: a step, `best` or `last`."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from steadytune.errors import BadInput
-from steadytune.store import checkpoints
+from steadytune.store import checkpoints, preference
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
 from steadytune.store.manifest import Damaged, Score, best_first
@@ -31,36 +30,37 @@ def choose(
     warn: Callable[[str], None],
 ) -> Checkpoint:
     """`check` raises `Damaged` for a checkpoint that will not do. `best` and `last` then take the next."""
-    newest_first = checkpoints.committed(folder)[::-1]
-    if not newest_first:
+    saved = checkpoints.committed(folder)
+    if not saved:
         raise BadInput(f"{field}: {folder.path} has no checkpoint. Let that run save one first.")
-    ranking = [score.step for score in best_first(_scores(newest_first))] if step == "best" else [step]
-    candidates = [each for wanted in ranking for each in newest_first if wanted in (each.step, "last")]
-    steps = list(map(str, sorted({each.step for each in newest_first})))
+    scores = _scores(saved) if step == "best" else []
+    candidates = preference.candidates(saved, step, scores)
+    steps = list(map(str, sorted({each.step for each in saved})))
     listed = ["..."] * (len(steps) > _STEPS_LISTED) + steps[-_STEPS_LISTED:]
     others = f"Steps with a checkpoint: {', '.join(listed)}."
     if not candidates:
         missing = "of a step that was evaluated, so none is best" if step == "best" else f"at step {step}"
         raise BadInput(f"{field}: {folder.path} has no checkpoint {missing}. {others}")
-    for candidate in candidates:
-        try:
-            check(candidate)
-        except Damaged as damage:
-            warn(f"The checkpoint at step {candidate.step} is damaged and is skipped: {damage}.")
-            continue
-        if step == "best" and candidate.step != ranking[0]:
-            warn(
-                f"Step {ranking[0]} had the lowest evaluation loss but has no intact checkpoint, so step "
-                f"{candidate.step} is the best that there is. spec.checkpoint.keepBest keeps the best."
-            )
+
+    def checked(candidate: Checkpoint) -> Checkpoint:
+        check(candidate)
         return candidate
-    raise BadInput(
-        f"{field}: every checkpoint for `{step}` in {folder.path} is damaged. Name another. {others}"
-    )
+
+    def skip(candidate: Checkpoint, damage: Damaged) -> None:
+        warn(f"The checkpoint at step {candidate.step} is damaged and is skipped: {damage}.")
+
+    if (chosen := preference.first_intact(candidates, checked, skip)) is None:
+        raise BadInput(
+            f"{field}: every checkpoint for `{step}` in {folder.path} is damaged. Name another. {others}"
+        )
+    if scores and chosen.step != (best := best_first(scores)[0].step):
+        warn(
+            f"Step {best} had the lowest evaluation loss but has no intact checkpoint, so step "
+            f"{chosen.step} is the best that there is. spec.checkpoint.keepBest keeps the best."
+        )
+    return chosen
 
 
-def _scores(newest_first: list[Checkpoint]) -> list[Score]:
-    for checkpoint in newest_first:
-        with suppress(Damaged):
-            return checkpoint.read_manifest().loop.scores
-    return []
+def _scores(saved: list[Checkpoint]) -> list[Score]:
+    newest = preference.first_intact(preference.candidates(saved), Checkpoint.read_manifest)
+    return newest.loop.scores if newest else []

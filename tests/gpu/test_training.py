@@ -11,7 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
-from steadytune_trainer.checkpoint.read import WholeTensors, optimizer_key
+from steadytune_trainer.checkpoint.load import WholeTensors
+from steadytune_trainer.checkpoint.state import optimizer_key
 from steadytune_trainer.data.examples import Example
 from steadytune_trainer.model import attention
 from steadytune_trainer.model.rows import summed_loss

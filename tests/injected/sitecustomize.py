@@ -80,7 +80,7 @@ def strike(fault, link, marker):
         case "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
         case "gate":  # Stands still, but not as if hung, until the test removes the marker or a stop comes.
-            while marker.exists() and not (link.stop_requested and fault.get("untilStop", True)):
+            while marker.exists() and not (link.stop.requested and fault.get("untilStop", True)):
                 time.sleep(0.02)
                 link.tick()
         case "slow":  # Each linear layer from now on.
@@ -119,12 +119,13 @@ def share_one_gpu(assignment):
 
 def install(folder):
     from steadytune_trainer.link import Link
+    from steadytune_trainer.worker.connection import Connection
 
-    enter, wait_for_assignment = Link.enter, Link.wait_for_assignment
+    enter, wait_for_assignment = Link.enter, Connection.wait_for_assignment
 
-    def remember_rank(link):
-        assignment = wait_for_assignment(link)
-        link.rank = assignment.rank
+    def remember_rank(connection):
+        assignment = wait_for_assignment(connection)
+        connection.link.rank = assignment.rank
         if "STEADYTUNE_TEST_ONE_GPU" in os.environ:
             share_one_gpu(assignment)
         return assignment
@@ -145,7 +146,7 @@ def install(folder):
                 continue
             strike(fault, link, marker)
 
-    Link.enter, Link.wait_for_assignment = enter_and_strike, remember_rank
+    Link.enter, Connection.wait_for_assignment = enter_and_strike, remember_rank
 
 
 if "steadytune_trainer.worker" in sys.orig_argv and "STEADYTUNE_TEST_FAULTS" in os.environ:

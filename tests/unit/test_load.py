@@ -31,18 +31,20 @@ def test_any_slice_is_put_together_from_any_shards(seed, tmp_path):
     whole = torch.randn([rng.randint(1, 7) for _ in range(rng.randrange(4))])
     paths = [write(tmp_path / str(n), *each) for n, each in enumerate(cut(whole, rng)) if each[0].numel()]
 
+    reader = load.SliceReader(rng.sample(paths, len(paths)))
+
     for expected, offsets in cut(whole, rng):
         found = torch.full(expected.shape, torch.nan)
-        load.fill({"w": (found, offsets)}, rng.sample(paths, len(paths)), lambda: None)
+        reader.fill({"w": (found, offsets)})
         assert found.equal(expected)
 
 
 def test_it_stops_once_it_has_all_and_never_leaves_a_hole(tmp_path):
     first = write(tmp_path / "first", torch.ones(2), [0])
 
-    load.fill({"w": (torch.empty(2), [0])}, [first, tmp_path / "absent"], lambda: None)
+    load.SliceReader([first, tmp_path / "absent"]).fill({"w": (torch.empty(2), [0])})
     with pytest.raises(AssertionError, match="do not cover w"):
-        load.fill({"w": (torch.empty(3), [0])}, [first], lambda: None)
+        load.SliceReader([first]).fill({"w": (torch.empty(3), [0])})
 
 
 @pytest.mark.parametrize(

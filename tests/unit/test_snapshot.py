@@ -11,6 +11,7 @@ from steadytune_trainer.checkpoint.policy import Failures, SavePolicy
 from steadytune_trainer.checkpoint.save import GivenUp, StateLease
 from steadytune_trainer.checkpoint.shard import write_shard
 from steadytune_trainer.checkpoint.snapshot import NotFinite, ShardLayout, Snapshot
+from steadytune_trainer.runtime.history import History
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -104,7 +105,7 @@ def test_failures_shorten_the_automatic_interval(commit, seconds_per_failure, sa
 
 def test_only_the_last_failures_of_a_run_that_has_trained_count():
     def log(*types):
-        return [{"type": each, "time": 10 * number} for number, each in enumerate(types)]
+        return History.of({"type": each, "time": 10 * number} for number, each in enumerate(types))
 
     assert Failures.of(log("failure", "start", "stop", "start"), 100) is None
     assert Failures.of(log("failure", "start", "failure", "start"), 100) == Failures(1, 90)

@@ -7,6 +7,7 @@ from steadytune.records import Record
 from steadytune.status import CheckpointStatus, Failure, Message, Trouble
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
+from steadytune_trainer.runtime.history import History
 
 HEARTBEAT_SECONDS = 0.25
 # These phases run long library calls, so the agent takes I/O and changes in memory as their progress.
@@ -26,6 +27,8 @@ class Assignment(Record):
     store_socket: int
     """The agent's listening socket, which rank 0 serves the c10d store on."""
     in_pod: bool = False
+    history: History = History()
+    """Empty except on the leader's node."""
 
     @property
     def claim(self) -> Claim:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import signal
 import socket
-from collections import deque
 from collections.abc import Coroutine
 from datetime import UTC, datetime
 from functools import partial
@@ -12,26 +11,25 @@ from pathlib import Path
 
 from steadytune.errors import BadInput
 from steadytune.protocol import (
-    RECENT,
     Action,
     AgentConfig,
     Event,
-    FolderReport,
     Launch,
     Order,
     Outcome,
     Report,
     position,
 )
-from steadytune.status import CheckpointStatus, Failure, FailureKind, SaveRequest
+from steadytune.status import CheckpointStatus, Failure, FailureKind
 from steadytune.store import files
 from steadytune.text import printable
-from steadytune.totals import SaveTotals
 from steadytune.units import seconds
 from steadytune_trainer.agent.crew import Crew
+from steadytune_trainer.agent.folder_watch import FolderWatch
 from steadytune_trainer.agent.gpus import Gpus
+from steadytune_trainer.agent.journal import Journal
 from steadytune_trainer.agent.narrator import Narrator
-from steadytune_trainer.agent.process import WorkerProcess
+from steadytune_trainer.agent.standby import Standby
 from steadytune_trainer.agent.trackers import Trackers
 from steadytune_trainer.agent.volume import Volume
 from steadytune_trainer.tracking.brief import Ending
@@ -40,7 +38,6 @@ from steadytune_trainer.wire import Assignment, Heartbeat, Update
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.5
-SCAN_SECONDS = 2
 
 
 class Agent:
@@ -52,23 +49,16 @@ class Agent:
         self.volume = Volume(config)
         self.trackers = Trackers(config, self._note, self._announce)
         self._store_socket = store_socket
-        self._folder: FolderReport | None = None
-        self._doubted_in = 0
-        self._standby: list[WorkerProcess] = []
-        self._spawning = asyncio.Lock()
+        self._folder = FolderWatch(self.volume, config.index == 0, self._announce)
+        self._standby = Standby(config.workers, store_socket.fileno())
+        self._journal, self._narrator, self._gpus = Journal(self.volume), Narrator(), Gpus()
         self._leaving = self._keeps_checkpoints = False
         self._attempt, self._action = 0, Action.REST
-        self._notes: deque[Event] = deque(maxlen=RECENT)
-        self._narrator, self._gpus = Narrator(), Gpus()
         self._tasks: set[asyncio.Task[None]] = set()
         self._crew: Crew | None = None
-        self._commits: deque[CheckpointStatus] = deque(maxlen=RECENT)
-        self._save_request: SaveRequest | None = None
-        self._asked_at_step = 0
-        self._saves = SaveTotals()
         self._unstarted: Failure | Outcome | None = None
         """How the attempt ended, if that was before it had workers."""
-        for work in (self._fill_standby(), self._watch_folder(), self._watch_crew()):
+        for work in (self._standby.fill(), self._folder.run(), self._watch_crew()):
             self._background(work)
 
     def report(self) -> Report:
@@ -80,7 +70,7 @@ class Agent:
         return Report(
             version=self.version,
             store_port=self._store_socket.getsockname()[1],
-            folder=self._folder,
+            folder=self._folder.report,
             leaving=self._leaving,
             attempt=self._attempt,
             action=self._action,
@@ -92,11 +82,11 @@ class Agent:
             activity="Waiting for the trackers." if only_trackers else beats[0].activity,
             progress=beats[0].progress,
             troubles={trouble: text for each in troubles for trouble, text in each.items()},
-            commits=list(self._commits),
-            saves=self._saves,
-            notes=list(self._notes),
+            commits=list(self._journal.commits),
+            saves=self._journal.saves,
+            notes=list(self._journal.notes),
             takes_save_requests=True,
-            save_request=self._save_request,
+            save_request=self._journal.save_request,
         )
 
     def obey(self, order: Order) -> None:
@@ -130,9 +120,9 @@ class Agent:
         self._announce()
 
     def kill_workers(self) -> None:
-        assigned = [member.worker for member in self._crew.members] if self._crew else []
-        for worker in [*assigned, *self._standby]:
-            worker.signal(signal.SIGKILL)
+        if self._crew:
+            self._crew.kill()
+        self._standby.kill()
 
     def _stop(self) -> None:
         if self._crew:
@@ -142,24 +132,21 @@ class Agent:
 
     def _save(self, value: str) -> None:
         progress = self.report().progress
-        if self._crew and progress and not (self._save_request and self._save_request.value == value):
-            log.info("Asked for a save.")
-            self._save_request, self._asked_at_step = SaveRequest(value=value), progress.step
+        if self._crew and progress and self._journal.add_save_request(value, progress.step):
             self._crew.save()
             self._announce()
 
     def _dismiss_crew(self) -> None:
-        for member in self._crew.members if self._crew else []:
-            member.worker.signal(signal.SIGKILL)
-            member.worker.close()
-        self._crew = self._unstarted = self._save_request = None
-        self._commits.clear()
+        if self._crew:
+            self._crew.close()
+        self._crew = self._unstarted = None
+        self._journal.begin_attempt()
 
     async def _run(self, order: Order, launch: Launch) -> None:
         hang_seconds = seconds(launch.spec.recovery.hang_timeout)
         self._keeps_checkpoints = launch.spec.checkpoint.enabled
         failure = await self._claim(order, launch, hang_seconds) if self.config.index == 0 else None
-        await self._fill_standby()
+        await self._standby.fill()
         if (self._attempt, self._action, self._unstarted) != (order.attempt, Action.RUN, None):
             return
         if failure:
@@ -169,13 +156,13 @@ class Agent:
             self._gpus.forget_faults()
             self._crew = Crew(hang_seconds, self._gpus, self._hear, self._announce, keep_file)
             for place in range(self.config.workers):
-                self._crew.add(self._standby.pop(0), self._assignment(order, launch, place))
+                self._crew.add(self._standby.take(), self._assignment(order, launch, place))
         self._announce()
 
     async def _claim(self, order: Order, launch: Launch, hang_seconds: float) -> Failure | None:
         fail = partial(Failure, time=datetime.now(UTC), rank=0, phase="preparing")
         try:
-            self._saves = await asyncio.wait_for(
+            self._journal.saves = await asyncio.wait_for(
                 asyncio.to_thread(self.volume.begin, order.attempt, launch.spec, launch.saves), hang_seconds
             )
         except BadInput as error:
@@ -205,6 +192,7 @@ class Agent:
             ranks_on_host=ranks if one_host else config.workers,
             store_socket=self._store_socket.fileno(),
             in_pod=config.in_pod,
+            history=self.volume.history,
         )
 
     def _hear(self, update: Update) -> None:
@@ -212,36 +200,18 @@ class Agent:
             log.info("%s", printable(update.traceback, lines=True))
         if update.event is None:
             return
-        if update.event.type in ("commit", "start") and self._folder and self._keeps_checkpoints:
-            self._folder = self._folder.model_copy(update={"checkpoint": update.checkpoint})
+        if update.event.type in ("commit", "start") and self._keeps_checkpoints:
+            self._folder.set_newest(update.checkpoint)
         if update.event.type == "start":
             self.trackers.follow(update.checkpoint)
         self._note(update.event, update.checkpoint if update.event.type == "commit" else None)
 
     def _note(self, event: Event, commit: CheckpointStatus | None = None) -> None:
-        log.info("%s", printable(event.message, lines=True))
-        self.volume.log(event)
-        if commit:
-            self._commits.append(commit)
-            if self._save_request and commit.step >= self._asked_at_step:
-                self._save_request.step = self._save_request.step or commit.step
-            self._saves.add_commit(commit)
-        else:
-            self._notes.append(event)
-        if event.type == "saveFailed":
-            self._saves.add_failure(event.time)
+        self._journal.add(event, commit)
         self._announce()
 
     def _keep_file(self, attempt: int, name: str, text: str) -> None:
         self._background(asyncio.to_thread(self.volume.keep_file, attempt, name, text))
-
-    async def _fill_standby(self) -> None:
-        async with self._spawning:
-            for worker in [each for each in self._standby if not each.alive]:
-                self._standby.remove(worker)
-                worker.close()
-            while len(self._standby) < self.config.workers:
-                self._standby.append(await WorkerProcess.spawn(self._store_socket.fileno()))
 
     async def _watch_crew(self) -> None:
         while True:
@@ -252,33 +222,16 @@ class Agent:
             report = self.report()
             # Imports are heavy, so the next standby waits until the first step is done.
             if report.progress and report.progress.loss is not None and report.outcome is None:
-                await self._fill_standby()
+                await self._standby.fill()
             if self.config.index == 0:
                 self._narrator.progress(report)
-
-    async def _watch_folder(self) -> None:
-        """The leader keeps watching the manifests. Others only make sure that they can use the volume."""
-        while True:
-            known = self._folder
-            doubted = known is None or known.obstacle is not None
-            if doubted or self.config.index == 0:
-                found = await asyncio.to_thread(self.volume.inspect, try_writing=doubted)
-                if self._folder is known and found != known:  # Else a commit has overtaken this scan.
-                    self._folder = found
-                    self._announce()
-            await asyncio.sleep(SCAN_SECONDS)
 
     def _announce(self) -> None:
         report = self.report()
         if report.outcome is Outcome.FINISHED:
             self.trackers.end(Ending.FINISHED)
-        if (
-            report.failure
-            and report.failure.kind is FailureKind.STORAGE
-            and self._doubted_in != self._attempt
-        ):
-            # No restart is spent until the volume takes a write again.
-            self._folder, self._doubted_in = None, self._attempt
+        if report.failure and report.failure.kind is FailureKind.STORAGE:
+            self._folder.doubt(self._attempt)
         self.version += 1
         self.changed.set()
         self.changed = asyncio.Event()

@@ -110,8 +110,16 @@ class Crew:
             for member in self.members:
                 member.stalled_at = member.worker.heartbeat
             await asyncio.gather(*map(self._take_last_words, self.members))
+        self.kill()
+
+    def kill(self) -> None:
         for member in self.members:
             member.worker.signal(signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        for member in self.members:
+            member.worker.close()
 
     async def check_gpus(self) -> None:
         await asyncio.gather(*(self._check_gpu(member) for member in self.members if not member.gone))

@@ -21,7 +21,7 @@ class Narrator:
     def progress(self, report: Report) -> None:
         """So that no long step, save, download or export is silent."""
         now = report.progress
-        training = now and now.loss is not None and report.activity == "Training."
+        training = now and now.loss is not None and report.is_training
         text = _describe_step(now) if now and training else report.describe()
         if text and text != self._text and time.monotonic() - self._said_at > PROGRESS_SECONDS:
             self._text, self._said_at = text, time.monotonic()

@@ -8,17 +8,19 @@ from steadytune import paths
 from steadytune.errors import BadInput
 from steadytune.protocol import AgentConfig, Event, FolderReport
 from steadytune.spec import JobSpec
-from steadytune.status import CheckpointStatus, Failure
+from steadytune.status import Failure
 from steadytune.store import attempts, checkpoints, files, logs, record
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import FolderBusy, hold
 from steadytune.totals import SaveTotals
+from steadytune_trainer.runtime.history import History, commit_in
 
 
 class Volume:
     def __init__(self, config: AgentConfig) -> None:
         self.folder = RunFolder(Path(config.run_folder))
+        self.history = History()
         self._job_uid = config.job_uid
         self._field = "spec.storage.path" if config.in_pod else "--output"
         self._root = Path(config.root) if config.in_pod else None
@@ -57,30 +59,26 @@ class Volume:
         claim = Claim(self.folder, number)
         claim.take(self._job_uid)
         self.sync_events()
-        history = logs.earlier_lines(claim, self.folder.events)
-        previous, self._events = self._events, logs.Log(claim, self.folder.events, history)
+        lines = logs.earlier_lines(claim, self.folder.events)
+        previous, self._events = self._events, logs.Log(claim, self.folder.events, lines)
+        self.history = History.of(lines)
         if previous:
             previous.close()
-        self._logged_failures |= {
-            line["details"].get("time") for line in history if line["type"] == "failure"
-        }
-        return self._all_saves(heard or SaveTotals(), history)
+        self._logged_failures |= {line["details"].get("time") for line in lines if line["type"] == "failure"}
+        return self._all_saves(heard or SaveTotals(), lines)
 
-    def _all_saves(self, heard: SaveTotals, history: list[logs.Line]) -> SaveTotals:
+    def _all_saves(self, heard: SaveTotals, lines: list[logs.Line]) -> SaveTotals:
         # A leader may have died between a manifest and its line in the log.
-        commits = list(filter(None, [checkpoints.latest(self.folder)]))
-        for line in history:
-            if line["type"] == "commit":
-                with suppress(ValueError):  # A damaged line must not keep the job from resuming.
-                    commits.append(CheckpointStatus.model_validate(line["details"]))
+        commits = filter(None, [checkpoints.latest(self.folder), *map(commit_in, lines)])
         saves = heard.model_copy(deep=True)
-        saves.catch_up(commits, [line["time"] for line in history if line["type"] == "saveFailed"])
+        saves.catch_up(commits, [line["time"] for line in lines if line["type"] == "saveFailed"])
         return saves
 
     def log(self, event: Event) -> None:
         """Does not block."""
         if self._events:
-            self._events.append(event.plain())
+            self._events.append(line := event.plain())
+            self.history.add(line)
 
     def log_failure(self, failure: Failure) -> None:
         """Does not block. Orders repeat the last failure, but it is logged once."""

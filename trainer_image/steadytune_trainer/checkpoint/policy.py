@@ -6,8 +6,8 @@ from typing import Self
 
 from steadytune.spec import JobSpec
 from steadytune.status import SaveTimings
-from steadytune.store.logs import Line
 from steadytune.units import seconds
+from steadytune_trainer.runtime.history import History
 
 RETRY_SECONDS = 5
 # While nothing fails, the automatic interval is the shortest that keeps within all three of these.
@@ -31,13 +31,10 @@ class Failures:
     seconds: float
 
     @classmethod
-    def of(cls, events: list[Line], now: float) -> Self | None:
-        """The last few in a run's log. A warned stop loses nothing, and is no failure."""
-        began = next((line["time"] for line in events if line["type"] == "start"), math.inf)
-        times = [
-            began,
-            *(line["time"] for line in events if line["type"] == "failure" and line["time"] > began),
-        ]
+    def of(cls, history: History, now: float) -> Self | None:
+        """The last few since the run first trained. A warned stop loses nothing, and is no failure."""
+        began = math.inf if history.first_start is None else history.first_start
+        times = [began, *(time for time in history.failures if time > began)]
         since, *recent = times[-FAILURES_RECALLED - 1 :]
         return cls(len(recent), max(0, now - since)) if recent else None
 

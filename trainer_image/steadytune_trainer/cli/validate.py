@@ -16,7 +16,7 @@ from steadytune.store.record import check_settings
 from steadytune.text import counted, printable
 from steadytune.units import quantity_bytes, show_bytes
 from steadytune_trainer import memory
-from steadytune_trainer.checkpoint import seed
+from steadytune_trainer.checkpoint import start_from
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.sources import check_paths
@@ -44,9 +44,9 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
     with Activity() as activity:
         train, held_out = _survey(spec, root, folder, activity, warnings)
     if spec.start_from:
-        checkpoint, _ = seed.find(spec, root, skeleton.trainable, lambda _: None, warnings.append)
+        checkpoint, _ = start_from.find(spec, root, skeleton.trainable, lambda _: None, warnings.append)
         if spec.start_from.restore == "all":
-            seed.check_length(checkpoint.step, Batches(len(train.lengths), spec).total_steps)
+            start_from.check_length(checkpoint.step, Batches(len(train.lengths), spec).total_steps)
 
     gpu = _gpu_bytes(spec, gpu_memory)
     precision = precision_of(spec, "cuda" if gpu else "cpu")

@@ -8,7 +8,7 @@ from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from steadytune_trainer.checkpoint.read import WholeTensors
+from steadytune_trainer.checkpoint.load import WholeTensors
 from steadytune_trainer.model import layers, nf4
 from steadytune_trainer.model.skeleton import Skeleton, stored_name
 from steadytune_trainer.model.weights import BaseWeights, Tensors, tied_names, untie

@@ -15,7 +15,8 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.record import RunRecord
 from steadytune_trainer import memory
 from steadytune_trainer.checkpoint.header import Entry, header
-from steadytune_trainer.checkpoint.read import WholeTensors, check_fit
+from steadytune_trainer.checkpoint.load import WholeTensors
+from steadytune_trainer.checkpoint.state import check_fit
 from steadytune_trainer.export.tensors import Adapter, WholeModel
 from steadytune_trainer.model import source, tokenizer
 from steadytune_trainer.model.build import DTYPES

@@ -8,7 +8,7 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
-from steadytune.protocol import WARNING_EVENTS, Progress, Report
+from steadytune.protocol import WARNING_EVENTS, Report
 from steadytune.recovery import Decision
 from steadytune.status import JobStatus, Phase, TimeSplit, describe_part
 from steadytune.units import show_bytes, show_seconds
@@ -75,22 +75,19 @@ class Display:
 
         if status.phase in (Phase.SUCCEEDED, Phase.FAILED, Phase.SUSPENDED):
             return
-        text = _describe(status, leader.progress if leader else None)
+        text = _describe(status, leader)
         self._bar.update(self._task, description=text, completed=status.step, total=status.total_steps)
         if not self._console.is_terminal and text != self._line[0] and time.time() > self._line[1]:
             self._line = text, time.time() + LINE_SECONDS
             self.say(f"Step {status.step}/{status.total_steps}: {text}" if status.total_steps else text)
 
 
-def _describe(status: JobStatus, now: Progress | None) -> str:
-    if status.phase is Phase.PENDING and not status.step and "volume" not in status.message:
+def _describe(status: JobStatus, leader: Report | None) -> str:
+    obstacle = leader and leader.folder and leader.folder.obstacle
+    if status.phase is Phase.PENDING and not (status.step or obstacle):
         return "Starting the workers."
-    if (
-        status.phase is not Phase.RUNNING
-        or now is None
-        or now.loss is None
-        or not status.message.startswith("Training.")
-    ):
+    now = leader.progress if leader and leader.is_training else None
+    if status.phase is not Phase.RUNNING or now is None or now.loss is None:
         return status.message
     parts = [f"loss {now.loss:.4f}", f"{now.tokens_per_second or 0:,.0f} tokens/s"]
     if now.saving_step is not None:

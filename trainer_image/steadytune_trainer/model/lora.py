@@ -3,11 +3,11 @@
 import math
 import warnings
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, LoraModel
 from peft.tuners.lora import Linear
+from peft.tuners.lora.layer import dispatch_default
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -18,10 +18,19 @@ from steadytune.records import digest
 from steadytune.text import shorten
 from steadytune_trainer.model import layers
 
-# PEFT would import it, which takes seconds of every restart, to look for layers that are never there.
-_WITHOUT_BITSANDBYTES = patch.multiple(
-    "peft.tuners.lora.model", is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False, create=True
-)
+
+class _Injector(LoraModel):
+    """PEFT's own also looks for other libraries' quantized layers, which are never there. For that it would
+    import bitsandbytes, which takes seconds of every restart.
+    """
+
+    @staticmethod
+    def _create_new_module(
+        lora_config: LoraConfig, adapter_name: str, target: nn.Module, **options: Any
+    ) -> Any:
+        if (layer := dispatch_default(target, adapter_name, config=lora_config, **options)) is None:
+            raise ValueError(f"it has no adapter for a {type(target).__name__} layer.")
+        return layer
 
 
 def experts(model: nn.Module) -> list[str]:
@@ -74,16 +83,15 @@ def add_adapter(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> L
     trained = [weight for name in extras for weight in model.get_submodule(name).parameters()]
     try:
         # The warnings are of ties and transposed layers, which we see to.
-        with warnings.catch_warnings(action="ignore"), _WITHOUT_BITSANDBYTES:
-            wrapped = get_peft_model(model, config, low_cpu_mem_usage=True)
+        with warnings.catch_warnings(action="ignore"):
+            _Injector(model, config, "default", low_cpu_mem_usage=True)
     except ValueError as error:
         raise BadInput(
             f"spec.lora: PEFT cannot adapt this model: {shorten(' '.join(str(error).split()), 400)}"
         ) from None
     for weight in trained:
         weight.requires_grad_()
-    result: LoraConfig = wrapped.peft_config["default"]  # type: ignore[assignment]
-    return result
+    return config
 
 
 def _targets(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> dict[str, Any]:

@@ -9,18 +9,19 @@ import threading
 import traceback
 
 from steadytune.status import FailureKind
-from steadytune_trainer.link import Link
+from steadytune_trainer.worker.connection import Connection
 
 
 def main() -> None:
     channel, stacks = map(int, sys.argv[1:])
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
-    link = Link(socket.socket(fileno=channel), stacks)
-    signal.signal(signal.SIGTERM, lambda *_: link.request_stop())
-    signal.signal(signal.SIGINT, lambda *_: link.request_stop())
+    connection = Connection(socket.socket(fileno=channel), stacks)
+    link = connection.link
+    signal.signal(signal.SIGTERM, lambda *_: link.stop.request())
+    signal.signal(signal.SIGINT, lambda *_: link.stop.request())
 
-    # Slow, so only now that the link will notice a dead agent or a stop.
+    # Slow, so only now that the connection will notice a dead agent or a stop.
     gc.disable()  # Imports make no garbage, and looking for it takes a sixth of their time.
     from steadytune_trainer.worker.attempt import run_attempt
     from steadytune_trainer.worker.failures import classify
@@ -28,7 +29,7 @@ def main() -> None:
     gc.freeze()
     gc.enable()
 
-    assignment = link.wait_for_assignment()
+    assignment = connection.wait_for_assignment()
     try:
         link.conclude(run_attempt(assignment, link))
     except BaseException as error:  # torch's CheckpointException is no Exception.

@@ -12,16 +12,14 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from steadytune.protocol import Outcome, Progress
 from steadytune.status import Trouble
-from steadytune.store import logs
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.contents import TokenizedData
 from steadytune.store.manifest import best_first
-from steadytune_trainer.checkpoint import resume
 from steadytune_trainer.checkpoint.checkpointer import Checkpointer
 from steadytune_trainer.checkpoint.policy import Failures, SavePolicy
-from steadytune_trainer.checkpoint.resume import Origin
 from steadytune_trainer.checkpoint.snapshot import ShardLayout
 from steadytune_trainer.checkpoint.trial import try_saving
+from steadytune_trainer.checkpoint.verify import Origin, await_file
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens import Tokens
 from steadytune_trainer.export.publish import publish
@@ -39,7 +37,7 @@ from steadytune_trainer.worker.inputs import Inputs
 from steadytune_trainer.worker.loop import Loop
 from steadytune_trainer.worker.metrics import Metrics
 from steadytune_trainer.worker.optimizer import Optimizer
-from steadytune_trainer.worker.origin import Start
+from steadytune_trainer.worker.starting_point import StartingPoint
 from steadytune_trainer.worker.trainer import Trainer
 
 transformers.logging.disable_progress_bar()
@@ -64,7 +62,9 @@ class _Attempt:
 
     def run(self) -> Outcome:
         assignment, group, link = self._assignment, self._group, self._link
-        start = Start.find(assignment, self._record, self._course.batches, group, link, self._load_early)
+        start = StartingPoint.find(
+            assignment, self._record, self._course.batches, group, link, self._load_early
+        )
         self._course.scores = list(start.scores)
         self._use_threads_of(start.own)
 
@@ -75,7 +75,7 @@ class _Attempt:
             group.sum(0)
         else:
             loop = self._set_up(start)
-            if not loop.run(seeded=not start.own and bool(self._spec.start_from)):
+            if not loop.run(from_other_run=not start.own and bool(self._spec.start_from)):
                 return Outcome.STOPPED
             last = loop.checkpointer.committed
         if group.is_leader:
@@ -100,9 +100,9 @@ class _Attempt:
         manifest = unverified.manifest
         if not Course(self._spec, self._course.batches, manifest.loop.scores).is_over(manifest.step):
             self._use_threads_of(unverified)
-            self._load_model(Start(own=unverified, step=manifest.step))
+            self._load_model(StartingPoint(own=unverified, step=manifest.step))
 
-    def _load_model(self, start: Start) -> build.ShardedModel:
+    def _load_model(self, start: StartingPoint) -> build.ShardedModel:
         """Collective. It leaves out the weights that the start will bring."""
         if self._model is None:
             group, link = self._group, self._link
@@ -114,11 +114,11 @@ class _Attempt:
             )
         return self._model
 
-    def _set_up(self, start: Start) -> Loop:
+    def _set_up(self, start: StartingPoint) -> Loop:
         assignment, group, link = self._assignment, self._group, self._link
         spec, record, batches = self._spec, self._record, self._course.batches
         if spec.start_from and not start.own:
-            start = Start.from_other_run(assignment, record, batches, self._skeleton, group, link)
+            start = StartingPoint.from_other_run(assignment, record, batches, self._skeleton, group, link)
         model = self._load_model(start)
         optimizer = Optimizer(model, spec, group)
         link.enter("loading", step=start.step)
@@ -141,9 +141,7 @@ class _Attempt:
 
         metrics, progress = self._begin(start, model.precision, layout=model.grid.describe())
         cost = start.own.manifest.timings if start.own else None
-        failures = Failures.of(
-            logs.read_lines(assignment.claim.folder.events) if group.is_leader else [], time.time()
-        )
+        failures = Failures.of(assignment.history, time.time())
         policy = SavePolicy(spec, cost, time.monotonic(), batches.steps_per_epoch, failures)
         checkpointer = Checkpointer(assignment, record, layout, group.store, policy, metrics.sync, link)
         held_out = self._open(record.eval) if record.eval else None
@@ -162,9 +160,9 @@ class _Attempt:
         )
 
     def _open(self, data: TokenizedData) -> Tokens:
-        return Tokens(resume.await_file(self._assignment.run_folder / data.path, self._link))
+        return Tokens(await_file(self._assignment.run_folder / data.path, self._link))
 
-    def _begin(self, start: Start, precision: str, **details: str) -> tuple[Metrics, Progress]:
+    def _begin(self, start: StartingPoint, precision: str, **details: str) -> tuple[Metrics, Progress]:
         """Collective. Every check has passed, so the run is recorded and the attempt announced."""
         group, link, own = self._group, self._link, start.own
         if group.is_leader:
@@ -210,7 +208,7 @@ class _Attempt:
 
     def _finish(self, last: Checkpoint | None) -> None:
         link, step, course = self._link, self._progress.step, self._course
-        link.set_work_at_stake(False)
+        link.stop.set_work_at_stake(False)
         if step < course.batches.total_steps:
             best, patience = best_first(course.scores)[0], self._spec.evaluation.early_stop_patience
             link.event(
@@ -221,13 +219,13 @@ class _Attempt:
                 bestStep=best.step,
             )
         if self._spec.export.enabled and last:
-            link.charge("exporting")
+            link.clock.charge("exporting")
             publish(self._assignment, self._record, last, self._base, link)
         claim = self._assignment.claim
         for scratch in claim.folder.attempts.glob("*/scratch"):
             if int(scratch.parent.name) <= claim.number:
                 shutil.rmtree(scratch, ignore_errors=True)
-        link.charge(None)
+        link.clock.charge(None)
         link.event("finish", f"Finished at step {step}.", step=step, **memory_peaks(self._group.device))
 
 

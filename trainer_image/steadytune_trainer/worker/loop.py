@@ -36,10 +36,10 @@ class Loop:
     def __post_init__(self) -> None:
         self.pace = PaceWatch(self.trainer.model, self.group, self.link)
 
-    def run(self, seeded: bool = False) -> bool:
+    def run(self, from_other_run: bool = False) -> bool:
         """Returns whether the run is over and nobody asked to stop before its last step was saved.
 
-        `seeded` says that the state came from another run, and is in no checkpoint of this one yet.
+        `from_other_run` says that the state came from another run, and is in no checkpoint of this one yet.
         """
         first, course, saving = self.progress.step, self.course, self.spec.checkpoint.enabled
         # A stop does not wait for an evaluation, so the step that we resume from may lack one.
@@ -49,7 +49,7 @@ class Loop:
             self.metrics.amend_resumed_line(loss)
         if course.is_over(first):
             return self._save_last(first, stopping=False)
-        if saving and (seeded or (late and course.is_among_best(first))):
+        if saving and (from_other_run or (late and course.is_among_best(first))):
             self._save(first)
 
         step = first
@@ -62,7 +62,7 @@ class Loop:
                 stop = eval_loss is None
             self.metrics.write(step, **line, evalLoss=eval_loss)
 
-            with self.link.charging("blocked"):
+            with self.link.clock.charging("blocked"):
                 if stop or course.is_over(step):
                     return self._save_last(step, stop)
                 if self.policy.is_due(step) or (saving and course.is_among_best(step)):
@@ -73,17 +73,17 @@ class Loop:
     def _train(self, step: int) -> tuple[dict[str, float | None], tuple[bool, bool, bool]]:
         """Returns the step's metrics, and whether any rank wants a stop, wants a save, or is saving."""
         link, progress, began = self.link, self.progress, time.monotonic()
-        link.charge("redone" if step <= self.metrics.highest_step else "training")
+        link.clock.charge("redone" if step <= self.metrics.highest_step else "training")
         link.enter("forward", "Training.", step)
         found = self.trainer.accumulate(self.tokens, step)
         scale = self.trainer.loss_scale
-        with link.charging("blocked"):
+        with link.clock.charging("blocked"):
             self.checkpointer.wait_for_snapshot()
         learning_rate = self.trainer.update(step, found.gradient_norm)
 
         is_time = self.group.is_leader and self.policy.is_time(time.monotonic(), link.save_requested)
         loss_sum, stop, timer, busy, *paces = self.group.sum(
-            found.loss_sum, link.stop_requested, is_time, self.checkpointer.is_busy(), *self.pace.ballot()
+            found.loss_sum, link.stop.requested, is_time, self.checkpointer.is_busy(), *self.pace.ballot()
         )
         self.pace.count(paces, time.monotonic() - began)
         progress.step, progress.loss = step, loss_sum / found.trained_tokens
@@ -100,7 +100,7 @@ class Loop:
     def _evaluate(self) -> float | None:
         """None if a stop cut it short."""
         assert self.held_out is not None
-        with self.link.charging("evaluating"):
+        with self.link.clock.charging("evaluating"):
             self.link.enter("evaluating", "Evaluating.")
             loss = self.trainer.evaluate(self.held_out)
         if loss is None:
@@ -143,7 +143,7 @@ class Loop:
                 self.link.enter("saving", f"Saving step {step}.")
                 self.checkpointer.wait_until_idle()
             committed = self.checkpointer.committed
-            saved, stop = self.group.sum(bool(committed and committed.step == step), self.link.stop_requested)
+            saved, stop = self.group.sum(bool(committed and committed.step == step), self.link.stop.requested)
             if saved or stopping or stop:
                 return self._leave(step, stopping or not saved, bool(saved))
             self.link.enter("saving", f"Waiting for the volume, to save step {step}.")

@@ -123,7 +123,7 @@ class Trainer:
         for start in range(0, len(tokens), size):
             batch = self._micro_batches(tokens, np.arange(start, min(start + size, len(tokens))))
             loss = torch.stack([self._loss(examples) for examples in batch]).double().sum().item()
-            loss_sum, stop = self._group.sum(loss * self._speaks, self._link.stop_requested)
+            loss_sum, stop = self._group.sum(loss * self._speaks, self._link.stop.requested)
             if stop:
                 self.model.reshard()
                 return None

@@ -11,9 +11,11 @@ from steadytune.errors import BadInput
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import LossScale, Score
 from steadytune.store.record import RunRecord
-from steadytune_trainer.checkpoint import resume, seed
-from steadytune_trainer.checkpoint.read import OPTIMIZER_PREFIX
-from steadytune_trainer.checkpoint.resume import Origin
+from steadytune_trainer.checkpoint import start_from
+from steadytune_trainer.checkpoint.load import load_slices
+from steadytune_trainer.checkpoint.resume import Search
+from steadytune_trainer.checkpoint.state import OPTIMIZER_PREFIX
+from steadytune_trainer.checkpoint.verify import Origin, Verify, choose_together
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.link import Link
 from steadytune_trainer.model.grid import Grid
@@ -24,9 +26,9 @@ from steadytune_trainer.worker.group import Group
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingPoint:
     own: Origin | None = None
-    seed: Origin | None = None
+    other: Origin | None = None
     """The other run's checkpoint, which is used only while this run has none."""
     step: int = 0
     with_optimizer: bool = True
@@ -45,10 +47,11 @@ class Start:
         """Collective. Of this run's own checkpoints. `meanwhile` is called while one is being verified."""
         spec = record.spec
         link.enter("loading", "Looking for the newest checkpoint.")
+        search = Search(assignment, record, link)
         if spec.checkpoint.enabled:
-            own = resume.find(assignment, record, group, link, meanwhile)
+            own = choose_together(search.newest, group, link, meanwhile)
         else:
-            own = group.from_leader(partial(resume.find_unexported, assignment, record, link))
+            own = group.from_leader(search.awaiting_export)
             if own and not Course(spec, batches, own.manifest.loop.scores).ends_at(own.manifest.step):
                 own = None
         if own is None:
@@ -73,58 +76,49 @@ class Start:
     ) -> Self:
         """Collective."""
         link.enter("loading", "Verifying the checkpoint to start from.")
-        start_from = record.spec.start_from
-        assert start_from
+        wanted = record.spec.start_from
+        assert wanted
 
-        def check(checkpoint: Checkpoint) -> None:
+        def check(verify: Verify, checkpoint: Checkpoint) -> None:
             candidate = Origin(checkpoint, checkpoint.read_manifest())
             checkpoint.check_missing(candidate.manifest)
-            if problem := resume.verify(group.broadcast(candidate), group, link):
+            if problem := verify(candidate):
                 raise problem
 
-        def choose() -> Origin:
-            checkpoint, other = seed.find(
-                record.spec, assignment.root, skeleton.trainable, check, partial(link.event, "warning")
+        def choose(verify: Verify) -> Origin:
+            warn = partial(link.event, "warning")
+            checkpoint, other = start_from.find(
+                record.spec, assignment.root, skeleton.trainable, partial(check, verify), warn
             )
-            seed.check_contents(record, other)
+            start_from.check_contents(record, other)
             return Origin(checkpoint, checkpoint.read_manifest())
 
-        origin = _chosen_with_help(choose, group, link)
-        step = origin.manifest.step if start_from.restore == "all" else 0
-        seed.check_length(step, batches.total_steps)
+        origin = choose_together(choose, group, link)
+        step = origin.manifest.step if wanted.restore == "all" else 0
+        start_from.check_length(step, batches.total_steps)
         if group.is_leader:
-            what = f"step {origin.manifest.step} of {start_from.run}"
-            message = f"Starting from {what} (restore: {start_from.restore})."
+            what = f"step {origin.manifest.step} of {wanted.run}"
+            message = f"Starting from {what} (restore: {wanted.restore})."
             link.event(
                 "startFrom",
                 message,
-                run=start_from.run,
+                run=wanted.run,
                 step=origin.manifest.step,
-                restore=start_from.restore,
+                restore=wanted.restore,
             )
-        return cls(seed=origin, step=step, with_optimizer=start_from.restore != "weights")
+        return cls(other=origin, step=step, with_optimizer=wanted.restore != "weights")
 
     @property
     def source(self) -> Origin | None:
-        return self.own or self.seed
+        return self.own or self.other
 
     @property
     def loss_scale(self) -> LossScale | None:
         return self.source.manifest.loop.loss_scale if self.source and self.with_optimizer else None
 
     def restore(self, state: dict[str, torch.Tensor], link: Link, grid: Grid, rank: int) -> None:
-        if self.source:
-            link.enter("loading", f"Loading the checkpoint at step {self.source.manifest.step}.")
+        if source := self.source:
+            link.enter("loading", f"Loading the checkpoint at step {source.manifest.step}.")
             wanted = [name for name in state if self.with_optimizer or not name.startswith(OPTIMIZER_PREFIX)]
-            resume.load(self.source, {name: state[name] for name in wanted}, link, grid, rank)
-
-
-def _chosen_with_help(choose: Callable[[], Origin], group: Group, link: Link) -> Origin:
-    """The other ranks verify each candidate that the leader sends them, until it sends None."""
-    if group.is_leader:
-        chosen = choose()
-        group.broadcast(None)
-        return chosen
-    while candidate := group.broadcast():
-        resume.verify(chosen := candidate, group, link)
-    return chosen
+            tensors = {name: state[name] for name in wanted}
+            load_slices(source.checkpoint, source.manifest, tensors, grid, rank, link.tick)

@@ -10,7 +10,7 @@ from steadytune.spec import JobSpec
 from steadytune.store import choice
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.record import RunRecord, read_record
-from steadytune_trainer.checkpoint.read import misfit
+from steadytune_trainer.checkpoint.state import misfit
 
 FIELD = "spec.startFrom"
 

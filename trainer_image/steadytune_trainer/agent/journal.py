@@ -1,0 +1,46 @@
+"""What has happened on this node. Each event is logged, and kept for the driver, which may be away."""
+
+import logging
+from collections import deque
+
+from steadytune.protocol import RECENT, Event
+from steadytune.status import CheckpointStatus, SaveRequest
+from steadytune.text import printable
+from steadytune.totals import SaveTotals
+from steadytune_trainer.agent.volume import Volume
+
+log = logging.getLogger(__name__)
+
+
+class Journal:
+    def __init__(self, volume: Volume) -> None:
+        self.notes: deque[Event] = deque(maxlen=RECENT)
+        self.commits: deque[CheckpointStatus] = deque(maxlen=RECENT)
+        self.saves = SaveTotals()
+        self.save_request: SaveRequest | None = None
+        self._volume, self._asked_at_step = volume, 0
+
+    def begin_attempt(self) -> None:
+        self.commits.clear()
+        self.save_request = None
+
+    def add_save_request(self, value: str, step: int) -> bool:
+        """Returns False if it is the last one again, as orders are repeated."""
+        if self.save_request and self.save_request.value == value:
+            return False
+        log.info("Asked for a save.")
+        self.save_request, self._asked_at_step = SaveRequest(value=value), step
+        return True
+
+    def add(self, event: Event, commit: CheckpointStatus | None = None) -> None:
+        log.info("%s", printable(event.message, lines=True))
+        self._volume.log(event)
+        if commit:
+            self.commits.append(commit)
+            if self.save_request and commit.step >= self._asked_at_step:
+                self.save_request.step = self.save_request.step or commit.step
+            self.saves.add_commit(commit)
+        else:
+            self.notes.append(event)
+        if event.type == "saveFailed":
+            self.saves.add_failure(event.time)

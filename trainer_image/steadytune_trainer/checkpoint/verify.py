@@ -1,0 +1,87 @@
+"""The ranks share the work of verifying a checkpoint, on a volume that may be slow to show its files."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.manifest import Damaged, Manifest
+from steadytune_trainer.link import Link
+from steadytune_trainer.worker.group import Group
+
+T = TypeVar("T")
+
+# NFS clients cache listings, and that a name is absent, for up to 60 s by default. So long we wait for a
+# file that somebody has seen, or that the run cannot do without.
+PATIENT_SECONDS = 90
+_VERIFIER = ThreadPoolExecutor(1, "verify")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A checkpoint that an attempt may begin from."""
+
+    checkpoint: Checkpoint
+    manifest: Manifest
+
+
+Verify = Callable[[Origin], Damaged | OSError | None]
+
+
+def choose_together(
+    choose: Callable[[Verify], T],
+    group: Group,
+    link: Link,
+    meanwhile: Callable[[Origin], None] = lambda _: None,
+) -> T:
+    """Collective. The leader runs `choose`, and all ranks hash a share of each candidate that it verifies.
+
+    Every rank calls `meanwhile` with each candidate, while a thread does the hashing.
+    """
+
+    def verify(origin: Origin) -> Damaged | OSError | None:
+        checking = _VERIFIER.submit(_check_share, origin, group, link)
+        meanwhile(origin)
+        link.enter("loading", f"Verifying the checkpoint at step {origin.manifest.step}.")
+        return next(filter(None, group.gather(checking.result())), None)
+
+    def lead() -> T:
+        chosen = choose(lambda origin: verify(group.broadcast(origin)))
+        group.broadcast(None)
+        return chosen
+
+    while not group.is_leader and (candidate := group.broadcast()):
+        verify(candidate)
+    return group.from_leader(lead)
+
+
+def _check_share(origin: Origin, group: Group, link: Link) -> Damaged | OSError | None:
+    checkpoint, manifest = origin.checkpoint, origin.manifest
+    try:
+        retry(partial(checkpoint.check_missing, manifest), PATIENT_SECONDS, link)
+        checkpoint.check_strangers(manifest)
+        for shard in manifest.files[group.rank :: group.size]:
+            checkpoint.check_shard(shard, link.tick)
+    except (Damaged, OSError) as problem:
+        return problem
+    return None
+
+
+def retry(check: Callable[[], T], patience_seconds: float, link: Link) -> T:
+    deadline = time.monotonic() + patience_seconds
+    while time.monotonic() < deadline:
+        with suppress(Damaged, FileNotFoundError):
+            return check()
+        link.pause(0.1)
+    return check()
+
+
+def await_file(path: Path, link: Link) -> Path:
+    """For a file that the leader has seen."""
+    retry(path.stat, PATIENT_SECONDS, link)
+    return path
