@@ -27,8 +27,9 @@ from steadytune.store.contents import FileId
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.examples import Example, ExampleMaker
 from steadytune_trainer.data.preparation import prepare
+from steadytune_trainer.data.request import Request
 from steadytune_trainer.data.rows import read_items
-from steadytune_trainer.data.sources import Request, find
+from steadytune_trainer.data.sources import find
 from steadytune_trainer.data.tokens import Block, Tokens, writing_tokens
 
 Figures = dict[str, float]

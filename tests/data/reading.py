@@ -7,7 +7,8 @@ from itertools import groupby
 from steadytune import spec
 from steadytune_trainer.data.examples import ExampleMaker, Tally
 from steadytune_trainer.data.preparation import read_examples, with_holdout
-from steadytune_trainer.data.sources import Request, find
+from steadytune_trainer.data.request import Request
+from steadytune_trainer.data.sources import find
 from steadytune_trainer.data.tokens import Block, writing_tokens
 
 NOW = datetime(2001, 2, 3, tzinfo=UTC)

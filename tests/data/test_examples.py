@@ -12,7 +12,8 @@ from steadytune.data_summary import Lengths
 from steadytune.errors import BadInput
 from steadytune_trainer.data.examples import ExampleMaker, Tally
 from steadytune_trainer.data.preparation import read_examples
-from steadytune_trainer.data.sources import Request, find
+from steadytune_trainer.data.request import Request
+from steadytune_trainer.data.sources import find
 from tests.data.reading import NOW, assistant, chat, read, read_file, show, shown, user
 from tests.data.templates import with_bos
 from tests.tiny import WORDS, build_tokenizer

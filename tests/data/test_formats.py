@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from steadytune import spec
 from steadytune.errors import BadInput
+from steadytune_trainer.data.detection import names_to_look_for
 from steadytune_trainer.data.formats import FileReader
 from steadytune_trainer.data.values import MAX_DEPTH, MAX_ROW_CHARACTERS
 from tests.data.reading import assistant, chat, read, read_file, show, user
@@ -52,7 +53,8 @@ def saved(folder, name, content):
 
 
 def rows_of(path, **options):
-    return list(FileReader(path, "spec.data.train", spec.Data.model_validate({"train": "t", **options})))
+    data = spec.Data.model_validate({"train": "t", **options})
+    return list(FileReader(path, "spec.data.train", data, names_to_look_for(data.columns)))
 
 
 def windows(text):

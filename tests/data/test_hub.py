@@ -11,8 +11,9 @@ import pytest
 
 from steadytune import spec
 from steadytune.errors import BadInput
+from steadytune_trainer.data.request import Request
 from steadytune_trainer.data.rows import read_items
-from steadytune_trainer.data.sources import Request, find
+from steadytune_trainer.data.sources import find
 from steadytune_trainer.hub.errors import Unavailable
 from steadytune_trainer.local.display import LINE_SECONDS
 from tests import tiny

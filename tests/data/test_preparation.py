@@ -19,7 +19,8 @@ from steadytune.protocol import Launch
 from steadytune.store.record import BaseModelId, Fingerprints, RunRecord
 from steadytune_trainer.data import pool, preparation
 from steadytune_trainer.data.examples import ExampleMaker
-from steadytune_trainer.data.sources import Request, find
+from steadytune_trainer.data.request import Request
+from steadytune_trainer.data.sources import find
 from steadytune_trainer.data.survey import describe_lengths, survey
 from steadytune_trainer.data.tokens import Tokens, writing_tokens
 from steadytune_trainer.wire import Assignment

@@ -8,8 +8,9 @@ import pytest
 
 from steadytune import spec
 from steadytune.errors import BadInput
+from steadytune_trainer.data.request import Request
 from steadytune_trainer.data.rows import read_items
-from steadytune_trainer.data.sources import Request, check_paths, find
+from steadytune_trainer.data.sources import check_paths, find
 from tests.data.reading import write_rows
 
 FOLDER = ["b/part-2.jsonl", "b/part-1.jsonl", "latest.jsonl", "test-00000.jsonl", "valid/x.jsonl"]

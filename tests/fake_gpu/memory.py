@@ -20,10 +20,12 @@ from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.examples import Example
 from steadytune_trainer.model import attention, build, head
 from steadytune_trainer.model.layers import plain_name
+from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.plan.advice import choose_layout
 from steadytune_trainer.plan.estimate import estimate
 from steadytune_trainer.worker.group import Group
+from steadytune_trainer.worker.objectives.supervised import Supervised
 from steadytune_trainer.worker.optimizer import Optimizer
 from steadytune_trainer.worker.trainer import Trainer
 from tests import forked
@@ -94,7 +96,7 @@ def _track(job, lengths):
     spec, tokens = parse_spec(job), _Tokens(lengths)
     skeleton, link = _skeleton_of(spec), SimpleNamespace(enter=_ignore, tick=_ignore)
     with fake_gpu():
-        group, precision = _FirstOfMany(spec.ranks), build.precision_of(spec, "cuda")
+        group, precision = _FirstOfMany(spec.ranks), precision_of(spec, "cuda")
         plan = choose_layout(
             spec, GPU_BYTES, lambda grid: estimate(skeleton, spec, grid, tokens.lengths, precision, True)
         )
@@ -102,7 +104,7 @@ def _track(job, lengths):
         optimizer, chunked = Optimizer(model, spec, group), bool(head.plain_head(model.module))
         attention.switch(model.module, on=attention.is_supported(model.module))
         batches = Batches(len(lengths), spec)
-        trainer = Trainer(model, optimizer, None, spec, "packed", batches, group, link, chunked)
+        trainer = Trainer(model, Supervised(), optimizer, None, spec, "packed", batches, group, link, chunked)
         with _Tracker(model.module, *optimizer.state.values()) as tracker:
             trainer.update(1, trainer.accumulate(tokens, 1).gradient_norm)
         return plan, tracker.peak

@@ -15,10 +15,8 @@ def learns_nothing():
 
 
 def loses_a_ranks_gradient():
-    def summed_loss(*arguments, real=trainer.summed_loss, factor=1.0, **options):
-        return real(*arguments, factor=factor * (dist.get_rank() == 0), **options)
-
-    trainer.summed_loss = summed_loss
+    real = trainer.compute_loss
+    trainer.compute_loss = lambda *arguments: real(*arguments) * (dist.get_rank() == 0)
 
 
 def lets_examples_see_each_other():

@@ -4,6 +4,7 @@ Each comparison is also run against a broken product, which it must notice.
 """
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ from steadytune_trainer.checkpoint.load import WholeTensors
 from steadytune_trainer.checkpoint.state import optimizer_key
 from steadytune_trainer.data.examples import Example
 from steadytune_trainer.model import attention
-from steadytune_trainer.model.rows import summed_loss
+from steadytune_trainer.model.rows import compute_loss
+from steadytune_trainer.worker.objectives.supervised import Supervised
 from tests import plain, tiny
 from tests.forked import Forked
 from tests.gpu import broken
@@ -149,10 +151,13 @@ def test_a_pass_never_waits_for_the_device(tmp_path, device):
     attention.switch(model, on=True)
     examples = [Example(list(range(2, 2 + length)), [False] + [True] * (length - 1)) for length in (30, 7)]
 
-    summed_loss(model, examples, "packed", model.device, chunked=True).backward()  # It loads the kernels.
+    loss_of = partial(Supervised().summed_loss, expected_gradient=1)
+    forward = partial(compute_loss, model, examples, loss_of, "packed", model.device, chunked=True)
+
+    forward().backward()  # It loads the kernels.
     torch.cuda.set_sync_debug_mode("error")
     try:
-        (loss := summed_loss(model, examples, "packed", model.device, chunked=True)).backward()
+        (loss := forward()).backward()
         with pytest.raises(RuntimeError, match="synchronizing"):
             loss.item()
     finally:

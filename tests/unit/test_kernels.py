@@ -79,14 +79,15 @@ def test_the_chunked_loss_is_the_cross_entropy(device, cap, bias, tokens, monkey
         (layer(hidden) / cap).tanh() * cap if cap else layer(hidden), targets, reduction="sum"
     )
 
-    found = head.summed_loss(model, hidden, targets, 0.25)
+    log_probs = head.ChunkedLogProbs(model, hidden, targets, [tokens])
+    found = -log_probs.total(expected_gradient=-0.25)
 
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
-        torch.autograd.grad(found, inputs), torch.autograd.grad(expected * 0.25, inputs)
+        torch.autograd.grad(found * 0.25, inputs), torch.autograd.grad(expected * 0.25, inputs)
     )
     with torch.no_grad():
-        torch.testing.assert_close(head.summed_loss(model, hidden, targets, 0.25), expected)
+        torch.testing.assert_close(-log_probs.total(-0.25), expected)
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from steadytune import paths
 from steadytune.errors import BadInput
 from steadytune.jobfile import parse_spec
-from steadytune_trainer.data.sources import Request, find
+from steadytune_trainer.data.request import Request
+from steadytune_trainer.data.sources import find
 from tests.runs import merged
 from tests.spec_cases import MINIMAL
 

@@ -14,8 +14,9 @@ from steadytune.jobfile import read_job
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.data.examples import ExampleMaker, Tally
 from steadytune_trainer.data.preparation import read_examples, with_holdout
+from steadytune_trainer.data.request import Request
 from steadytune_trainer.data.showing import CLOSE, OPEN, stretches
-from steadytune_trainer.data.sources import Request, find
+from steadytune_trainer.data.sources import find
 from steadytune_trainer.model import source, tokenizer
 
 

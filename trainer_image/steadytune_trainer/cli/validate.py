@@ -22,7 +22,7 @@ from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.sources import check_paths
 from steadytune_trainer.data.survey import Survey, describe_lengths, survey
 from steadytune_trainer.model import source, tokenizer
-from steadytune_trainer.model.build import precision_of
+from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.plan import advice, disk
 from steadytune_trainer.plan.estimate import Estimate, estimate

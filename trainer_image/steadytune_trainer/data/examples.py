@@ -14,8 +14,8 @@ from steadytune.data_summary import LISTED_NAMES, DataSummary, Lengths
 from steadytune.errors import BadInput
 from steadytune_trainer.data.encoding import Encoded, Encoder
 from steadytune_trainer.data.messages import Conversation
+from steadytune_trainer.data.request import Source
 from steadytune_trainer.data.rows import File, Holdout, Item
-from steadytune_trainer.data.sources import Source
 from steadytune_trainer.data.values import brief
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.text import printable, shorten
-from steadytune_trainer.data.sources import ARROW_SUFFIXES, suffix_of, unreadable
+from steadytune_trainer.data.request import ARROW_SUFFIXES, suffix_of, unreadable
 from steadytune_trainer.data.tables import Table
 from steadytune_trainer.data.text_files import BadRow, Rows, TextFile, json_rows, plain_rows
 from steadytune_trainer.data.values import bad_row
@@ -20,8 +20,9 @@ _BATCH_ROWS = 64
 
 
 class FileReader:
-    def __init__(self, path: Path, field: str, data: spec.Data) -> None:
-        self.path, self._field, self._data = path, field, data
+    def __init__(self, path: Path, field: str, data: spec.Data, column_names: set[str]) -> None:
+        """A table's header is known by some of the `column_names`."""
+        self.path, self._field, self._data, self._column_names = path, field, data, column_names
         self.title_rows = 0
 
     def __iter__(self) -> Rows:
@@ -49,7 +50,7 @@ class FileReader:
             if suffix == ".txt":
                 yield from plain_rows(text, self._data.text_rows)
             elif suffix in (".csv", ".tsv"):
-                table = Table(text, self._data, "\t" if suffix == ".tsv" else ",")
+                table = Table(text, self._data, self._column_names, "\t" if suffix == ".tsv" else ",")
                 self.title_rows = table.title_rows
                 yield from table.rows()
             else:

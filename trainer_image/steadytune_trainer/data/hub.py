@@ -10,7 +10,7 @@ from pathlib import Path
 
 from steadytune.errors import BadInput, did_you_mean
 from steadytune.text import printable
-from steadytune_trainer.data.sources import FORMATS, HubName, Request, Source, suffix_of
+from steadytune_trainer.data.request import FORMATS, HubName, Request, Source, suffix_of
 from steadytune_trainer.data.splits import TRAIN
 from steadytune_trainer.hub.data_sets import HubDataSet
 

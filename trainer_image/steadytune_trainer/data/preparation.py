@@ -10,8 +10,8 @@ from steadytune.data_summary import DataSummary
 from steadytune.errors import BadInput
 from steadytune_trainer.data.examples import Example, ExampleMaker, Tally
 from steadytune_trainer.data.pool import ordered_map
+from steadytune_trainer.data.request import Source
 from steadytune_trainer.data.rows import Holdout, Item, Progress, read_items
-from steadytune_trainer.data.sources import Source
 from steadytune_trainer.data.tokens import Block
 
 CHUNK_ROWS = 500

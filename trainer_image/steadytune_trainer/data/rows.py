@@ -13,11 +13,11 @@ import xxhash
 
 from steadytune import spec
 from steadytune.errors import BadInput
-from steadytune_trainer.data.detection import choose_shape
+from steadytune_trainer.data.detection import choose_shape, names_to_look_for
 from steadytune_trainer.data.formats import FileReader
 from steadytune_trainer.data.messages import Conversation
+from steadytune_trainer.data.request import Source
 from steadytune_trainer.data.shapes import Row, Shape
-from steadytune_trainer.data.sources import Source
 from steadytune_trainer.data.values import bad_row, brief, measure
 
 Progress = Callable[[str], None]
@@ -58,7 +58,7 @@ def read_items(source: Source, data: spec.Data, on_progress: Progress) -> Iterat
 
     first: File | None = None
     for part, paths in source.parts:
-        readers = [FileReader(path, field, data) for path in paths]
+        readers = [FileReader(path, field, data, names_to_look_for(data.columns)) for path in paths]
         start, stop = part.bounds(partial(count, readers))
         current = file = None
         rows = ((reader, place, row) for reader in readers for place, row in reader)

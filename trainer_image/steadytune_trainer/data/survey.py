@@ -13,7 +13,8 @@ from steadytune import spec
 from steadytune.data_summary import DataSummary
 from steadytune_trainer.data.examples import ExampleMaker
 from steadytune_trainer.data.preparation import prepare, with_holdout
-from steadytune_trainer.data.sources import Request, Source, find
+from steadytune_trainer.data.request import Request, Source
+from steadytune_trainer.data.sources import find
 from steadytune_trainer.data.tokens import Block
 
 _BARS = 8

@@ -9,7 +9,6 @@ from typing import Any
 
 from steadytune import spec
 from steadytune.text import counted
-from steadytune_trainer.data.detection import names_to_look_for
 from steadytune_trainer.data.text_files import BadRow, Rows, TextFile
 from steadytune_trainer.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, folded
 
@@ -22,9 +21,9 @@ csv.field_size_limit(MAX_ROW_CHARACTERS)
 
 
 class Table:
-    def __init__(self, text: TextFile, data: spec.Data, usual_separator: str) -> None:
+    def __init__(self, text: TextFile, data: spec.Data, wanted: set[str], usual_separator: str) -> None:
         self._text = text
-        self._above, self._dialect = _find_header(text.head, data, usual_separator)
+        self._above, self._dialect = _find_header(text.head, data, wanted, usual_separator)
         titles = islice(csv.reader(text, **self._dialect), self._above)
         self.title_rows = sum(any(map(str.strip, cells)) for cells in titles)
 
@@ -69,12 +68,14 @@ class Table:
             yield place, cells
 
 
-def _find_header(head: str, data: spec.Data, usual_separator: str) -> tuple[int, dict[str, Any]]:
+def _find_header(
+    head: str, data: spec.Data, wanted: set[str], usual_separator: str
+) -> tuple[int, dict[str, Any]]:
     """The header is the first row that names the most fields to be read, and that settles the separator.
 
-    Returns the number of rows above it, and the options for `csv.reader`.
+    `csv.Sniffer` knows no fields, and a title above the header often leads it to the wrong separator.
+    Returns the number of rows above the header, and the options for `csv.reader`.
     """
-    wanted = names_to_look_for(data.columns)
     quoting: Any = csv.QUOTE_MINIMAL if data.quoted_cells else csv.QUOTE_NONE
     best, above, separator, header = (-1, 0, 0), 0, usual_separator, []
     for candidate in usual_separator + _SEPARATORS:

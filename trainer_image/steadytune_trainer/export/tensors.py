@@ -10,7 +10,8 @@ from torch import nn
 
 from steadytune_trainer.checkpoint.load import WholeTensors
 from steadytune_trainer.model import layers, nf4
-from steadytune_trainer.model.skeleton import Skeleton, stored_name
+from steadytune_trainer.model.layers import stored_name
+from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.model.weights import BaseWeights, Tensors, tied_names, untie
 
 PEFT_PREFIX = "base_model.model."

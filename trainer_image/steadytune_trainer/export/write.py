@@ -19,7 +19,7 @@ from steadytune_trainer.checkpoint.load import WholeTensors
 from steadytune_trainer.checkpoint.state import check_fit
 from steadytune_trainer.export.tensors import Adapter, WholeModel
 from steadytune_trainer.model import source, tokenizer
-from steadytune_trainer.model.build import DTYPES
+from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.model.source import INDEX
 from steadytune_trainer.model.weights import Tensors

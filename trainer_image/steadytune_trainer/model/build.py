@@ -1,11 +1,10 @@
-"""Shards a skeleton, and only then gives it weights: each rank reads its own slices, a tensor at a time."""
+"""Turns a skeleton into this rank's model, in the order of `PASSES`. No weight is read before the last."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 
 import torch
-import torch.distributed as dist
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -14,96 +13,40 @@ from transformers import PreTrainedModel
 
 from steadytune.spec import JobSpec
 from steadytune_trainer import memory
-from steadytune_trainer.model import layers, lora
+from steadytune_trainer.model import layers, loading, lora
 from steadytune_trainer.model.grid import Grid
-from steadytune_trainer.model.holding import Alone, Sharded, retype
+from steadytune_trainer.model.holding import DataParallel, Fsdp, SingleRank
 from steadytune_trainer.model.nf4 import Nf4Linear
-from steadytune_trainer.model.skeleton import Skeleton, stored_name
-from steadytune_trainer.model.slices import local, place_of
+from steadytune_trainer.model.precision import DTYPES, precision_of, retype
+from steadytune_trainer.model.sharded import ShardedModel
+from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.model.split import Exchange, SplitLinear
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 LARGE_MODEL_BYTES = 1e9
 
 
-@dataclass(frozen=True)
-class ShardedModel:
-    module: PreTrainedModel
-    blocks: list[nn.Module]
-    trainable: dict[str, nn.Parameter]
-    """The sharded weights by their names in a checkpoint. A tied weight is here once."""
+@dataclass
+class _Build:
+    """What the passes work on. Each changes the model in place."""
+
+    skeleton: Skeleton
+    spec: JobSpec
     grid: Grid
     mesh: DeviceMesh
-    precision: str
-    owned: set[str]
-    """Of the ranks that hold the same slice of a weight, one owns it: it alone counts it and saves it."""
-    partial: list[nn.Parameter]
-    """Those of which each tensor-parallel rank computes only a share of the gradient."""
-    holding: Alone | Sharded
+    dtype: torch.dtype
+    blocks: list[nn.Module]
+    on_progress: Callable[[float], None]
+    resuming: bool
+    data_parallel: DataParallel = field(init=False)
 
-    def reshard(self) -> None:
-        """Call it before the weights change, or the next pass may compute with the old ones."""
-        self.holding.release()
-
-    def complete_gradients(self) -> None:
-        """Collective, once a step."""
-        self.reshard()
-        for weight in self.partial:
-            if weight.grad is not None:
-                dist.all_reduce(local(weight.grad), group=self.mesh.get_group("tensor"))
+    @property
+    def model(self) -> PreTrainedModel:
+        return self.skeleton.module
 
 
-def precision_of(spec: JobSpec, device_type: str) -> str:
-    """A GPU that is only planned for, and is not in this machine, is taken to have bf16."""
-    if spec.training.precision != "auto":
-        return spec.training.precision
-    lacks_bf16 = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return "fp32" if device_type == "cpu" or lacks_bf16 else "bf16"
-
-
-def sharded_model(
-    skeleton: Skeleton,
-    spec: JobSpec,
-    grid: Grid,
-    mesh: DeviceMesh,
-    on_progress: Callable[[float], None],
-    resuming: bool = False,
-) -> ShardedModel:
-    """Not collective, but every rank must call it alike. `resuming` leaves the trained weights unset."""
-    model, precision = skeleton.module, precision_of(spec, mesh.device_type)
-    blocks = list(layers.blocks(model).values())
-    _quantize_and_split(skeleton, mesh["tensor"] if grid.tensor > 1 else None)
-    if spec.training.activation_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    lora.fuse(model)
-    for block in blocks if spec.training.compile else []:
-        block.compile(dynamic=True)
-
-    dtype = DTYPES[precision]
-    for weight in model.parameters():
-        if weight.is_floating_point() and not weight.requires_grad:
-            retype(weight, dtype)
-    holding = Alone(skeleton, dtype) if grid.alone else Sharded(skeleton, blocks, grid, mesh, dtype)
-    for layer in model.modules():
-        if isinstance(layer, Nf4Linear):
-            retype(layer.weight, torch.uint8)
-    if mesh.device_type == "cpu":
-        # Each gathered block would leave holes in the heap, until they added up to the whole model.
-        large = sum(each.numel() * each.itemsize for each in model.parameters()) > LARGE_MODEL_BYTES
-        memory.return_large_blocks() if large else memory.keep_freed_blocks()
-    else:
-        # From Hopper on torch prefers cuDNN's attention, which builds a kernel for each new length.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-    _allocate(model, torch.device(mesh.device_type))
-    _fill(skeleton, spec.training.seed, on_progress, resuming)
-
-    trainable = holding.trainable()
-    partial = [each for name, each in trainable.items() if layers.inside(name, skeleton.splits.partial)]
-    owned = _owned(trainable, grid, mesh.get_rank())
-    return ShardedModel(model, blocks, trainable, grid, mesh, precision, owned, partial, holding)
-
-
-def _quantize_and_split(skeleton: Skeleton, mesh: DeviceMesh | None) -> None:
+def _quantize_and_split(build: _Build) -> None:
+    """In one pass, because a quantized layer packs each tensor-parallel slice by itself."""
+    skeleton, mesh = build.skeleton, build.mesh["tensor"] if build.grid.tensor > 1 else None
     model, quantized = skeleton.module, set(skeleton.quantized)
     for name in sorted(quantized | skeleton.splits.layers.keys()):
         layer, split = model.get_submodule(name), skeleton.splits.layers.get(name)
@@ -119,39 +62,87 @@ def _quantize_and_split(skeleton: Skeleton, mesh: DeviceMesh | None) -> None:
             model.set_submodule(name, SplitLinear(layer, exchange))
 
 
-def _allocate(model: nn.Module, device: torch.device) -> None:
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    for weight in model.parameters():
-        if not isinstance(weight, DTensor):  # `to_empty` would put a new one in each place of a tied weight.
-            empty = nn.Parameter(torch.empty_like(weight, device=device), weight.requires_grad)
-            torch.utils.swap_tensors(weight, empty)
-    model.to_empty(device=device)
-    for name, buffer in buffers.items():
-        model.get_buffer(name).copy_(buffer)
+def _recompute(build: _Build) -> None:
+    if build.spec.training.activation_checkpointing:
+        build.model.gradient_checkpointing_enable({"use_reentrant": False})
 
 
-@torch.no_grad()
-def _fill(skeleton: Skeleton, seed: int, on_progress: Callable[[float], None], resuming: bool) -> None:
-    model, source = skeleton.module, skeleton.weights
-    assert source
-    stored = model.state_dict().keys()
-    for name, buffer in model.named_buffers():
-        if name in stored:
-            buffer.copy_(source.read(layers.plain_name(name)))
-    weights = {name: each for name, each in model.named_parameters() if not (resuming and each.requires_grad)}
-    total, done = sum(each.numel() for each in weights.values()), 0
-    for name, weight in weights.items():
-        path, _, attribute = name.rpartition(".")
-        if ".lora_" in name:
-            whole = lora.first_value(stored_name(name), weight.shape, seed)
-        else:
-            whole = source.read(layers.plain_name(name))
-        if isinstance(layer := model.get_submodule(path), Nf4Linear):
-            whole = layer.value_of(attribute, whole, weight.device)
-        mine = tuple(slice(start, start + size) for start, size in zip(*place_of(weight), strict=True))
-        local(weight).copy_(whole[mine])
-        done += weight.numel()
-        on_progress(done / total)
+def _fuse_adapters(build: _Build) -> None:
+    lora.fuse(build.model)
+
+
+def _compile(build: _Build) -> None:
+    for block in build.blocks if build.spec.training.compile else []:
+        block.compile(dynamic=True)
+
+
+def _cast_frozen_weights(build: _Build) -> None:
+    for weight in build.model.parameters():
+        if weight.is_floating_point() and not weight.requires_grad:
+            retype(weight, build.dtype)
+
+
+def _shard(build: _Build) -> None:
+    skeleton, model = build.skeleton, build.model
+    if build.grid.alone:
+        build.data_parallel = SingleRank(model, build.dtype)
+    else:
+        adapted, only_adapter = skeleton.adapter is not None, skeleton.trains_only_adapter
+        build.data_parallel = Fsdp(
+            model, build.blocks, build.grid, build.mesh, build.dtype, adapted, only_adapter
+        )
+    for layer in model.modules():
+        if isinstance(layer, Nf4Linear):
+            retype(layer.weight, torch.uint8)
+
+
+def _tune_for_device(build: _Build) -> None:
+    if build.mesh.device_type == "cpu":
+        # Each gathered block would leave holes in the heap, until they added up to the whole model.
+        large = sum(each.numel() * each.itemsize for each in build.model.parameters()) > LARGE_MODEL_BYTES
+        memory.return_large_blocks() if large else memory.keep_freed_blocks()
+    else:
+        # From Hopper on torch prefers cuDNN's attention, which builds a kernel for each new length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _load(build: _Build) -> None:
+    loading.allocate(build.model, torch.device(build.mesh.device_type))
+    loading.fill(build.skeleton, build.spec.training.seed, build.on_progress, build.resuming)
+
+
+PASSES = (
+    _quantize_and_split,
+    _recompute,
+    _fuse_adapters,
+    _compile,
+    _cast_frozen_weights,
+    _shard,
+    _tune_for_device,
+    _load,
+)
+"""They follow `Skeleton.build`, which makes the model without weights and adds the adapter."""
+
+
+def sharded_model(
+    skeleton: Skeleton,
+    spec: JobSpec,
+    grid: Grid,
+    mesh: DeviceMesh,
+    on_progress: Callable[[float], None],
+    resuming: bool = False,
+) -> ShardedModel:
+    """Not collective, but every rank must call it alike. `resuming` leaves the trained weights unset."""
+    model, precision = skeleton.module, precision_of(spec, mesh.device_type)
+    blocks = list(layers.blocks(model).values())
+    build = _Build(skeleton, spec, grid, mesh, DTYPES[precision], blocks, on_progress, resuming)
+    for apply in PASSES:
+        apply(build)
+
+    trainable = build.data_parallel.trainable()
+    partial = [each for name, each in trainable.items() if layers.inside(name, skeleton.splits.partial)]
+    owned = _owned(trainable, grid, mesh.get_rank())
+    return ShardedModel(model, blocks, trainable, grid, mesh, precision, owned, partial, build.data_parallel)
 
 
 def _owned(trainable: dict[str, nn.Parameter], grid: Grid, rank: int) -> set[str]:
@@ -160,16 +151,3 @@ def _owned(trainable: dict[str, nn.Parameter], grid: Grid, rank: int) -> set[str
         isinstance(each, DTensor) and "tensor" in (each.device_mesh.mesh_dim_names or ()) for each in weights
     ]
     return set(compress(trainable, grid.owned_by(rank, [each.numel() for each in weights], split)))
-
-
-def tick_on_passes(model: ShardedModel, tick: Callable[[], None]) -> None:
-    """So that a slow step is not taken for a hang."""
-
-    def after_forward(_: nn.Module, __: object, output: object) -> None:
-        tick()
-        hidden = output[0] if isinstance(output, tuple | list) else output
-        if isinstance(hidden, torch.Tensor) and hidden.requires_grad:
-            hidden.register_hook(lambda _: tick())
-
-    for block in model.blocks:
-        block.register_forward_hook(after_forward)

@@ -1,15 +1,16 @@
-"""The loss from the last hidden states, for the trained tokens alone and a chunk of logits at a time.
+"""Log-probabilities from the last hidden states, of trained tokens alone and a chunk of logits at a time.
 
-Logits are by far the largest activation. Each chunk's gradient is worked out with its loss, so none is kept
-for the backward pass and none is computed twice.
+Logits are by far the largest activation, so none is kept for the backward pass.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
@@ -51,18 +52,47 @@ def replaced(model: PreTrainedModel, by: Callable[[torch.Tensor], torch.Tensor])
         yield
 
 
-def summed_loss(
-    model: PreTrainedModel, hidden: torch.Tensor, targets: torch.Tensor, factor: float
-) -> torch.Tensor:
-    """Its backward pass gives the gradient of `factor` times the loss, whatever gradient it is handed."""
-    head = plain_head(model)
-    assert head
-    apply: Callable[..., torch.Tensor] = _Loss.apply
-    learning = torch.is_grad_enabled()
-    return apply(hidden, head.weight, head.bias, targets, cap_of(model), factor if learning else None)
+@dataclass(frozen=True)
+class ChunkedLogProbs:
+    model: PreTrainedModel
+    hidden: torch.Tensor
+    targets: torch.Tensor
+    counts: list[int]
+    """How many of the targets each example has."""
+
+    def total(self, expected_gradient: float) -> torch.Tensor:
+        """Each chunk's gradient is worked out with its value, so no logit is computed twice."""
+        head = plain_head(self.model)
+        assert head
+        apply: Callable[..., torch.Tensor] = _Total.apply
+        expected = expected_gradient if torch.is_grad_enabled() else None
+        return apply(self.hidden, head.weight, head.bias, self.targets, cap_of(self.model), expected)
+
+    def per_example(self) -> torch.Tensor:
+        """Each example's gradient is known only in the backward pass, which computes the logits again."""
+        head, cap = plain_head(self.model), cap_of(self.model)
+        assert head
+
+        def of_chunk(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            logits = nn.functional.linear(hidden, head.weight, head.bias)
+            logits = (logits / cap).tanh() * cap if cap else logits
+            return -nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+
+        size = _chunk_rows(head.weight)
+        chunks = zip(self.hidden.split(size), self.targets.split(size), strict=True)
+        per_token = torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+        return sum_by_example(per_token, self.counts)
 
 
-class _Loss(torch.autograd.Function):
+def sum_by_example(per_token: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    return torch.stack([each.sum() for each in per_token.split(counts)]) if counts else per_token
+
+
+def _chunk_rows(weight: torch.Tensor) -> int:
+    return max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
+
+
+class _Total(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any,
@@ -71,21 +101,23 @@ class _Loss(torch.autograd.Function):
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         cap: float | None,
-        factor: float | None,
+        expected_gradient: float | None,
     ) -> torch.Tensor:
+        context.expected_gradient = expected_gradient
+        factor = None if expected_gradient is None else -expected_gradient
         wanted = zip((hidden, weight, bias), context.needs_input_grad, strict=False)
         of_hidden, of_weight, of_bias = context.gradients = [
             torch.zeros_like(each) if needed and each is not None and factor is not None else None
             for each, needed in wanted
         ]
         total = torch.zeros((), dtype=torch.float32, device=hidden.device)
-        size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
+        size = _chunk_rows(weight)
         for rows in (slice(start, start + size) for start in range(0, len(targets), size)):
             logits, chosen = logits_of(hidden[rows], weight, bias, cap), targets[rows, None]
             slope = 1 - (logits.float() / cap).square() if cap and factor is not None else None
             scores = logits.log_softmax(-1, dtype=torch.float32)
             del logits
-            total -= scores.gather(1, chosen).sum()
+            total += scores.gather(1, chosen).sum()
             if factor is None:
                 continue
             scores.exp_()
@@ -102,6 +134,8 @@ class _Loss(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(context: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: Any, handed: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
-        return *gradients, None, None, None
+        # By a tensor, as CUDA would multiply by a number's reciprocal, and the ratio might miss 1.
+        ratio = handed / torch.full_like(handed, context.expected_gradient)
+        return *(None if each is None else each.mul_(ratio) for each in gradients), None, None, None

@@ -1,4 +1,4 @@
-"""How a rank holds the weights between and during steps: as FSDP's shards, or alone with no wrapper."""
+"""Data parallelism: FSDP, or no wrapper at all where a single rank has the whole model."""
 
 from functools import partial
 
@@ -8,22 +8,25 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from steadytune_trainer.model.grid import Grid
-from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.model.layers import trainable_weights
+from steadytune_trainer.model.precision import retype
 
 
-def retype(weight: nn.Parameter, dtype: torch.dtype) -> None:
-    """In place, so that ties hold and FSDP still knows it."""
-    torch.utils.swap_tensors(weight, nn.Parameter(weight.detach().to(dtype), weight.requires_grad))
-
-
-class Sharded:
+class Fsdp:
     """On a resident grid, frozen weights are never gathered, and trained ones once a step."""
 
     def __init__(
-        self, skeleton: Skeleton, blocks: list[nn.Module], grid: Grid, mesh: DeviceMesh, dtype: torch.dtype
+        self,
+        model: nn.Module,
+        blocks: list[nn.Module],
+        grid: Grid,
+        mesh: DeviceMesh,
+        dtype: torch.dtype,
+        has_adapter: bool,
+        trains_only_adapter: bool,
     ) -> None:
-        model, self._skeleton = skeleton.module, skeleton
-        self._reduces_once = grid.resident or skeleton.trains_only_adapter
+        self._model = model
+        self._reduces_once = grid.resident or trains_only_adapter
         wrap = partial(
             fully_shard,
             mesh=mesh[("replicas", "shards") if grid.replicas > 1 else "shards"],
@@ -31,7 +34,7 @@ class Sharded:
             ignored_params={each for each in model.parameters() if grid.resident and not each.requires_grad},
         )
         # All of an adapter goes in one collective, which is cheaper than one for each block.
-        units = [model] if grid.resident and skeleton.adapter else [*blocks, model]
+        units = [model] if grid.resident and has_adapter else [*blocks, model]
         self._units: list[FSDPModule] = []
         for unit in units:
             wrap(unit, reshard_after_forward=not grid.resident and unit is not model)
@@ -40,7 +43,7 @@ class Sharded:
             self._units.append(unit)
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        return self._skeleton.trainable
+        return trainable_weights(self._model)
 
     def before_pass(self, last: bool) -> None:
         for unit in self._units:
@@ -52,17 +55,17 @@ class Sharded:
             unit.reshard()
 
 
-class Alone:
+class SingleRank:
     """In 16 bits the model computes on copies, and their gradients are summed in fp32, as under FSDP."""
 
-    def __init__(self, skeleton: Skeleton, dtype: torch.dtype) -> None:
-        self._skeleton, self._dtype = skeleton, dtype
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        self._model, self._dtype = model, dtype
         self._copies: dict[nn.Parameter, nn.Parameter] = {}
         self._fresh = False
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """Call it once, when the weights have their values."""
-        weights = self._skeleton.trainable
+        weights = trainable_weights(self._model)
         if self._dtype == torch.float32:
             return weights
         for name, copy in weights.items():
@@ -70,7 +73,7 @@ class Alone:
             retype(copy, self._dtype)
             copy.register_post_accumulate_grad_hook(partial(_hand_over, exact))
             self._copies[exact] = copy
-        self._skeleton.module.register_forward_pre_hook(self._refresh)
+        self._model.register_forward_pre_hook(self._refresh)
         return weights
 
     def before_pass(self, last: bool) -> None:
@@ -84,6 +87,9 @@ class Alone:
         if not self._fresh:
             torch._foreach_copy_(list(self._copies.values()), list(self._copies))
         self._fresh = True
+
+
+DataParallel = Fsdp | SingleRank
 
 
 def _hand_over(exact: nn.Parameter, copy: torch.Tensor) -> None:

@@ -80,3 +80,12 @@ def complain(model: nn.Module, field: str, endings: list[str], fitting: list[str
             hint = f"Did you mean {known}?" if known else did_you_mean(last, choices)
             problems.append(f"{ending} matches no layer of the model. {hint}")
     return [f"{field}: {' '.join(problems)}"] if problems else []
+
+
+def stored_name(name: str) -> str:
+    return name.replace(".default", "")
+
+
+def trainable_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By their names in a checkpoint. A tied weight is here once."""
+    return {stored_name(name): each for name, each in model.named_parameters() if each.requires_grad}

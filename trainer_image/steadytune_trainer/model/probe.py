@@ -5,8 +5,8 @@ from transformers import PreTrainedModel
 
 from steadytune.store.record import Rows, Shortcuts
 from steadytune_trainer.model import attention, head
-from steadytune_trainer.model.build import ShardedModel
 from steadytune_trainer.model.rows import inputs_of
+from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.worker.group import Group
 
 PROBE_TOKENS = 8

@@ -1,7 +1,9 @@
-"""Lays examples out as rows for the model, and scores its predictions."""
+"""The forward pass: it lays examples out as rows, and gives the log-probabilities of their trained tokens."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -9,69 +11,96 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from steadytune.store.record import Rows
-from steadytune_trainer.data.examples import Example
 from steadytune_trainer.model import attention, head
 
 IGNORED = -100
-# For a rank that has no example left but must take part in the others' collectives.
-FILLER = Example([0, 0], [False, False])
 
 
-def summed_loss(
+class Tokenized(Protocol):
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def trained(self) -> list[bool]: ...
+
+
+class LogProbs(Protocol):
+    """Of the trained tokens in a micro-batch. Both forms have their true gradients."""
+
+    def total(self, expected_gradient: float) -> torch.Tensor:
+        """The faster one. It rounds least if `expected_gradient`, which must not be 0, proves right."""
+        ...
+
+    def per_example(self) -> torch.Tensor: ...
+
+
+def compute_loss(
     model: PreTrainedModel,
-    examples: list[Example],
+    examples: Sequence[Tokenized],
+    loss_of: Callable[[LogProbs], torch.Tensor],
     rows: Rows,
     device: torch.device,
     chunked: bool = False,
-    factor: float = 1,
 ) -> torch.Tensor:
-    """Its `backward()` gives the gradient of `factor` times the loss. Nothing here waits for the device."""
-    examples = examples or [FILLER]
-    targets = [
-        [
-            *(
-                token if counts else IGNORED
-                for token, counts in zip(e.tokens[1:], e.trained[1:], strict=True)
-            ),
-            IGNORED,
-        ]
-        for e in examples
-    ]
-    labels = _lay_out(targets, rows, IGNORED)
-    inputs = inputs_of(model, [example.tokens for example in examples], rows, device)
-    if chunked:
-        return _from_hidden_states(model, inputs, labels.flatten(), device, factor)
-    loss = _from_logits(model, inputs, labels, device)
-    if loss.requires_grad:
-        loss.register_hook(lambda gradient: gradient * factor)
-    return loss
+    """`loss_of` is a callback because it may need the head's weights, which FSDP holds only during the pass.
 
+    Nothing here waits for the device.
+    """
+    # A rank that has no example left must still take part in the others' collectives.
+    sequences = [each.tokens for each in examples] or [[0, 0]]
+    targets = [_targets(each) for each in examples] or [[IGNORED, IGNORED]]
+    labels, inputs = _lay_out(targets, rows, IGNORED), inputs_of(model, sequences, rows, device)
+    counts = [sum(each.trained[1:]) for each in examples]
+    if not chunked:
+        return loss_of(_from_logits(model, inputs, labels, counts, device))
+    scored = (labels.flatten() != IGNORED).nonzero()[:, 0]
+    scored, chosen = (each.to(device, non_blocking=True) for each in (scored, labels.flatten()[scored]))
 
-def _from_hidden_states(
-    model: PreTrainedModel, inputs: dict[str, Any], labels: torch.Tensor, device: torch.device, factor: float
-) -> torch.Tensor:
-    scored = (labels != IGNORED).nonzero()[:, 0]
-    scored, targets = (each.to(device, non_blocking=True) for each in (scored, labels[scored]))
+    def from_hidden_states(hidden: torch.Tensor) -> torch.Tensor:
+        return loss_of(
+            head.ChunkedLogProbs(model, hidden.flatten(0, 1).index_select(0, scored), chosen, counts)
+        )
 
-    def score(hidden: torch.Tensor) -> torch.Tensor:
-        return head.summed_loss(model, hidden.flatten(0, 1).index_select(0, scored), targets, factor)
-
-    with head.replaced(model, score):
+    with head.replaced(model, from_hidden_states):
         loss: torch.Tensor = model(**inputs)
     return loss
 
 
+def _targets(example: Tokenized) -> list[int]:
+    following = zip(example.tokens[1:], example.trained[1:], strict=True)
+    return [*(token if trained else IGNORED for token, trained in following), IGNORED]
+
+
+@dataclass(frozen=True)
+class _PlainLogProbs:
+    logits: torch.Tensor
+    labels: torch.Tensor
+    """On the host, so that finding the trained ones waits for nothing."""
+    counts: list[int]
+
+    def total(self, expected_gradient: float) -> torch.Tensor:
+        return self._reduced("sum")
+
+    def per_example(self) -> torch.Tensor:
+        scored = (self.labels != IGNORED).nonzero()[:, 0].to(self.logits.device, non_blocking=True)
+        return head.sum_by_example(self._reduced("none").index_select(0, scored), self.counts)
+
+    def _reduced(self, reduction: str) -> torch.Tensor:
+        labels = self.labels.to(self.logits.device, non_blocking=True)
+        return -cross_entropy(self.logits.float(), labels, ignore_index=IGNORED, reduction=reduction)
+
+
 def _from_logits(
-    model: PreTrainedModel, inputs: dict[str, Any], labels: torch.Tensor, device: torch.device
-) -> torch.Tensor:
+    model: PreTrainedModel,
+    inputs: dict[str, Any],
+    labels: torch.Tensor,
+    counts: list[int],
+    device: torch.device,
+) -> LogProbs:
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         scored = (labels != IGNORED).any(dim=0).nonzero()[:, 0]
         scored = scored if len(scored) else torch.tensor([0])
         labels, inputs["logits_to_keep"] = labels[:, scored], scored.to(device, non_blocking=True)
-    logits, labels = model(**inputs).logits, labels.to(device, non_blocking=True)
-    return cross_entropy(
-        logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED, reduction="sum"
-    )
+    return _PlainLogProbs(model(**inputs).logits.flatten(0, 1), labels.flatten(), counts)
 
 
 def _lay_out(sequences: list[list[int]], rows: Rows, padding: int) -> torch.Tensor:

@@ -62,14 +62,7 @@ class Skeleton:
 
     @property
     def trainable(self) -> dict[str, nn.Parameter]:
-        """By their names in a checkpoint. A tied weight is here once."""
-        return {
-            stored_name(name): each for name, each in self.module.named_parameters() if each.requires_grad
-        }
-
-
-def stored_name(name: str) -> str:
-    return name.replace(".default", "")
+        return layers.trainable_weights(self.module)
 
 
 def bare_model(folder: Path, trust_code: bool) -> PreTrainedModel:

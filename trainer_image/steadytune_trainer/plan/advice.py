@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from steadytune.spec import JobSpec
 from steadytune.units import show_bytes
 from steadytune_trainer.model import layers, lora
-from steadytune_trainer.model.build import DTYPES, LARGE_MODEL_BYTES
+from steadytune_trainer.model.build import LARGE_MODEL_BYTES
 from steadytune_trainer.model.grid import Grid
+from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.plan.estimate import Estimate
 

@@ -10,8 +10,8 @@ from steadytune_trainer.checkpoint.header import Entry, shard_header
 from steadytune_trainer.checkpoint.policy import step_intervals
 from steadytune_trainer.checkpoint.state import MOMENTS, optimizer_key
 from steadytune_trainer.data.batches import Batches, Indices
-from steadytune_trainer.model.build import DTYPES
 from steadytune_trainer.model.grid import Grid
+from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.plan.cpu_memory import cpu_memory, likely_tokens
 from steadytune_trainer.plan.gpu_memory import gpu_memory

@@ -7,7 +7,8 @@ from typing import Any
 
 from steadytune_trainer.model import layers, nf4
 from steadytune_trainer.model.grid import Grid
-from steadytune_trainer.model.skeleton import Skeleton, stored_name
+from steadytune_trainer.model.layers import stored_name
+from steadytune_trainer.model.skeleton import Skeleton
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,9 @@ from steadytune_trainer.data.tokens import Tokens
 from steadytune_trainer.export.publish import publish
 from steadytune_trainer.link import Link
 from steadytune_trainer.model import attention, build, products, source
+from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.model.probe import Probe
+from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime import flight_recorder
 from steadytune_trainer.runtime.device import choose_device, memory_peaks, uuid_of
@@ -36,6 +38,7 @@ from steadytune_trainer.worker.group import Group, choose_threads
 from steadytune_trainer.worker.inputs import Inputs
 from steadytune_trainer.worker.loop import Loop
 from steadytune_trainer.worker.metrics import Metrics
+from steadytune_trainer.worker.objectives.supervised import Supervised
 from steadytune_trainer.worker.optimizer import Optimizer
 from steadytune_trainer.worker.starting_point import StartingPoint
 from steadytune_trainer.worker.trainer import Trainer
@@ -58,7 +61,7 @@ class _Attempt:
         self._record = self._group.from_leader(self._inputs.prepare)
         self._tokens = self._open(self._record.train)
         self._course = Course(self._spec, Batches(len(self._tokens), self._spec))
-        self._model: build.ShardedModel | None = None
+        self._model: ShardedModel | None = None
 
     def run(self) -> Outcome:
         assignment, group, link = self._assignment, self._group, self._link
@@ -102,7 +105,7 @@ class _Attempt:
             self._use_threads_of(unverified)
             self._load_model(StartingPoint(own=unverified, step=manifest.step))
 
-    def _load_model(self, start: StartingPoint) -> build.ShardedModel:
+    def _load_model(self, start: StartingPoint) -> ShardedModel:
         """Collective. It leaves out the weights that the start will bring."""
         if self._model is None:
             group, link = self._group, self._link
@@ -131,7 +134,7 @@ class _Attempt:
         attention.switch(model.module, record.shortcuts.attention_per_example)
         chunked = record.shortcuts.chunked_loss
         trainer = Trainer(
-            model, optimizer, start.loss_scale, spec, record.rows, batches, group, link, chunked
+            model, Supervised(), optimizer, start.loss_scale, spec, record.rows, batches, group, link, chunked
         )
         layout = ShardLayout(
             optimizer.state if spec.checkpoint.enabled else dict(model.trainable), optimizer.owned
@@ -192,7 +195,7 @@ class _Attempt:
                 transport=transport,
                 rows=self._record.rows,
                 shortcuts=self._record.shortcuts and self._record.shortcuts.plain(),
-                precision=str(build.DTYPES[precision]).removeprefix("torch."),
+                precision=str(DTYPES[precision]).removeprefix("torch."),
                 **details,
             )
             self._mention_new_length(total)

@@ -86,7 +86,7 @@ class Loop:
             found.loss_sum, link.stop.requested, is_time, self.checkpointer.is_busy(), *self.pace.ballot()
         )
         self.pace.count(paces, time.monotonic() - began)
-        progress.step, progress.loss = step, loss_sum / found.trained_tokens
+        progress.step, progress.loss = step, loss_sum / found.terms
         progress.tokens_per_second = found.tokens / (time.monotonic() - began)
         line = {
             "loss": progress.loss,

@@ -7,7 +7,7 @@ from torch.optim.adamw import adamw
 
 from steadytune.spec import JobSpec
 from steadytune_trainer.checkpoint.state import MOMENTS, optimizer_key
-from steadytune_trainer.model.build import ShardedModel
+from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.model.slices import local
 from steadytune_trainer.worker.group import Group
 

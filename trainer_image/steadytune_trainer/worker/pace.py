@@ -13,7 +13,7 @@ import torch
 
 from steadytune.status import Trouble
 from steadytune_trainer.link import Link
-from steadytune_trainer.model.build import ShardedModel
+from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.worker.group import Group
 
 WINDOW_STEPS = 20

@@ -11,8 +11,8 @@ from steadytune.units import show_bytes
 from steadytune_trainer import memory
 from steadytune_trainer.data.tokens import Tokens
 from steadytune_trainer.link import Link
-from steadytune_trainer.model.build import precision_of
 from steadytune_trainer.model.grid import Grid
+from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.plan import advice, disk, end_token
 from steadytune_trainer.plan.estimate import estimate

@@ -15,8 +15,9 @@ from steadytune.store.record import RunRecord, other_recipe
 from steadytune.text import printable
 from steadytune_trainer.data.examples import ExampleMaker
 from steadytune_trainer.data.preparation import prepare, with_holdout
+from steadytune_trainer.data.request import Request, Source
 from steadytune_trainer.data.showing import CLOSE, OPEN, for_the_log
-from steadytune_trainer.data.sources import Request, Source, find
+from steadytune_trainer.data.sources import find
 from steadytune_trainer.data.templates import built_in_template
 from steadytune_trainer.data.tokens import Tokens, writing_tokens
 from steadytune_trainer.link import Link

@@ -15,9 +15,10 @@ from steadytune_trainer.data.batches import Batches, Indices, split, token_budge
 from steadytune_trainer.data.examples import Example
 from steadytune_trainer.data.tokens import Tokens
 from steadytune_trainer.link import Link
-from steadytune_trainer.model.build import ShardedModel, tick_on_passes
-from steadytune_trainer.model.rows import summed_loss
+from steadytune_trainer.model.rows import compute_loss
+from steadytune_trainer.model.sharded import ShardedModel, tick_on_passes
 from steadytune_trainer.worker.group import Group
+from steadytune_trainer.worker.objectives import Objective
 from steadytune_trainer.worker.optimizer import Optimizer, learning_rate
 
 FIRST_LOSS_SCALE = 2.0**14
@@ -35,6 +36,8 @@ class Pass:
 
     loss_sum: float
     """This rank's share."""
+    terms: int
+    """Of the step's loss, on all ranks together."""
     trained_tokens: int
     tokens: int
     gradient_norm: float
@@ -44,6 +47,7 @@ class Trainer:
     def __init__(
         self,
         model: ShardedModel,
+        objective: Objective,
         optimizer: Optimizer,
         loss_scale: LossScale | None,
         spec: JobSpec,
@@ -55,15 +59,14 @@ class Trainer:
     ) -> None:
         self.model, self.batches = model, batches
         self._spec, self._rows, self._group, self._link = spec, rows, group, link
-        self._optimizer = optimizer
-        self._loss = partial(summed_loss, model.module, rows=rows, device=group.device, chunked=chunked_loss)
+        self._objective, self._optimizer, self._chunked = objective, optimizer, chunked_loss
         self._budget = token_budget(spec, model.grid.resident and group.device.type == "cpu")
         self.loss_scale = (
             (loss_scale or LossScale(value=FIRST_LOSS_SCALE)) if model.precision == "fp16" else None
         )
-        # Tensor-parallel ranks see the same examples, with the same dropout, and the first speaks for all.
+        # Tensor-parallel ranks have the same examples and dropout, so only the first counts the loss.
         self._share, place = divmod(group.rank, model.grid.tensor)
-        self._speaks = place == 0
+        self._counts_loss = place == 0
         tick_on_passes(model, link.tick)
 
     @property
@@ -73,13 +76,16 @@ class Trainer:
     def accumulate(self, tokens: Tokens, step: int) -> Pass:
         """In fp16, a step that overflows is taken again at half the loss scale, so no example is skipped."""
         indices = self.batches.examples(step)
-        trained = int(tokens.trained_counts[indices].sum())
+        terms = self._objective.count_terms(tokens, indices)
         while True:
             # FSDP averages over ranks, and we want their sum.
-            loss = self._backward(tokens, indices, step, self._scale * self.model.grid.data / trained)
+            loss = self._backward(tokens, indices, step, self._scale * self.model.grid.data / terms)
             norm = self._optimizer.gradient_norm() / self._scale
             if math.isfinite(norm):
-                return Pass(loss.item() * self._speaks, trained, int(tokens.lengths[indices].sum()), norm)
+                trained, length = (
+                    int(each[indices].sum()) for each in (tokens.trained_counts, tokens.lengths)
+                )
+                return Pass(loss.item() * self._counts_loss, terms, trained, length, norm)
             if self._scale <= 1:
                 fix = "spec.training.precision bf16, or " if self.loss_scale else ""
                 raise Diverged(
@@ -96,14 +102,20 @@ class Trainer:
         micro_batches = self._micro_batches(tokens, indices)
         for number, examples in enumerate(micro_batches):
             torch.manual_seed(int(digest([self._spec.training.seed, step, self._share, number]), 16))
-            self.model.holding.before_pass(last=number == len(micro_batches) - 1)
+            self.model.data_parallel.before_pass(last=number == len(micro_batches) - 1)
             self._link.enter("forward")
-            loss = self._loss(examples, factor=weight)
+            loss = self._loss(examples, weight)
             self._link.enter("backward")
-            loss.backward()
+            loss.backward(torch.full_like(loss, weight))
             total += loss.detach()
         self.model.complete_gradients()
         return total
+
+    def _loss(self, examples: list[Example], weight: float = 1) -> torch.Tensor:
+        loss_of = partial(self._objective.summed_loss, expected_gradient=weight)
+        return compute_loss(
+            self.model.module, examples, loss_of, self._rows, self._group.device, self._chunked
+        )
 
     def update(self, step: int, gradient_norm: float) -> float:
         """Changes the state, so any snapshot must be complete. Returns the learning rate that it used."""
@@ -123,7 +135,7 @@ class Trainer:
         for start in range(0, len(tokens), size):
             batch = self._micro_batches(tokens, np.arange(start, min(start + size, len(tokens))))
             loss = torch.stack([self._loss(examples) for examples in batch]).double().sum().item()
-            loss_sum, stop = self._group.sum(loss * self._speaks, self._link.stop.requested)
+            loss_sum, stop = self._group.sum(loss * self._counts_loss, self._link.stop.requested)
             if stop:
                 self.model.reshard()
                 return None
@@ -131,7 +143,7 @@ class Trainer:
         self.model.reshard()
         if not math.isfinite(total):
             raise Diverged("the evaluation loss is not finite. Lower spec.training.learningRate.")
-        return total / int(tokens.trained_counts.sum())
+        return total / self._objective.count_terms(tokens, np.arange(len(tokens)))
 
     def _micro_batches(self, tokens: Tokens, indices: Indices) -> list[list[Example]]:
         mine = split(indices, tokens.lengths, self.model.grid.data, self._budget, self._rows)[self._share]

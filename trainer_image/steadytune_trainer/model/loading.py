@@ -1,0 +1,47 @@
+"""Gives a sharded model its weights. Each rank reads its own slices, a tensor at a time."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from steadytune_trainer.model import layers, lora
+from steadytune_trainer.model.nf4 import Nf4Linear
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.model.slices import local, place_of
+
+
+def allocate(model: nn.Module, device: torch.device) -> None:
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    for weight in model.parameters():
+        if not isinstance(weight, DTensor):  # `to_empty` would put a new one in each place of a tied weight.
+            empty = nn.Parameter(torch.empty_like(weight, device=device), weight.requires_grad)
+            torch.utils.swap_tensors(weight, empty)
+    model.to_empty(device=device)
+    for name, buffer in buffers.items():
+        model.get_buffer(name).copy_(buffer)
+
+
+@torch.no_grad()
+def fill(skeleton: Skeleton, seed: int, on_progress: Callable[[float], None], resuming: bool) -> None:
+    model, source = skeleton.module, skeleton.weights
+    assert source
+    stored = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name in stored:
+            buffer.copy_(source.read(layers.plain_name(name)))
+    weights = {name: each for name, each in model.named_parameters() if not (resuming and each.requires_grad)}
+    total, done = sum(each.numel() for each in weights.values()), 0
+    for name, weight in weights.items():
+        path, _, attribute = name.rpartition(".")
+        if ".lora_" in name:
+            whole = lora.first_value(layers.stored_name(name), weight.shape, seed)
+        else:
+            whole = source.read(layers.plain_name(name))
+        if isinstance(layer := model.get_submodule(path), Nf4Linear):
+            whole = layer.value_of(attribute, whole, weight.device)
+        mine = tuple(slice(start, start + size) for start, size in zip(*place_of(weight), strict=True))
+        local(weight).copy_(whole[mine])
+        done += weight.numel()
+        on_progress(done / total)

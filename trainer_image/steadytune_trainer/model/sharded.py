@@ -1,0 +1,54 @@
+"""A model that is ready to train on this rank."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedModel
+
+from steadytune_trainer.model.grid import Grid
+from steadytune_trainer.model.holding import DataParallel
+from steadytune_trainer.model.slices import local
+
+
+@dataclass(frozen=True)
+class ShardedModel:
+    module: PreTrainedModel
+    blocks: list[nn.Module]
+    trainable: dict[str, nn.Parameter]
+    """The sharded weights by their names in a checkpoint. A tied weight is here once."""
+    grid: Grid
+    mesh: DeviceMesh
+    precision: str
+    owned: set[str]
+    """Of the ranks that hold the same slice of a weight, one owns it: it alone counts it and saves it."""
+    partial: list[nn.Parameter]
+    """Those of which each tensor-parallel rank computes only a share of the gradient."""
+    data_parallel: DataParallel
+
+    def reshard(self) -> None:
+        """Call it before the weights change, or the next pass may compute with the old ones."""
+        self.data_parallel.release()
+
+    def complete_gradients(self) -> None:
+        """Collective, once a step."""
+        self.reshard()
+        for weight in self.partial:
+            if weight.grad is not None:
+                dist.all_reduce(local(weight.grad), group=self.mesh.get_group("tensor"))
+
+
+def tick_on_passes(model: ShardedModel, tick: Callable[[], None]) -> None:
+    """So that a slow step is not taken for a hang."""
+
+    def after_forward(_: nn.Module, __: object, output: object) -> None:
+        tick()
+        hidden = output[0] if isinstance(output, tuple | list) else output
+        if isinstance(hidden, torch.Tensor) and hidden.requires_grad:
+            hidden.register_hook(lambda _: tick())
+
+    for block in model.blocks:
+        block.register_forward_hook(after_forward)
