@@ -25,12 +25,12 @@ from steadytune import spec
 from steadytune.jobfile import parse_spec
 from steadytune.store.contents import FileId
 from steadytune_trainer.data.batches import Batches
-from steadytune_trainer.data.examples import Example, ExampleMaker
-from steadytune_trainer.data.preparation import prepare
-from steadytune_trainer.data.request import Request
-from steadytune_trainer.data.rows import read_items
-from steadytune_trainer.data.sources import find
-from steadytune_trainer.data.tokens import Block, Tokens, writing_tokens
+from steadytune_trainer.data.rows.items import read_items
+from steadytune_trainer.data.sources.files import find
+from steadytune_trainer.data.sources.request import Request
+from steadytune_trainer.data.tokens.arrow_file import Block, Tokens, writing_tokens
+from steadytune_trainer.data.tokens.examples import Example, ExampleMaker
+from steadytune_trainer.data.tokens.preparation import prepare
 
 Figures = dict[str, float]
 

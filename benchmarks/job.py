@@ -15,7 +15,7 @@ from benchmarks.work import SMOL
 from steadytune.errors import BadInput
 from steadytune.jobfile import parse_spec
 from steadytune_trainer.data.batches import Batches
-from steadytune_trainer.data.tokens import Tokens
+from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.hub.errors import Unavailable
 from tests.runs import Folder, merged
 

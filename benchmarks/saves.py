@@ -5,7 +5,7 @@ import shutil
 
 from benchmarks import contenders, disk, figures
 from benchmarks.work import job, state_bytes
-from steadytune_trainer import memory
+from steadytune_trainer.runtime import memory
 
 WAYS = {
     "Ours": "steadytune",

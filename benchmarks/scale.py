@@ -30,7 +30,7 @@ from steadytune_trainer.checkpoint.header import Entry, shard_header
 from steadytune_trainer.checkpoint.policy import SavePolicy
 from steadytune_trainer.checkpoint.save import Save
 from steadytune_trainer.checkpoint.state import MOMENTS, optimizer_key
-from steadytune_trainer.model.grid import Grid
+from steadytune_trainer.runtime.grid import Grid
 
 RANKS, BRIEF_RANKS = 512, 64
 NAMES = {

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from benchmarks import contenders, figures
 from benchmarks.work import examples_of, job, share_examples
-from steadytune_trainer.model import products
+from steadytune_trainer.model.kernels import onednn
 
 BATCH = 8
 GPU_BATCH, GPU_TOKENS = 32, 500
@@ -87,7 +87,7 @@ def _compare(work, lora, ranks, search, failures):
     with ExitStack() as stack:
         ours = stack.enter_context(contenders.ours(home / "ours", spec))
         trainers = {OURS: ours}
-        if products.is_faster_on_onednn() and not (work.on_gpu or search or work.brief):
+        if onednn.is_faster_on_onednn() and not (work.on_gpu or search or work.brief):
             trainers[STOCK] = stack.enter_context(contenders.ours(home / "stock", spec, "stock_products"))
         for name, options in trl_settings(batch // ranks, work.on_gpu, search, work.brief).items():
             if (work.on_gpu or search) and not work.brief:  # They would not all fit the memory at once.

@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 
 from steadytune.spec import Model
 from steadytune.store import files
-from steadytune_trainer.data.tokens import Tokens
-from steadytune_trainer.model import source
+from steadytune_trainer.data.tokens.arrow_file import Tokens
+from steadytune_trainer.model.base import source
 from tests import tiny
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -21,7 +21,7 @@ from steadytune.text import printable
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.hub.errors import Unavailable
 from steadytune_trainer.hub.retries import PATIENCE_VARIABLE
-from steadytune_trainer.model import source
+from steadytune_trainer.model.base import source
 
 HERE = Path(__file__).parent
 JOB = HERE / "demo.yaml"
@@ -112,7 +112,7 @@ def compare(base: Path, output: Path) -> None:
     import transformers
     from peft import PeftModel
 
-    from steadytune_trainer.model import nf4
+    from steadytune_trainer.model.kernels import nf4
 
     nf4.kernels()  # Or PEFT imports bitsandbytes itself, which on some CPUs asks the hub for code and warns.
     transformers.logging.disable_progress_bar()

@@ -22,8 +22,8 @@ DEFAULT = [name for name in SECONDS if name != "exactness"]
 """That one uses no GPU. It tells whether the machine's versions of torch and transformers suit us."""
 EXACTNESS = [
     # Its other case takes as long again, and the gpu tests also resume a job that trains all weights.
-    "tests/local/test_exactness.py::test_killed_at_random_moments_ends_bit_identical[lora]",
-    "tests/training/test_export.py",
+    "tests/trainer/local/test_exactness.py::test_killed_at_random_moments_ends_bit_identical[lora]",
+    "tests/trainer/export/test_export.py",
 ]
 MOST_TESTS_AT_ONCE = 8
 

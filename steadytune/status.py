@@ -2,32 +2,20 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import AfterValidator, AwareDatetime, Field
+from pydantic import AwareDatetime, Field
 
+from steadytune.bounded import MESSAGE_LIMIT as MESSAGE_LIMIT
+from steadytune.bounded import Message as Message
+from steadytune.bounded import Whole as Whole
+from steadytune.checkpoint_status import CheckpointStatus as CheckpointStatus
+from steadytune.checkpoint_status import SaveTimings as SaveTimings
 from steadytune.data_summary import DataSummary
 from steadytune.records import Record
-from steadytune.text import shorten
 from steadytune.totals import Totals
 
-MESSAGE_LIMIT = 1500
 HOST_MEMORY_ADVICE = "Raise spec.resources.limits.memory, lower spec.training.microBatchTokens or add nodes."
-
-
-def _shorten(text: str) -> str:
-    return shorten(text.encode(errors="replace").decode(), MESSAGE_LIMIT)
-
-
-def _fits(number: int) -> int:
-    if not 0 <= number < 2**62:
-        raise ValueError("is out of range")
-    return number
-
-
-# These come from pods, and must not be able to break the status or the metrics.
-Message = Annotated[str, AfterValidator(_shorten)]
-Whole = Annotated[int, AfterValidator(_fits)]
 
 
 class Phase(StrEnum):
@@ -101,42 +89,6 @@ class Failure(Record):
         }
         where = ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
         return f"{self.kind} ({where}): {self.message}" if where else f"{self.kind}: {self.message}"
-
-
-class SaveTimings(Record):
-    """The cost of one save, on the slowest rank."""
-
-    blocked_seconds: float = 0
-    """How long training waited for the save."""
-    write_seconds: float = 0
-    """The time to hash, write and sync a shard."""
-    commit_seconds: float = 0
-    """The time from the end of the step until the manifest was ready."""
-    slowest_rank: Whole | None = None
-    """The rank whose shard took longest to write."""
-
-
-class CheckpointStatus(Record):
-    """A committed checkpoint, as its manifest describes it."""
-
-    step: Whole
-    """The last step whose result it holds."""
-    attempt: Whole
-    """The attempt that wrote it."""
-    path: Message
-    """Its folder, relative to the run folder."""
-    time: AwareDatetime
-    """When it was committed."""
-    bytes: Whole
-    """The size of all its shards."""
-    eval_loss: float | None = None
-    """The evaluation loss, if that step was evaluated."""
-    timings: SaveTimings
-
-    @property
-    def order(self) -> tuple[int, int]:
-        """Sorts oldest first. A later attempt's checkpoint is newer even at a lower step."""
-        return self.attempt, self.step
 
 
 class TimeSplit(Record):

@@ -3,14 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import AfterValidator, AwareDatetime, Field
 
+from steadytune.checkpoint_status import CheckpointStatus
 from steadytune.records import Record
-
-if TYPE_CHECKING:
-    from steadytune.status import CheckpointStatus
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 900)
 BUCKETS = (*(str(float(bound)) for bound in _SECONDS), "+Inf")
@@ -59,7 +57,7 @@ class SaveTotals(Record):
     def count(self) -> int:
         return self.commit.count + self.failed
 
-    def add_commit(self, checkpoint: "CheckpointStatus") -> None:
+    def add_commit(self, checkpoint: CheckpointStatus) -> None:
         self.blocked.add(checkpoint.timings.blocked_seconds)
         self.write.add(checkpoint.timings.write_seconds)
         self.commit.add(checkpoint.timings.commit_seconds)
@@ -70,7 +68,7 @@ class SaveTotals(Record):
         self.failed += 1
         self._advance(datetime.fromtimestamp(unix_time, UTC))
 
-    def catch_up(self, commits: Iterable["CheckpointStatus"], failure_times: Iterable[float]) -> None:
+    def catch_up(self, commits: Iterable[CheckpointStatus], failure_times: Iterable[float]) -> None:
         """Adds those that are not counted yet."""
         known = self.until or datetime.fromtimestamp(0, UTC)
         for checkpoint in {each.order: each for each in commits if each.time > known}.values():

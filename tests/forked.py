@@ -17,9 +17,9 @@ from steadytune.protocol import Launch
 from steadytune.store import attempts, record
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.agent.process import WORKER_VARIABLES
-from steadytune_trainer.link import Link
 from steadytune_trainer.runtime.history import History
-from steadytune_trainer.wire import Assignment
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.wire import Assignment
 from tests.injected.sitecustomize import share_one_gpu
 from tests.runs import PATIENCE_SECONDS, Folder, merged
 
@@ -53,7 +53,7 @@ def _work(assignment, listener, faults, prepare, device):
     os.environ.update(WORKER_VARIABLES | os.environ, OMP_NUM_THREADS="1", NCCL_SOCKET_IFNAME="lo")
     import torch
 
-    from steadytune_trainer.worker.attempt import run_attempt
+    from steadytune_trainer.train.attempt import run_attempt
 
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -6,8 +6,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, get_scheduler
 
-from steadytune_trainer.data.tokens import Tokens
-from steadytune_trainer.model import nf4
+from steadytune_trainer.data.tokens.arrow_file import Tokens
+from steadytune_trainer.model.kernels import nf4
 from steadytune_trainer.model.lora import first_value
 
 

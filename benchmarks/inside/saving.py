@@ -10,7 +10,7 @@ import torch
 from benchmarks.figures import in_rotation
 from benchmarks.inside import savers
 from benchmarks.turns import Turns
-from steadytune_trainer.worker.loop import Loop
+from steadytune_trainer.train.loop import Loop
 
 
 def other_threads_seconds():

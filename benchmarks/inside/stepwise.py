@@ -1,7 +1,7 @@
 """Makes our trainer take turns. It changes nothing else."""
 
 from benchmarks.turns import Turns
-from steadytune_trainer.worker.loop import Loop
+from steadytune_trainer.train.loop import Loop
 
 
 def install():

@@ -6,9 +6,9 @@ import pytest
 
 from steadytune.jobfile import parse_spec
 from tests import spec_cases, tiny
-from tests.data import spec_cases as data_cases
 from tests.e2e.commands import wait_for
 from tests.runs import merged
+from tests.trainer.data import spec_cases as data_cases
 
 
 def try_apply(cluster, namespace, changes, name="tiny"):

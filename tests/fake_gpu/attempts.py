@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
-from steadytune_trainer.link import Link
 from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.runtime.link import Link
 from tests.fake_gpu.device import fake_gpu, undisguised
 from tests.fake_gpu.runtime import DEVICE
 from tests.forked import Forked
@@ -42,7 +42,7 @@ def _prepare(log, capability, planted):
         patch.object(Link, "enter", follow),
         patch.object(dist, "init_process_group", connect_without_nccl),
         patch.object(Skeleton, "build", undisguised()(Skeleton.build)),
-        patch("steadytune_trainer.worker.attempt.choose_device", lambda _: DEVICE),
+        patch("steadytune_trainer.train.attempt.choose_device", lambda _: DEVICE),
         fake_gpu(capability, partial(note, "wait"), partial(note, "kernel")),
     ]
     for change in changes:

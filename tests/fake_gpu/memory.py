@@ -17,17 +17,18 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from steadytune.jobfile import parse_spec
 from steadytune_trainer.data.batches import Batches
-from steadytune_trainer.data.examples import Example
-from steadytune_trainer.model import attention, build, head
+from steadytune_trainer.data.tokens.examples import Example
+from steadytune_trainer.model import build
+from steadytune_trainer.model.kernels import attention, lm_head
 from steadytune_trainer.model.layers import plain_name
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.plan.advice import choose_layout
-from steadytune_trainer.plan.estimate import estimate
-from steadytune_trainer.worker.group import Group
-from steadytune_trainer.worker.objectives.supervised import Supervised
-from steadytune_trainer.worker.optimizer import Optimizer
-from steadytune_trainer.worker.trainer import Trainer
+from steadytune_trainer.preflight.advice import choose_layout
+from steadytune_trainer.preflight.estimate import estimate
+from steadytune_trainer.runtime.group import Group
+from steadytune_trainer.train.objectives.supervised import Supervised
+from steadytune_trainer.train.optimizer import Optimizer
+from steadytune_trainer.train.trainer import Trainer
 from tests import forked
 from tests.fake_gpu.device import META, fake_gpu
 from tests.fake_gpu.runtime import DEVICE, GPU_BYTES
@@ -101,7 +102,7 @@ def _track(job, lengths):
             spec, GPU_BYTES, lambda grid: estimate(skeleton, spec, grid, tokens.lengths, precision, True)
         )
         model = build.sharded_model(skeleton, spec, plan.grid, group.arrange(plan.grid), _ignore)
-        optimizer, chunked = Optimizer(model, spec, group), bool(head.plain_head(model.module))
+        optimizer, chunked = Optimizer(model, spec, group), bool(lm_head.plain_head(model.module))
         attention.switch(model.module, on=attention.is_supported(model.module))
         batches = Batches(len(lengths), spec)
         trainer = Trainer(model, Supervised(), optimizer, None, spec, "packed", batches, group, link, chunked)

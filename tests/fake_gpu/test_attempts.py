@@ -9,15 +9,15 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from steadytune.records import digest
-from steadytune_trainer.model import attention
-from steadytune_trainer.worker.optimizer import Optimizer
+from steadytune_trainer.model.kernels import attention
+from steadytune_trainer.train.optimizer import Optimizer
 from tests import tiny
 from tests.fake_gpu.attempts import OnFakeGpus
 from tests.runs import merged
 
 STEP = "forward", "backward", "optimizing"
 AFTER_THE_PASSES = {("item", "Optimizer.gradient_norm"), ("item", "Trainer.accumulate")}
-FOR_A_SNAPSHOT = {("synchronize", "Saver._write"), ("synchronize", "Snapshot._copy")}
+FOR_A_SNAPSHOT = {("synchronize", "ShardWriter._take_snapshot"), ("synchronize", "Snapshot._copy")}
 LORA = {"lora": {"rank": 3, "dropout": 0.1}}
 NF4 = LORA | {"model": {"quantization": {}}}
 VARLEN, FLASH, EFFICIENT = (
@@ -87,7 +87,7 @@ def test_a_job_trains_saves_and_resumes_without_needless_waits(new_job, parts, l
     assert "CUDA rank" in job.events("start")[1]["message"]
     assert job.steps_saved() == [1, 2]
     assert job.details("finish", "peakGpuBytes", "reservedGpuBytes") == [(1, 2)]
-    assert ("copy to the device", "fill") in job.waits("loading")
+    assert ("copy to the device", "_copy") in job.waits("loading")
     assert job.waits(*STEP) == AFTER_THE_PASSES
     assert job.waits("evaluating") == {("item", "Trainer.evaluate")}
     assert job.waits("save") == FOR_A_SNAPSHOT
@@ -153,7 +153,7 @@ def test_planted_waits_are_seen(new_job):
 
     assert job.waits("forward") == {("index", "careless"), ("copy to the device", "careless")}
     assert job.waits("backward") - AFTER_THE_PASSES == {("item", "careless.<locals>.<lambda>")}
-    assert job.waits("save") - FOR_A_SNAPSHOT == {("copy to the host", "Layout.copy")}
+    assert job.waits("save") - FOR_A_SNAPSHOT == {("copy to the host", "ShardLayout.copy")}
 
 
 def cudnn_left_on():

@@ -3,11 +3,11 @@
 import torch
 import torch.distributed as dist
 
-from steadytune_trainer.model import attention
+from steadytune_trainer.model.kernels import attention
 from steadytune_trainer.model.probe import PROBE_TOKENS
-from steadytune_trainer.model.slices import local
-from steadytune_trainer.worker import trainer
-from steadytune_trainer.worker.optimizer import Optimizer
+from steadytune_trainer.runtime.slices import local
+from steadytune_trainer.train import trainer
+from steadytune_trainer.train.optimizer import Optimizer
 
 
 def learns_nothing():

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from steadytune_trainer import cli
-from steadytune_trainer.data.tokens import Tokens
+from steadytune_trainer.data.tokens.arrow_file import Tokens
 from tests import tiny
 from tests.fake_gpu.memory import planned_and_tracked
 from tests.runs import merged

@@ -14,10 +14,10 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.checkpoint.load import WholeTensors
 from steadytune_trainer.checkpoint.state import optimizer_key
-from steadytune_trainer.data.examples import Example
-from steadytune_trainer.model import attention
-from steadytune_trainer.model.rows import compute_loss
-from steadytune_trainer.worker.objectives.supervised import Supervised
+from steadytune_trainer.data.tokens.examples import Example
+from steadytune_trainer.model.forward import compute_loss
+from steadytune_trainer.model.kernels import attention
+from steadytune_trainer.train.objectives.supervised import Supervised
 from tests import plain, tiny
 from tests.forked import Forked
 from tests.gpu import broken

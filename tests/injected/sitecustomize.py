@@ -95,7 +95,7 @@ def strike(fault, link, marker):
                     file.write(bytes(8192))
                     time.sleep(0.5)
         case "poison":  # The next optimizer step leaves a moment that is not finite.
-            from steadytune_trainer.worker.optimizer import Optimizer
+            from steadytune_trainer.train.optimizer import Optimizer
 
             def poison(optimizer, *arguments, step=Optimizer.step):
                 step(optimizer, *arguments)
@@ -106,7 +106,7 @@ def strike(fault, link, marker):
         case "no-pinning":
             refuse_pinning()
         case "no-memory":
-            from steadytune_trainer import memory
+            from steadytune_trainer.runtime import memory
 
             memory.available_bytes = lambda: 1000
 
@@ -118,7 +118,7 @@ def share_one_gpu(assignment):
 
 
 def install(folder):
-    from steadytune_trainer.link import Link
+    from steadytune_trainer.runtime.link import Link
     from steadytune_trainer.worker.connection import Connection
 
     enter, wait_for_assignment = Link.enter, Connection.wait_for_assignment

@@ -24,7 +24,6 @@ from steadytune.status import CheckpointStatus, Failure, FailureKind
 from steadytune.store import files
 from steadytune.text import printable
 from steadytune.units import seconds
-from steadytune_trainer.agent.crew import Crew
 from steadytune_trainer.agent.folder_watch import FolderWatch
 from steadytune_trainer.agent.gpus import Gpus
 from steadytune_trainer.agent.journal import Journal
@@ -32,8 +31,9 @@ from steadytune_trainer.agent.narrator import Narrator
 from steadytune_trainer.agent.standby import Standby
 from steadytune_trainer.agent.trackers import Trackers
 from steadytune_trainer.agent.volume import Volume
-from steadytune_trainer.tracking.brief import Ending
-from steadytune_trainer.wire import Assignment, Heartbeat, Update
+from steadytune_trainer.agent.worker_group import WorkerGroup
+from steadytune_trainer.runtime.wire import Assignment, Heartbeat, Update
+from steadytune_trainer.tracking.protocol import Ending
 
 log = logging.getLogger(__name__)
 
@@ -55,16 +55,16 @@ class Agent:
         self._leaving = self._keeps_checkpoints = False
         self._attempt, self._action = 0, Action.REST
         self._tasks: set[asyncio.Task[None]] = set()
-        self._crew: Crew | None = None
+        self._group: WorkerGroup | None = None
         self._unstarted: Failure | Outcome | None = None
         """How the attempt ended, if that was before it had workers."""
-        for work in (self._standby.fill(), self._folder.run(), self._watch_crew()):
+        for work in (self._standby.fill(), self._folder.run(), self._watch_group()):
             self._background(work)
 
     def report(self) -> Report:
-        crew, unstarted = self._crew, self._unstarted
-        beats = [member.worker.heartbeat for member in crew.members] if crew else [Heartbeat()]
-        running = crew.running if crew else self._action is Action.RUN and unstarted is None
+        group, unstarted = self._group, self._unstarted
+        beats = [member.worker.heartbeat for member in group.members] if group else [Heartbeat()]
+        running = group.running if group else self._action is Action.RUN and unstarted is None
         only_trackers = self.trackers.finishing and not running
         troubles = [*(beat.troubles for beat in beats), self.trackers.troubles]
         return Report(
@@ -75,10 +75,10 @@ class Agent:
             attempt=self._attempt,
             action=self._action,
             running=running or only_trackers,
-            stalled=bool(crew and crew.stalled),
-            outcome=crew.outcome if crew else unstarted if isinstance(unstarted, Outcome) else None,
-            failure=crew.failure if crew else unstarted if isinstance(unstarted, Failure) else None,
-            workers=crew.reports() if crew else [],
+            stalled=bool(group and group.stalled),
+            outcome=group.outcome if group else unstarted if isinstance(unstarted, Outcome) else None,
+            failure=group.failure if group else unstarted if isinstance(unstarted, Failure) else None,
+            workers=group.reports() if group else [],
             activity="Waiting for the trackers." if only_trackers else beats[0].activity,
             progress=beats[0].progress,
             troubles={trouble: text for each in troubles for trouble, text in each.items()},
@@ -95,7 +95,7 @@ class Agent:
         if position(order.attempt, order.action) <= position(self._attempt, self._action):
             return
         if order.attempt != self._attempt:
-            self._dismiss_crew()
+            self._dismiss_group()
         self._attempt, self._action = order.attempt, order.action
         if order.last_failure:
             self.volume.log_failure(order.last_failure)
@@ -104,8 +104,8 @@ class Agent:
             self._background(self._run(order, order.launch))
         elif order.action in (Action.RUN, Action.STOP):
             self._stop()
-        elif self._crew:
-            self._background(self._crew.halt())
+        elif self._group:
+            self._background(self._group.halt())
         if order.action is Action.EXIT:
             self.trackers.end(Ending.FAILED)  # Unless they have been told that it finished.
             self._exit(0)
@@ -120,26 +120,26 @@ class Agent:
         self._announce()
 
     def kill_workers(self) -> None:
-        if self._crew:
-            self._crew.kill()
+        if self._group:
+            self._group.kill()
         self._standby.kill()
 
     def _stop(self) -> None:
-        if self._crew:
-            self._crew.stop()
+        if self._group:
+            self._group.stop()
         elif self._unstarted is None:
             self._unstarted = Outcome.STOPPED
 
     def _save(self, value: str) -> None:
         progress = self.report().progress
-        if self._crew and progress and self._journal.add_save_request(value, progress.step):
-            self._crew.save()
+        if self._group and progress and self._journal.add_save_request(value, progress.step):
+            self._group.save()
             self._announce()
 
-    def _dismiss_crew(self) -> None:
-        if self._crew:
-            self._crew.close()
-        self._crew = self._unstarted = None
+    def _dismiss_group(self) -> None:
+        if self._group:
+            self._group.close()
+        self._group = self._unstarted = None
         self._journal.begin_attempt()
 
     async def _run(self, order: Order, launch: Launch) -> None:
@@ -154,9 +154,9 @@ class Agent:
         else:
             keep_file = partial(self._keep_file, order.attempt)
             self._gpus.forget_faults()
-            self._crew = Crew(hang_seconds, self._gpus, self._hear, self._announce, keep_file)
+            self._group = WorkerGroup(hang_seconds, self._gpus, self._hear, self._announce, keep_file)
             for place in range(self.config.workers):
-                self._crew.add(self._standby.take(), self._assignment(order, launch, place))
+                self._group.add(self._standby.take(), self._assignment(order, launch, place))
         self._announce()
 
     async def _claim(self, order: Order, launch: Launch, hang_seconds: float) -> Failure | None:
@@ -213,12 +213,12 @@ class Agent:
     def _keep_file(self, attempt: int, name: str, text: str) -> None:
         self._background(asyncio.to_thread(self.volume.keep_file, attempt, name, text))
 
-    async def _watch_crew(self) -> None:
+    async def _watch_group(self) -> None:
         while True:
             await asyncio.sleep(LOOK_SECONDS)
-            if (crew := self._crew) is None:
+            if (group := self._group) is None:
                 continue
-            await asyncio.gather(crew.check_gpus(), crew.check_for_stall())
+            await asyncio.gather(group.check_gpus(), group.check_for_stall())
             report = self.report()
             # Imports are heavy, so the next standby waits until the first step is done.
             if report.progress and report.progress.loss is not None and report.outcome is None:

@@ -15,7 +15,7 @@ from typing import IO, Self
 import psutil
 
 from steadytune_trainer.agent.output import Output
-from steadytune_trainer.wire import OPAQUE_PHASES, Command, Heartbeat, Update
+from steadytune_trainer.runtime.wire import OPAQUE_PHASES, Command, Heartbeat, Update
 
 DUMP_SECONDS = 2
 # Heartbeats alone change a worker's resident memory by less than this.

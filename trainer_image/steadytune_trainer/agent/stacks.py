@@ -3,7 +3,7 @@
 import re
 
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)
-_WAITS_FOR_PEERS = ("/torch/distributed/", "/steadytune_trainer/worker/group.py")
+_WAITS_FOR_PEERS = ("/torch/distributed/", "/steadytune_trainer/runtime/group.py")
 
 
 def main_line(dump: str) -> tuple[str | None, bool]:

@@ -17,7 +17,7 @@ from steadytune.spec import JobSpec
 from steadytune.status import CheckpointStatus, Trouble
 from steadytune.store import files
 from steadytune_trainer.tracking.board import Board
-from steadytune_trainer.tracking.brief import Answer, Brief, Ending, Start
+from steadytune_trainer.tracking.protocol import Answer, Ending, StartedAttempt, TrackerOrder
 
 BOARD_SECONDS = 1
 SILENCE_SECONDS = 120
@@ -50,7 +50,7 @@ class Trackers:
         self._root, self._run_folder = Path(config.root), Path(config.run_folder)
         self._on_event, self._on_change = on_event, on_change
         self._claimed: tuple[int, JobSpec] | None = None
-        self._brief: Brief | None = None
+        self._order: TrackerOrder | None = None
         self._ended = asyncio.Event()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._channels: set[asyncio.StreamWriter] = set()
@@ -71,8 +71,8 @@ class Trackers:
     def begin(self, attempt: int, spec: JobSpec) -> None:
         """The attempt has claimed the folder."""
         self._claimed = attempt, spec
-        if self._brief:
-            self._tell(self._brief.model_copy(update={"claimed": attempt}))
+        if self._order:
+            self._tell(self._order.model_copy(update={"claimed": attempt}))
         for name in _PACKAGES:
             if getattr(spec.tracking, name) and not importlib.util.find_spec(name):
                 self._fail(name, f"Its package is missing. Install steadytune with the [{name}] extra.")
@@ -81,11 +81,13 @@ class Trackers:
         """The attempt has begun to train."""
         assert self._claimed
         attempt, spec = self._claimed
-        edited = self._brief is not None and self._brief.spec != spec
-        start = Start(attempt=attempt, origin=origin)
+        edited = self._order is not None and self._order.spec != spec
+        start = StartedAttempt(attempt=attempt, origin=origin)
         self._ended.clear()
         self._tell(
-            Brief(spec=spec, root=self._root, run_folder=self._run_folder, start=start, claimed=attempt)
+            TrackerOrder(
+                spec=spec, root=self._root, run_folder=self._run_folder, start=start, claimed=attempt
+            )
         )
         for name in _TITLES:
             wanted = getattr(spec.tracking, name)
@@ -100,8 +102,8 @@ class Trackers:
 
     def end(self, ending: Ending) -> None:
         """Only the first ending counts."""
-        if self._brief and not self._brief.ending:
-            self._tell(self._brief.model_copy(update={"ending": ending}))
+        if self._order and not self._order.ending:
+            self._tell(self._order.model_copy(update={"ending": ending}))
             self._ended.set()
             if ending is Ending.FINISHED:
                 self._finish = asyncio.create_task(self._await_finish())
@@ -126,10 +128,10 @@ class Trackers:
             await asyncio.wait(late)
         return [name for name, task in tasks.items() if task.cancelled()]
 
-    def _tell(self, brief: Brief) -> None:
-        self._brief = brief
+    def _tell(self, order: TrackerOrder) -> None:
+        self._order = order
         for channel in self._channels:
-            channel.write(brief.model_dump_json().encode() + b"\n")
+            channel.write(order.model_dump_json().encode() + b"\n")
 
     async def _keep(self, name: str) -> None:
         """Tries again and again, and once more after the end."""
@@ -155,19 +157,19 @@ class Trackers:
                 await self._ended.wait()
 
     async def _write_board(self) -> None:
-        while brief := self._brief:
-            await asyncio.to_thread(self._update_board, brief)
+        while order := self._order:
+            await asyncio.to_thread(self._update_board, order)
             self._recover(BOARD)
-            if brief.ending:
+            if order.ending:
                 return
             await self._sleep(BOARD_SECONDS)
 
-    def _update_board(self, brief: Brief) -> None:
-        if self._board and self._board.start != brief.start:
+    def _update_board(self, order: TrackerOrder) -> None:
+        if self._board and self._board.start != order.start:
             self._board.close()
             self._board = None
-        self._board = self._board or Board(brief)
-        self._board.update(brief)
+        self._board = self._board or Board(order)
+        self._board.update(order)
 
     async def _run_process(self, name: str) -> None:
         ours, theirs = socket.socketpair()
@@ -184,9 +186,9 @@ class Trackers:
                     pass_fds=[theirs.fileno()],
                     env=_DEFAULTS | os.environ,
                 )
-            assert self._brief
+            assert self._order
             self._channels.add(writer)
-            self._tell(self._brief)
+            self._tell(self._order)
             await self._listen(name, reader, process)
         except TimeoutError:
             raise _Failed(f"It did not answer for {SILENCE_SECONDS} s.") from None

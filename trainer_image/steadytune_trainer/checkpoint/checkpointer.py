@@ -21,8 +21,8 @@ from steadytune_trainer.checkpoint.policy import SavePolicy
 from steadytune_trainer.checkpoint.save import Save
 from steadytune_trainer.checkpoint.snapshot import ShardLayout
 from steadytune_trainer.checkpoint.writer import ShardWriter
-from steadytune_trainer.link import Link
-from steadytune_trainer.wire import Assignment
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.wire import Assignment
 
 
 class Checkpointer:

@@ -17,8 +17,8 @@ from steadytune.store.record import RunRecord
 from steadytune.units import seconds, show_bytes, show_seconds
 from steadytune_trainer.checkpoint.policy import SavePolicy
 from steadytune_trainer.checkpoint.save import GivenUp, Save
-from steadytune_trainer.link import Link
-from steadytune_trainer.wire import Assignment
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.wire import Assignment
 
 
 class Receipt(Record):

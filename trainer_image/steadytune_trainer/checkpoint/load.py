@@ -14,8 +14,8 @@ from safetensors import safe_open
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Manifest, Shard
 from steadytune_trainer.checkpoint.state import OPTIMIZER_PREFIX, check_fit
-from steadytune_trainer.model.grid import Grid
-from steadytune_trainer.model.slices import local, place_of
+from steadytune_trainer.runtime.grid import Grid
+from steadytune_trainer.runtime.slices import local, place_of
 
 Place = tuple[list[int], list[int]]
 Slice = tuple[torch.Tensor, list[int]]

@@ -11,8 +11,8 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Damaged
 from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint.verify import PATIENT_SECONDS, Origin, Verify, retry
-from steadytune_trainer.link import Link
-from steadytune_trainer.wire import Assignment
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.wire import Assignment
 
 # Where an older checkpoint will do, waiting for a file that may truly be gone soon costs more than it saves.
 BRIEF_SECONDS = 3

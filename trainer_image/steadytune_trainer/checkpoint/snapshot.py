@@ -11,8 +11,8 @@ import torch
 from steadytune.store.manifest import TensorInfo
 from steadytune_trainer.checkpoint.header import PAGE_BYTES, Entry, shard_header
 from steadytune_trainer.checkpoint.save import StateLease
-from steadytune_trainer.model.slices import local, place_of
 from steadytune_trainer.runtime.pinning import pin
+from steadytune_trainer.runtime.slices import local, place_of
 
 CHUNK_BYTES = 32 << 20
 ITEM_BYTES = 4  # Trained weights and their moments are always fp32.

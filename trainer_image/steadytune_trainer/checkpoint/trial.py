@@ -10,8 +10,8 @@ from steadytune.store.attempts import Claim
 from steadytune_trainer.checkpoint.save import StateLease
 from steadytune_trainer.checkpoint.shard import write_shard
 from steadytune_trainer.checkpoint.snapshot import ShardLayout, Snapshot
-from steadytune_trainer.link import Link
-from steadytune_trainer.worker.group import Group
+from steadytune_trainer.runtime.group import Group
+from steadytune_trainer.runtime.link import Link
 
 
 def try_saving(layout: ShardLayout, claim: Claim, keeps_checkpoints: bool, group: Group, link: Link) -> None:

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Damaged, Manifest
-from steadytune_trainer.link import Link
-from steadytune_trainer.worker.group import Group
+from steadytune_trainer.runtime.group import Group
+from steadytune_trainer.runtime.link import Link
 
 T = TypeVar("T")
 

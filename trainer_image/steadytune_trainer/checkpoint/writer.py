@@ -6,13 +6,13 @@ from steadytune.status import SaveTimings, Trouble
 from steadytune.store import files
 from steadytune.store.checkpoints import SHARD_SUFFIX
 from steadytune.units import show_bytes
-from steadytune_trainer import memory
 from steadytune_trainer.checkpoint.commit import Receipt
 from steadytune_trainer.checkpoint.save import GivenUp, Save
 from steadytune_trainer.checkpoint.shard import write_shard
 from steadytune_trainer.checkpoint.snapshot import NotFinite, ShardLayout, Snapshot
-from steadytune_trainer.link import Link
-from steadytune_trainer.wire import Assignment
+from steadytune_trainer.runtime import memory
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.wire import Assignment
 
 # The snapshots of all ranks on a host may take this much of its free memory.
 MEMORY_SHARE = 0.8

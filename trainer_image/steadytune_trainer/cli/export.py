@@ -17,7 +17,7 @@ from steadytune.store.record import RunRecord, read_record
 from steadytune.units import show_bytes
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.export.write import ENTRY_FILES, Export
-from steadytune_trainer.model import source
+from steadytune_trainer.model.base import source
 
 
 def main(

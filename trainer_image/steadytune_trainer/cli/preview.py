@@ -12,12 +12,12 @@ from rich.text import Text
 
 from steadytune.jobfile import read_job
 from steadytune_trainer.cli.activity import Activity
-from steadytune_trainer.data.examples import ExampleMaker, Tally
-from steadytune_trainer.data.preparation import read_examples, with_holdout
-from steadytune_trainer.data.request import Request
-from steadytune_trainer.data.showing import CLOSE, OPEN, stretches
-from steadytune_trainer.data.sources import find
-from steadytune_trainer.model import source, tokenizer
+from steadytune_trainer.data.sources.files import find
+from steadytune_trainer.data.sources.request import Request
+from steadytune_trainer.data.tokens.examples import ExampleMaker, Tally
+from steadytune_trainer.data.tokens.preparation import read_examples, with_holdout
+from steadytune_trainer.data.tokens.showing import CLOSE, OPEN, stretches
+from steadytune_trainer.model.base import source, tokenizer
 
 
 def main(job: Path, limit: int, json: bool) -> int:

@@ -16,11 +16,11 @@ from steadytune.store.hold import hold
 from steadytune.store.record import check_settings
 from steadytune.text import counted
 from steadytune_trainer.cli import FAILED
-from steadytune_trainer.data.sources import check_paths
+from steadytune_trainer.data.sources.files import check_paths
 from steadytune_trainer.local.display import Display, describe_time
 from steadytune_trainer.local.driver import LocalDriver
-from steadytune_trainer.model import source
-from steadytune_trainer.model.grid import Grid
+from steadytune_trainer.model.base import source
+from steadytune_trainer.runtime.grid import Grid
 
 _CLUSTER_FIELDS = ("storage", "image", "podTemplate", "scheduling", "ttlSecondsAfterFinished")
 

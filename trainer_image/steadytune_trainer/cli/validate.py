@@ -15,17 +15,17 @@ from steadytune.store.folder import RunFolder
 from steadytune.store.record import check_settings
 from steadytune.text import counted, printable
 from steadytune.units import quantity_bytes, show_bytes
-from steadytune_trainer import memory
 from steadytune_trainer.checkpoint import start_from
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.data.batches import Batches
-from steadytune_trainer.data.sources import check_paths
-from steadytune_trainer.data.survey import Survey, describe_lengths, survey
-from steadytune_trainer.model import source, tokenizer
+from steadytune_trainer.data.sources.files import check_paths
+from steadytune_trainer.data.tokens.survey import Survey, describe_lengths, survey
+from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.plan import advice, disk
-from steadytune_trainer.plan.estimate import Estimate, estimate
+from steadytune_trainer.preflight import advice, disk
+from steadytune_trainer.preflight.estimate import Estimate, estimate
+from steadytune_trainer.runtime import memory
 
 ASSUMED_GPU_BYTES = 80 * 2**30
 

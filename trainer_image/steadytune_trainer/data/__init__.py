@@ -1,1 +1,1 @@
-"""From a data file to batches: sources, shapes, templates and masks, examples, tokens on disk."""
+"""The way of a row: `sources`, `readers`, `rows`, `chat`, `tokens`, and then `batches`."""

@@ -10,8 +10,8 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint.policy import RETRY_SECONDS
 from steadytune_trainer.export.write import ENTRY_FILES, Export
-from steadytune_trainer.link import Link
-from steadytune_trainer.wire import Assignment
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.wire import Assignment
 
 
 def publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: Path, link: Link) -> None:

@@ -9,10 +9,11 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from steadytune_trainer.checkpoint.load import WholeTensors
-from steadytune_trainer.model import layers, nf4
+from steadytune_trainer.model import layers
+from steadytune_trainer.model.base.weights import BaseWeights, Tensors, tied_names, untie
+from steadytune_trainer.model.kernels import nf4
 from steadytune_trainer.model.layers import stored_name
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.model.weights import BaseWeights, Tensors, tied_names, untie
 
 PEFT_PREFIX = "base_model.model."
 

@@ -13,16 +13,16 @@ import torch
 from steadytune.store import files
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.record import RunRecord
-from steadytune_trainer import memory
 from steadytune_trainer.checkpoint.header import Entry, header
 from steadytune_trainer.checkpoint.load import WholeTensors
 from steadytune_trainer.checkpoint.state import check_fit
 from steadytune_trainer.export.tensors import Adapter, WholeModel
-from steadytune_trainer.model import source, tokenizer
+from steadytune_trainer.model.base import source, tokenizer
+from steadytune_trainer.model.base.source import INDEX
+from steadytune_trainer.model.base.weights import Tensors
 from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.model.source import INDEX
-from steadytune_trainer.model.weights import Tensors
+from steadytune_trainer.runtime import memory
 
 ORIGIN = "steadytune.json"
 ENTRY_FILES = ("config.json", "adapter_config.json", ORIGIN)

@@ -1,6 +1,6 @@
 """One commit of a model or a data set in the Hugging Face cache, which many pods and jobs share.
 
-The layout is the hub library's own. We add a receipt, written once the files are durable, so that nobody
+The layout is the hub library's own. We add an inventory, written once the files are durable, so that nobody
 needs the hub to tell whether they are all there.
 """
 
@@ -26,7 +26,7 @@ Sizes = dict[str, int | None]
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
-class Receipt(Record):
+class Inventory(Record):
     sizes: Sizes = {}
     """Of the commit's files that some job may want."""
     probed: bool = False
@@ -67,19 +67,19 @@ def _repository(name: str, kind: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"{kind}s--{name.replace('/', '--')}"
 
 
-class Snapshot:
+class CachedCommit:
     def __init__(self, name: str, commit: str, kind: str = "model") -> None:
         self.name, self.commit, self.kind = name, commit, kind
         self.repository = _repository(name, kind)
         self.path = self.repository / "snapshots" / commit
-        self._receipt = self.repository / f".steadytune-{commit}.json"
+        self._inventory = self.repository / f".steadytune-{commit}.json"
         self._parts_at_first = self._parts()
 
-    def receipt(self) -> Receipt:
+    def inventory(self) -> Inventory:
         try:
-            return Receipt.model_validate_json(self._receipt.read_bytes())
+            return Inventory.model_validate_json(self._inventory.read_bytes())
         except (FileNotFoundError, ValueError):
-            return Receipt()
+            return Inventory()
 
     def missing(self, sizes: Sizes) -> list[str]:
         """Files that are absent, cut short, or not yet in the listing that the model is loaded by."""
@@ -101,20 +101,20 @@ class Snapshot:
         return True
 
     @contextmanager
-    def locked(self, on_wait: Callable[[], None]) -> Iterator[Callable[[Receipt], None]]:
-        """Yields what writes the receipt. It is its own lock, as locking makes NFS read a file afresh.
+    def locked(self, on_wait: Callable[[], None]) -> Iterator[Callable[[Inventory], None]]:
+        """Yields what writes the inventory. It is its own lock, as locking makes NFS read a file afresh.
 
         Without locks, two jobs may download the same files, and each puts them in place whole.
         """
         self.repository.mkdir(parents=True, exist_ok=True)
-        with os.fdopen(os.open(self._receipt, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
+        with os.fdopen(os.open(self._inventory, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
             while not files.try_lock(file.fileno()):
                 on_wait()
                 time.sleep(LOOK_SECONDS)
 
-            def write(receipt: Receipt) -> None:
+            def write(inventory: Inventory) -> None:
                 file.seek(0)
-                file.truncate(file.write(receipt.model_dump_json().encode()))
+                file.truncate(file.write(inventory.model_dump_json().encode()))
                 os.fsync(file.fileno())
 
             yield write
@@ -122,10 +122,10 @@ class Snapshot:
     def signal_waiters(self) -> None:
         """Lets those who wait for the lock know that its holder waits for the hub, and is not stuck."""
         with suppress(OSError):
-            os.utime(self._receipt)
+            os.utime(self._inventory)
 
     def last_signal(self) -> float:
-        return self._receipt.stat().st_mtime
+        return self._inventory.stat().st_mtime
 
     def can_rename(self) -> bool:
         probe = self.repository / f".probe-{os.urandom(4).hex()}"

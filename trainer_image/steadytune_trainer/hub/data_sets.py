@@ -11,7 +11,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from steadytune.errors import BadInput, did_you_mean
 from steadytune.text import printable
-from steadytune_trainer.hub.cache import Sizes, Snapshot
+from steadytune_trainer.hub.cache import CachedCommit, Sizes
 from steadytune_trainer.hub.client import connected, unavailable
 from steadytune_trainer.hub.downloads import Downloads
 from steadytune_trainer.hub.retries import Fault, Patience, Tell, configured_patience
@@ -53,12 +53,12 @@ class HubDataSet:
 
     def fill(self, names: list[str]) -> Path:
         """The folder that then holds these files."""
-        snapshot, wanted = Snapshot(self._name, self.commit, "dataset"), Sizes.fromkeys(names)
-        if snapshot.missing(wanted):
-            downloads = Downloads(snapshot, self._tell)
+        cached, wanted = CachedCommit(self._name, self.commit, "dataset"), Sizes.fromkeys(names)
+        if cached.missing(wanted):
+            downloads = Downloads(cached, self._tell)
             with downloads.turn(lambda: wanted), self._asking(patience := downloads.patience(self._seconds)):
                 downloads.fetch(wanted, self.commit, patience)
-        return snapshot.path
+        return cached.path
 
     @contextmanager
     def _asking(self, patience: Patience, known_hub: bool = True) -> Iterator[None]:

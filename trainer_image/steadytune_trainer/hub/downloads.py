@@ -11,7 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from steadytune.store import files
 from steadytune.units import show_bytes
-from steadytune_trainer.hub.cache import LOOK_SECONDS, Receipt, Sizes, Snapshot
+from steadytune_trainer.hub.cache import LOOK_SECONDS, CachedCommit, Inventory, Sizes
 from steadytune_trainer.hub.client import describe, in_parallel
 from steadytune_trainer.hub.retries import Backoff, Patience, Tell
 
@@ -19,16 +19,16 @@ from steadytune_trainer.hub.retries import Backoff, Patience, Tell
 class Downloads:
     """The caller takes each message as a sign of progress, so a download that stands still sends none."""
 
-    def __init__(self, snapshot: Snapshot, tell: Tell) -> None:
-        self._snapshot, self._tell = snapshot, tell
+    def __init__(self, cached: CachedCommit, tell: Tell) -> None:
+        self._cached, self._tell = cached, tell
         self._shown: object = None
 
     @contextmanager
-    def turn(self, wanted: Callable[[], Sizes]) -> Iterator[Callable[[Receipt], None]]:
-        """Waits until no other job downloads this commit. Yields what writes the receipt."""
-        snapshot = self._snapshot
-        with snapshot.locked(
-            lambda: self._show("Waiting for another download of", wanted(), snapshot.last_signal())
+    def turn(self, wanted: Callable[[], Sizes]) -> Iterator[Callable[[Inventory], None]]:
+        """Waits until no other job downloads this commit. Yields what writes the inventory."""
+        cached = self._cached
+        with cached.locked(
+            lambda: self._show("Waiting for another download of", wanted(), cached.last_signal())
         ) as write:
             yield write
 
@@ -36,28 +36,28 @@ class Downloads:
         """For requests during our turn. Their waits are progress for the jobs behind us too."""
 
         def tell(sentence: str) -> None:
-            self._snapshot.signal_waiters()
+            self._cached.signal_waiters()
             self._tell(sentence)
 
-        return Patience(self._snapshot.name, seconds, tell)
+        return Patience(self._cached.name, seconds, tell)
 
     def fetch(self, wanted: Sizes, revision: str, patience: Patience) -> Sizes:
         """Makes the files whole and durable, and returns their sizes."""
-        snapshot = self._snapshot
+        cached = self._cached
         for name, size in wanted.items():
             # The library would take a file that was cut short for whole, and so too its blob.
-            if (path := snapshot.path / name).exists() and size not in (None, path.stat().st_size):
+            if (path := cached.path / name).exists() and size not in (None, path.stat().st_size):
                 path.resolve().unlink()
                 path.unlink(missing_ok=True)
         # The library's cache needs rename. A plain folder does not.
-        plain = None if snapshot.can_rename() else snapshot.path
+        plain = None if cached.can_rename() else cached.path
 
         def download(name: str) -> None:
             backoff = Backoff(patience)
             while True:
                 try:
                     hf_hub_download(
-                        snapshot.name, name, repo_type=snapshot.kind, revision=revision, local_dir=plain
+                        cached.name, name, repo_type=cached.kind, revision=revision, local_dir=plain
                     )
                     return
                 except (HfHubHTTPError, FileNotFoundError):
@@ -69,23 +69,23 @@ class Downloads:
 
         try:
             with _repeating(lambda: self._show("Downloading", wanted)):
-                in_parallel(patience, download, snapshot.missing(wanted))
+                in_parallel(patience, download, cached.missing(wanted))
         finally:
-            snapshot.sweep()
+            cached.sweep()
         if not self.await_files(wanted, time.time()):
-            path = snapshot.path / snapshot.missing(wanted)[0]
+            path = cached.path / cached.missing(wanted)[0]
             raise OSError(errno.ESTALE, "The volume does not show a file that was downloaded", str(path))
-        paths = {name: snapshot.path / name for name in wanted}
+        paths = {name: cached.path / name for name in wanted}
         for path in [*paths.values(), *{path.parent for path in paths.values()}]:
             files.sync(path)
         return {name: path.stat().st_size for name, path in paths.items()}
 
     def await_files(self, wanted: Sizes, written_at: float) -> bool:
-        sentence = f"Waiting for the volume to show the files of {self._snapshot.name}."
-        return self._snapshot.await_files(wanted, written_at, lambda: self._tell(sentence))
+        sentence = f"Waiting for the volume to show the files of {self._cached.name}."
+        return self._cached.await_files(wanted, written_at, lambda: self._tell(sentence))
 
     def _show(self, doing: str, sizes: Sizes, signal: float = 0) -> None:
-        done = self._snapshot.bytes_present(sizes)
+        done = self._cached.bytes_present(sizes)
         if None in sizes.values():
             amount = f"{show_bytes(done)} so far"
         else:
@@ -93,7 +93,7 @@ class Downloads:
             amount = f"{show_bytes(done := min(done, total))} of {show_bytes(total)}"
         before, self._shown = self._shown, (doing, done, amount, signal)
         if self._shown != before:
-            self._tell(f"{doing} {self._snapshot.name}: {amount}.")
+            self._tell(f"{doing} {self._cached.name}: {amount}.")
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.store import files
 from steadytune_trainer.hub import cache
-from steadytune_trainer.hub.cache import Receipt, Sizes, Snapshot
+from steadytune_trainer.hub.cache import CachedCommit, Inventory, Sizes
 from steadytune_trainer.hub.client import connected, status_of, unavailable
 from steadytune_trainer.hub.downloads import Downloads
 from steadytune_trainer.hub.remote import Remote, look_up
@@ -48,7 +48,7 @@ class HubModel:
         """The revision's commit. Asking also shows whether this job may read a model that is cached."""
         name, revision = self._model.name, self._model.revision
         cached = cache.cached_commit(name, revision)
-        usable = cached if cached and self._is_usable(Snapshot(name, cached)) else None
+        usable = cached if cached and self._is_usable(CachedCommit(name, cached)) else None
         patience = Patience(name, 0 if usable else configured_patience(), self._tell)
         try:
             with connected(patience, self._explain, known_hub=False):
@@ -59,7 +59,7 @@ class HubModel:
             if usable:
                 self._tell(f"Using {name} from the cache, as {fault}.")
                 return usable
-            if cached and Snapshot(name, cached).path.exists():
+            if cached and CachedCommit(name, cached).path.exists():
                 raise self._lacking(fault) from None
             problem = f"{self._not_here}, and the hub did not supply it"
             if fault.passing:
@@ -71,42 +71,42 @@ class HubModel:
         return commit
 
     def fill(self, commit: str) -> Path:
-        snapshot = Snapshot(self._model.name, commit)
-        receipt = _any_receipt(snapshot)
-        if self._is_filled(receipt) and not snapshot.missing(self._wanted(receipt)):
-            return snapshot.path
-        if self._is_usable(snapshot):  # Another tool put it there.
+        cached = CachedCommit(self._model.name, commit)
+        inventory = _any_inventory(cached)
+        if self._is_filled(inventory) and not cached.missing(self._wanted(inventory)):
+            return cached.path
+        if self._is_usable(cached):  # Another tool put it there.
             if self._selection.recorded:
-                return snapshot.path
-            try:  # The remaining files and a receipt are worth one try, but no wait.
-                self._complete(snapshot, seconds=0)
+                return cached.path
+            try:  # The remaining files and an inventory are worth one try, but no wait.
+                self._complete(cached, seconds=0)
             except Fault:
                 pass
             except OSError as error:
                 if error.errno not in (errno.EROFS, errno.EACCES):
                     raise
-            if self._is_usable(snapshot):
-                return snapshot.path
+            if self._is_usable(cached):
+                return cached.path
         try:
-            self._complete(snapshot, configured_patience())
+            self._complete(cached, configured_patience())
         except Fault as fault:
             raise self._lacking(fault) from None
-        return snapshot.path
+        return cached.path
 
-    def _complete(self, snapshot: Snapshot, seconds: float) -> None:
-        downloads = Downloads(snapshot, self._tell)
-        with downloads.turn(lambda: self._wanted(snapshot.receipt())) as write:
-            receipt = snapshot.receipt()
-            if self._is_filled(receipt) and downloads.await_files(self._wanted(receipt), receipt.time):
+    def _complete(self, cached: CachedCommit, seconds: float) -> None:
+        downloads = Downloads(cached, self._tell)
+        with downloads.turn(lambda: self._wanted(cached.inventory())) as write:
+            inventory = cached.inventory()
+            if self._is_filled(inventory) and downloads.await_files(self._wanted(inventory), inventory.time):
                 return
             patience = downloads.patience(seconds)
             with connected(patience, self._explain):
-                remote = Remote(self._model, snapshot.commit)
-            if not receipt.sizes or self._selection.lacks_weights(receipt.sizes):
-                receipt.sizes = self._list(remote, downloads.patience(min(seconds, _LISTING_SECONDS)))
-                receipt.probed = not receipt.sizes
+                remote = Remote(self._model, cached.commit)
+            if not inventory.sizes or self._selection.lacks_weights(inventory.sizes):
+                inventory.sizes = self._list(remote, downloads.patience(min(seconds, _LISTING_SECONDS)))
+                inventory.probed = not inventory.sizes
             with connected(patience, self._explain):
-                self._download(snapshot, remote, receipt, write, downloads, patience)
+                self._download(cached, remote, inventory, write, downloads, patience)
 
     def _list(self, remote: Remote, patience: Patience) -> Sizes:
         """Empty unless the hub lists a whole model."""
@@ -121,52 +121,52 @@ class HubModel:
 
     def _download(
         self,
-        snapshot: Snapshot,
+        cached: CachedCommit,
         remote: Remote,
-        receipt: Receipt,
-        write: Callable[[Receipt], None],
+        inventory: Inventory,
+        write: Callable[[Inventory], None],
         downloads: Downloads,
         patience: Patience,
     ) -> None:
         """Goes round again for as long as the files name further files that no listing has told of."""
-        guesses, asked = set() if receipt.sizes else set(USUAL_NAMES), set[str]()
+        guesses, asked = set() if inventory.sizes else set(USUAL_NAMES), set[str]()
         while True:
-            unsized = {name for name, size in self._wanted(receipt).items() if size is None}
+            unsized = {name for name, size in self._wanted(inventory).items() if size is None}
             found = remote.sizes(sorted(unsized | guesses), patience)
             absent = (unsized | guesses) - found.keys()
-            if needed := absent & self._selection.essential(receipt.sizes, snapshot.path):
+            if needed := absent & self._selection.essential(inventory.sizes, cached.path):
                 raise Fault(f"it lacks {min(needed)}", passing=False)
-            kept = {name: size for name, size in receipt.sizes.items() if name not in unsized}
-            receipt.sizes = kept | found
-            wanted = self._wanted(receipt)
-            receipt.filled -= set(snapshot.missing(wanted))
-            write(receipt)
-            receipt.sizes |= downloads.fetch(wanted, remote.revision, patience)
+            kept = {name: size for name, size in inventory.sizes.items() if name not in unsized}
+            inventory.sizes = kept | found
+            wanted = self._wanted(inventory)
+            inventory.filled -= set(cached.missing(wanted))
+            write(inventory)
+            inventory.sizes |= downloads.fetch(wanted, remote.revision, patience)
             asked |= guesses
-            naming = wanted if receipt.probed else wanted.keys() & {INDEX}
-            named = {other for name in naming for other in named_by(snapshot.path / name)}
-            if not (guesses := named - asked - receipt.sizes.keys()):
+            naming = wanted if inventory.probed else wanted.keys() & {INDEX}
+            named = {other for name in naming for other in named_by(cached.path / name)}
+            if not (guesses := named - asked - inventory.sizes.keys()):
                 break
-        receipt.filled, receipt.time = receipt.filled | wanted.keys(), time.time()
-        write(receipt)
+        inventory.filled, inventory.time = inventory.filled | wanted.keys(), time.time()
+        write(inventory)
 
-    def _wanted(self, receipt: Receipt) -> Sizes:
-        return {name: receipt.sizes.get(name) for name in self._selection.among(receipt.sizes)}
+    def _wanted(self, inventory: Inventory) -> Sizes:
+        return {name: inventory.sizes.get(name) for name in self._selection.among(inventory.sizes)}
 
-    def _is_filled(self, receipt: Receipt) -> bool:
-        listed = receipt.sizes and not self._selection.lacks_weights(receipt.sizes)
-        return bool(listed) and receipt.filled >= self._wanted(receipt).keys()
+    def _is_filled(self, inventory: Inventory) -> bool:
+        listed = inventory.sizes and not self._selection.lacks_weights(inventory.sizes)
+        return bool(listed) and inventory.filled >= self._wanted(inventory).keys()
 
-    def _is_usable(self, snapshot: Snapshot) -> bool:
+    def _is_usable(self, cached: CachedCommit) -> bool:
         """Whether the cache holds enough to load the model, as far as can be told without the hub."""
-        sizes = _any_receipt(snapshot).sizes
-        names = {CONFIG, *(sizes or files.list_names(snapshot.path)), *named_by(snapshot.path / INDEX)}
+        sizes = _any_inventory(cached).sizes
+        names = {CONFIG, *(sizes or files.list_names(cached.path)), *named_by(cached.path / INDEX)}
         has_tokenizer = any(name.startswith(("tokenizer", "vocab")) for name in names)
         may_be_whole = sizes or has_tokenizer or constants.is_offline_mode()
         if self._selection.lacks_weights(names) or not may_be_whole:
             return False
-        essential = self._selection.essential(names, snapshot.path)
-        return not snapshot.missing({name: sizes.get(name) for name in essential})
+        essential = self._selection.essential(names, cached.path)
+        return not cached.missing({name: sizes.get(name) for name in essential})
 
     def _lacking(self, fault: Fault) -> Exception:
         problem = f"The cache lacks files of {self._model.name}, and the hub did not supply them"
@@ -197,13 +197,13 @@ class HubModel:
         return None
 
 
-def _any_receipt(snapshot: Snapshot) -> Receipt:
+def _any_inventory(cached: CachedCommit) -> Inventory:
     """Ours, or else one from the listing that `hf download` leaves in the cache."""
-    if (receipt := snapshot.receipt()).sizes:
-        return receipt
+    if (inventory := cached.inventory()).sizes:
+        return inventory
     with suppress(CachedRepoTreeNotFoundError):
         sizes: Sizes = {
-            each.path: each.size for each in get_cached_repo_tree(snapshot.name, revision=snapshot.commit)
+            each.path: each.size for each in get_cached_repo_tree(cached.name, revision=cached.commit)
         }
-        return Receipt(sizes=sizes, filled=set(sizes))
-    return Receipt()
+        return Inventory(sizes=sizes, filled=set(sizes))
+    return Inventory()

@@ -1,1 +1,1 @@
-"""The model: where it comes from, how it is sharded and fed, and how it leaves as an export."""
+"""The way of a weight: `base` finds it, `skeleton` makes room for it, `build` shards and loads it."""

@@ -12,15 +12,15 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from steadytune.spec import JobSpec
-from steadytune_trainer import memory
 from steadytune_trainer.model import layers, loading, lora
-from steadytune_trainer.model.grid import Grid
-from steadytune_trainer.model.holding import DataParallel, Fsdp, SingleRank
-from steadytune_trainer.model.nf4 import Nf4Linear
+from steadytune_trainer.model.kernels.nf4 import Nf4Linear
+from steadytune_trainer.model.parallel.data_parallel import DataParallel, Fsdp, SingleRank
+from steadytune_trainer.model.parallel.tensor_linear import Exchange, SplitLinear
 from steadytune_trainer.model.precision import DTYPES, precision_of, retype
 from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.model.split import Exchange, SplitLinear
+from steadytune_trainer.runtime import memory
+from steadytune_trainer.runtime.grid import Grid
 
 LARGE_MODEL_BYTES = 1e9
 

@@ -7,9 +7,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from steadytune_trainer.model import layers, lora
-from steadytune_trainer.model.nf4 import Nf4Linear
+from steadytune_trainer.model.kernels.nf4 import Nf4Linear
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.model.slices import local, place_of
+from steadytune_trainer.runtime.slices import local, place_of
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:

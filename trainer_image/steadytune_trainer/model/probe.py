@@ -4,10 +4,10 @@ import torch
 from transformers import PreTrainedModel
 
 from steadytune.store.record import Rows, Shortcuts
-from steadytune_trainer.model import attention, head
-from steadytune_trainer.model.rows import inputs_of
+from steadytune_trainer.model.forward import inputs_of
+from steadytune_trainer.model.kernels import attention, lm_head
 from steadytune_trainer.model.sharded import ShardedModel
-from steadytune_trainer.worker.group import Group
+from steadytune_trainer.runtime.group import Group
 
 PROBE_TOKENS = 8
 
@@ -33,7 +33,7 @@ class Probe:
 
     def shortcuts(self, rows: Rows) -> Shortcuts:
         return Shortcuts(
-            chunked_loss=bool(head.plain_head(self._module)) and self._head_is_all_there_is(),
+            chunked_loss=bool(lm_head.plain_head(self._module)) and self._head_is_all_there_is(),
             attention_per_example=rows == "packed"
             and attention.is_supported(self._module)
             and self._attends_per_example(),
@@ -68,12 +68,12 @@ class Probe:
     @torch.no_grad()
     def _head_is_all_there_is(self) -> bool:
         """Some models scale their logits, or have code of their own after the head."""
-        module, layer = self._module, head.plain_head(self._module)
+        module, layer = self._module, lm_head.plain_head(self._module)
         assert layer
         ours: list[torch.Tensor] = []
 
         def beside(_: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
-            ours.append(head.logits_of(inputs[0], layer.weight, layer.bias, head.cap_of(module)))
+            ours.append(lm_head.logits_of(inputs[0], layer.weight, layer.bias, lm_head.cap_of(module)))
 
         with layer.register_forward_pre_hook(beside):
             theirs, _ = self._run("padded", self._probe)

@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
-from steadytune_trainer.model.grid import Grid
-from steadytune_trainer.model.holding import DataParallel
-from steadytune_trainer.model.slices import local
+from steadytune_trainer.model.parallel.data_parallel import DataParallel
+from steadytune_trainer.runtime.grid import Grid
+from steadytune_trainer.runtime.slices import local
 
 
 @dataclass(frozen=True)

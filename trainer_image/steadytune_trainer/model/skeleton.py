@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from steadytune.errors import BadInput
 from steadytune.spec import ALL_LINEAR, JobSpec, Quantization
 from steadytune_trainer.model import layers, lora
-from steadytune_trainer.model.grid import Grid
-from steadytune_trainer.model.parallel import Splits, choose_splits
-from steadytune_trainer.model.tokenizer import load_config, unusable
-from steadytune_trainer.model.weights import BaseWeights
+from steadytune_trainer.model.base.tokenizer import load_config, unusable
+from steadytune_trainer.model.base.weights import BaseWeights
+from steadytune_trainer.model.parallel.tensor_plan import Splits, choose_splits
+from steadytune_trainer.runtime.grid import Grid
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""What a rank runs on: its device, and NCCL."""
+"""What a rank runs on: its device, its group, its slices, and its link to the agent."""

@@ -10,7 +10,7 @@ from steadytune.errors import BadInput
 from steadytune.text import counted
 from steadytune_trainer.runtime import nvml
 from steadytune_trainer.runtime.gpu_errors import HARDWARE_ADVICE, HardwareFault
-from steadytune_trainer.wire import Assignment
+from steadytune_trainer.runtime.wire import Assignment
 
 OLDEST_DRIVERS = {12: 525, 13: 580}
 """By CUDA's major version."""

@@ -17,8 +17,8 @@ from steadytune.errors import BadInput
 from steadytune.store.attempts import Superseded
 from steadytune.store.logs import Line
 from steadytune.text import shorten
-from steadytune_trainer.tracking.brief import Answer, Brief, Ending
 from steadytune_trainer.tracking.feed import Feed
+from steadytune_trainer.tracking.protocol import Answer, Ending, TrackerOrder
 
 ROUND_SECONDS = 2
 BATCH_LINES = 100
@@ -34,35 +34,37 @@ class Tracker(Protocol):
 
 
 def follow(
-    open_run: Callable[[Brief], Tracker], briefs: queue.SimpleQueue[Brief], answer: Callable[[Answer], None]
+    open_run: Callable[[TrackerOrder], Tracker],
+    orders: queue.SimpleQueue[TrackerOrder],
+    answer: Callable[[Answer], None],
 ) -> None:
     tracker: Tracker | None = None
-    brief = briefs.get()
-    feed = Feed(brief)
+    order = orders.get()
+    feed = Feed(order)
     unsent: list[Line] = []
     while True:
-        while not briefs.empty():
-            brief = briefs.get()
-        if feed.start != brief.start:
-            feed, unsent = Feed(brief), []
+        while not orders.empty():
+            order = orders.get()
+        if feed.start != order.start:
+            feed, unsent = Feed(order), []
         unsent += feed.read()
         try:
-            brief.claim.check()
+            order.claim.check()
             if tracker is None:
-                tracker = open_run(brief)
+                tracker = open_run(order)
                 continue  # That took a while, so look again.
             tracker.send(unsent[:BATCH_LINES])
             del unsent[:BATCH_LINES]
-            if brief.ending and not unsent:
-                tracker.end(brief.ending)
+            if order.ending and not unsent:
+                tracker.end(order.ending)
             idle = not unsent
         except Superseded:
-            idle = True  # If the successor is our own agent's, a brief will say so.
-        answer(Answer(where=tracker.where if tracker else "", ended=idle and brief.ending is not None))
-        if idle and brief.ending:
+            idle = True  # If the successor is our own agent's, an order will say so.
+        answer(Answer(where=tracker.where if tracker else "", ended=idle and order.ending is not None))
+        if idle and order.ending:
             return
         with suppress(queue.Empty):
-            brief = briefs.get(block=idle, timeout=ROUND_SECONDS)
+            order = orders.get(block=idle, timeout=ROUND_SECONDS)
 
 
 def describe(error: BaseException) -> str:
@@ -88,12 +90,12 @@ def _exit() -> NoReturn:
 def main() -> None:
     name, channel = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
     channel.set_inheritable(False)
-    briefs: queue.SimpleQueue[Brief] = queue.SimpleQueue()
+    orders: queue.SimpleQueue[TrackerOrder] = queue.SimpleQueue()
 
     def listen() -> None:
         with suppress(ConnectionError):
             for line in channel.makefile("rb"):
-                briefs.put(Brief.model_validate_json(line))
+                orders.put(TrackerOrder.model_validate_json(line))
         _exit()
 
     def answer(news: Answer) -> None:
@@ -101,7 +103,7 @@ def main() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     try:
-        follow(importlib.import_module(f"steadytune_trainer.tracking.{name}_run").Run, briefs, answer)
+        follow(importlib.import_module(f"steadytune_trainer.tracking.{name}_run").Run, orders, answer)
     except BaseException as error:
         answer(Answer(problem=describe(error)))
     finally:

@@ -16,8 +16,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from steadytune.store import files
 from steadytune.store.attempts import Superseded
-from steadytune_trainer.tracking.brief import Brief
 from steadytune_trainer.tracking.feed import Feed, unseen
+from steadytune_trainer.tracking.protocol import TrackerOrder
 
 # Readers take the files in the order of their names.
 _NAME = "events.out.tfevents.{:010}.steadytune"
@@ -26,28 +26,28 @@ _NAME = "events.out.tfevents.{:010}.steadytune"
 class Board:
     """One attempt's file. After an OSError, `update` can be called again and loses nothing."""
 
-    def __init__(self, brief: Brief) -> None:
-        self.start = brief.start
-        self._feed = Feed(brief)
-        self._path = brief.claim.folder.tensorboard / _NAME.format(brief.start.attempt)
+    def __init__(self, order: TrackerOrder) -> None:
+        self.start = order.start
+        self._feed = Feed(order)
+        self._path = order.claim.folder.tensorboard / _NAME.format(order.start.attempt)
         self._descriptor: int | None = None
         self._last_steps: dict[str, int] = {}
         # A session that starts at step 0 makes a running TensorBoard forget what it has read.
         self._unwritten = bytearray(_record(Event(wall_time=time.time(), file_version="brain.Event:2")))
         self._unwritten += _record(Event(wall_time=time.time(), session_log={"status": SessionLog.START}))
 
-    def update(self, brief: Brief) -> None:
+    def update(self, order: TrackerOrder) -> None:
         for line, new in unseen(self._feed.read(), self._last_steps):
             summary = {"value": [{"tag": name, "simple_value": value} for name, value in new.items()]}
             self._unwritten += _record(Event(wall_time=line["time"], step=line["step"], summary=summary))
         with suppress(Superseded):
             if self._descriptor is None:
-                brief.claim.check()
+                order.claim.check()
                 self._descriptor = self._take_over()
             while self._unwritten:
-                brief.claim.check()
+                order.claim.check()
                 del self._unwritten[: os.write(self._descriptor, self._unwritten)]
-            if brief.ending:
+            if order.ending:
                 os.fsync(self._descriptor)
 
     def close(self) -> None:

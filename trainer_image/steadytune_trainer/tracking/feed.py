@@ -7,7 +7,7 @@ from contextlib import suppress
 from steadytune.store import logs
 from steadytune.store.attempts import Claim
 from steadytune.store.logs import Line
-from steadytune_trainer.tracking.brief import Brief
+from steadytune_trainer.tracking.protocol import TrackerOrder
 
 
 class Feed:
@@ -16,9 +16,9 @@ class Feed:
     Steps never fall, but the resumed step comes twice if its evaluation is added later.
     """
 
-    def __init__(self, brief: Brief) -> None:
-        self.start, origin = brief.start, brief.start.origin
-        claim = Claim(brief.claim.folder, self.start.attempt)
+    def __init__(self, order: TrackerOrder) -> None:
+        self.start, origin = order.start, order.start.origin
+        claim = Claim(order.claim.folder, self.start.attempt)
         self._history = logs.metrics_until(claim, origin.attempt, origin.step) if origin else []
         self._path, self._offset = claim.path / claim.folder.metrics.name, 0
 

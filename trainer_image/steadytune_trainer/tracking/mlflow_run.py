@@ -9,35 +9,35 @@ from mlflow.entities import Metric, Param, RunTag
 
 from steadytune.errors import BadInput
 from steadytune.store.logs import Line
-from steadytune_trainer.tracking.brief import Brief, Ending
 from steadytune_trainer.tracking.feed import unseen
+from steadytune_trainer.tracking.protocol import Ending, TrackerOrder
 
 ID_TAG = "steadytune.run"
 _STATUS = {Ending.FINISHED: "FINISHED", Ending.STOPPED: "KILLED", Ending.FAILED: "FAILED"}
 
 
 class Run:
-    def __init__(self, brief: Brief) -> None:
-        settings = brief.spec.tracking.mlflow
+    def __init__(self, order: TrackerOrder) -> None:
+        settings = order.spec.tracking.mlflow
         assert settings
         uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
         if not uri:
             raise BadInput("Set spec.tracking.mlflow.uri, or MLFLOW_TRACKING_URI.")
         if ":" not in uri and uri != "databricks":
-            uri = (brief.root / uri).as_uri()
+            uri = (order.root / uri).as_uri()
         if settings.username:
             os.environ["MLFLOW_TRACKING_USERNAME"] = settings.username
         self._client = client = MlflowClient(uri)
 
         known = client.get_experiment_by_name(settings.experiment)
         experiment = known.experiment_id if known else client.create_experiment(settings.experiment)
-        ours, name = brief.run_id(), settings.name or brief.default_name
+        ours, name = order.run_id(), settings.name or order.default_name
         found = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{ours}'", order_by=["start_time"])
         run = found[0] if found else client.create_run(experiment, tags={ID_TAG: ours}, run_name=name)
         self._id: str = run.info.run_id
         self.where = f"{self._id} in the experiment {settings.experiment}"
         client.update_run(self._id, "RUNNING", settings.name)
-        self._describe(dict(_flatten(brief.config())), run.data.params, run.data.tags)
+        self._describe(dict(_flatten(order.config())), run.data.params, run.data.tags)
         self._last_steps = {
             key: max(point.step for point in client.get_metric_history(self._id, key))
             for key in run.data.metrics

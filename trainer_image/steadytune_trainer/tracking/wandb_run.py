@@ -11,8 +11,8 @@ import wandb
 
 from steadytune.errors import BadInput
 from steadytune.store.logs import Line
-from steadytune_trainer.tracking.brief import Brief, Ending
 from steadytune_trainer.tracking.feed import values
+from steadytune_trainer.tracking.protocol import Ending, TrackerOrder
 
 # 255 is what W&B's own client sends for Ctrl-C.
 _EXIT_CODES = {Ending.FINISHED: 0, Ending.FAILED: 1, Ending.STOPPED: 255}
@@ -20,12 +20,12 @@ CONFIRM_SECONDS = 5
 
 
 class Run:
-    def __init__(self, brief: Brief) -> None:
-        settings = brief.spec.tracking.wandb
+    def __init__(self, order: TrackerOrder) -> None:
+        settings = order.spec.tracking.wandb
         assert settings
-        ours, offline = brief.run_id(), wandb.setup().settings.mode in ("offline", "dryrun")
+        ours, offline = order.run_id(), wandb.setup().settings.mode in ("offline", "dryrun")
         # Not the run folder: W&B writes links and absolute paths.
-        home = Path(os.environ.get("WANDB_DIR") or (brief.root if offline else tempfile.gettempdir()))
+        home = Path(os.environ.get("WANDB_DIR") or (order.root if offline else tempfile.gettempdir()))
         if offline:  # Such a run cannot be resumed, so it is written again from its first step.
             for earlier in home.glob(f"wandb/offline-run-*-{ours}"):
                 shutil.rmtree(earlier)
@@ -36,9 +36,9 @@ class Run:
                 resume="allow",
                 project=settings.project,
                 entity=settings.entity,
-                name=settings.name or brief.default_name,
+                name=settings.name or order.default_name,
                 dir=home,
-                config=brief.config(),
+                config=order.config(),
                 allow_val_change=True,
                 settings=self._settings(),
             )

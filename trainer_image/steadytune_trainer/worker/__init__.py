@@ -1,1 +1,1 @@
-"""One worker runs per rank. `loop.py` is the place to start reading."""
+"""The process of one rank. It stands by, runs one attempt, and tells its agent how that ended."""

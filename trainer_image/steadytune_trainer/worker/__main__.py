@@ -23,7 +23,7 @@ def main() -> None:
 
     # Slow, so only now that the connection will notice a dead agent or a stop.
     gc.disable()  # Imports make no garbage, and looking for it takes a sixth of their time.
-    from steadytune_trainer.worker.attempt import run_attempt
+    from steadytune_trainer.train.attempt import run_attempt
     from steadytune_trainer.worker.failures import classify
 
     gc.freeze()

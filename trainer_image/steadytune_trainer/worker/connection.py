@@ -8,8 +8,8 @@ import threading
 import time
 from contextlib import suppress
 
-from steadytune_trainer.link import Link
-from steadytune_trainer.wire import HEARTBEAT_SECONDS, Assignment, Command, Update
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS, Assignment, Command, Update
 
 
 class Connection:

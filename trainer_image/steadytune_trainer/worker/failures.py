@@ -10,7 +10,7 @@ from steadytune.status import HOST_MEMORY_ADVICE, Failure, FailureKind
 from steadytune.store import files
 from steadytune_trainer.hub.errors import Unavailable
 from steadytune_trainer.runtime import gpu_errors
-from steadytune_trainer.wire import Heartbeat
+from steadytune_trainer.runtime.wire import Heartbeat
 
 
 def classify(error: BaseException, rank: int, where: Heartbeat) -> Failure:

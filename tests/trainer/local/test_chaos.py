@@ -1,0 +1,12 @@
+import subprocess
+import sys
+
+from tests.manual import REPOSITORY
+
+
+def test_a_short_chaos_run():
+    command = [sys.executable, "-m", "tests.chaos", "--faults=3", "--seed=1"]
+    result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "bit-identical" in result.stdout

@@ -1,0 +1,1 @@
+"""Reads a file as a stream of rows, whatever its format."""

@@ -1,0 +1,90 @@
+"""Reads the rows of one file, as a stream. Libraries do the parsing, and none of them guesses a type."""
+
+import gzip
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+
+from steadytune import spec
+from steadytune.errors import BadInput
+from steadytune.text import printable, shorten
+from steadytune_trainer.data.readers.tables import Table
+from steadytune_trainer.data.readers.text_files import BadRow, PlacedRows, TextFile, json_rows, plain_rows
+from steadytune_trainer.data.readers.values import bad_row
+from steadytune_trainer.data.sources.request import ARROW_SUFFIXES, suffix_of, unreadable
+
+_BATCH_ROWS = 64
+
+
+class FileReader:
+    def __init__(self, path: Path, field: str, data: spec.Data, column_names: set[str]) -> None:
+        """A table's header is known by some of the `column_names`."""
+        self.path, self._field, self._data, self._column_names = path, field, data, column_names
+        self.title_rows = 0
+
+    def __iter__(self) -> PlacedRows:
+        suffix = suffix_of(self.path)
+        try:
+            yield from self._arrow_rows(suffix) if suffix in ARROW_SUFFIXES else self._text_rows(suffix)
+        except BadRow as error:
+            raise bad_row(self._field, self.path, error.place, error.problem) from None
+        except MemoryError:
+            raise
+        except (OSError, EOFError, zlib.error, pa.ArrowException, ValueError, OverflowError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise unreadable(self._field, self.path, error) from None
+            raise BadInput(
+                f"{self._field}: {self.path} is damaged, or is not what its name says "
+                f"({shorten(printable(str(error)), 200)}). Copy it again, or correct its name."
+            ) from None
+
+    def _text_rows(self, suffix: str | None) -> PlacedRows:
+        opener: Callable[..., IO[str]] = open
+        if self.path.suffix.lower() == ".gz":
+            opener = gzip.open
+        with opener(self.path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            text = TextFile(file)
+            if suffix == ".txt":
+                yield from plain_rows(text, self._data.text_rows)
+            elif suffix in (".csv", ".tsv"):
+                table = Table(text, self._data, self._column_names, "\t" if suffix == ".tsv" else ",")
+                self.title_rows = table.title_rows
+                yield from table.rows()
+            else:
+                yield from json_rows(text)
+
+    def _arrow_rows(self, suffix: str | None) -> PlacedRows:
+        with pa.OSFile(str(self.path)) as file:
+            rows = (
+                row
+                for batch in (_parquet_batches if suffix == ".parquet" else _ipc_batches)(file)
+                for start in range(0, batch.num_rows, _BATCH_ROWS)
+                for row in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="lossy")
+            )
+            for number, row in enumerate(rows, 1):
+                yield f"row {number}", {name: _without_nulls(value) for name, value in row.items()}
+
+
+def _parquet_batches(file: pa.NativeFile) -> Iterator[pa.RecordBatch]:
+    from pyarrow.parquet import ParquetFile
+
+    # Without a buffer size, a whole row group is read at once.
+    parquet = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    yield from parquet.iter_batches(4 * _BATCH_ROWS, use_threads=False)
+
+
+def _ipc_batches(file: pa.NativeFile) -> Iterator[pa.RecordBatch]:
+    """Arrow's file form is its stream form, which `datasets` saves, behind eight bytes of its own."""
+    if not file.read(8).startswith(b"ARROW1"):
+        file.seek(0)
+    yield from pa.ipc.open_stream(file)
+
+
+def _without_nulls(value: object) -> object:
+    """Arrow gives each object the keys of all others in its column, as nulls that a template would print."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

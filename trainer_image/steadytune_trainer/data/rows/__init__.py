@@ -1,0 +1,1 @@
+"""Reads each row as a conversation or as plain text."""

@@ -1,0 +1,109 @@
+"""Decides from a file's first row which shape its rows have. Where it would have to guess, it asks."""
+
+import re
+from collections.abc import Iterable
+from itertools import product
+
+from steadytune import spec
+from steadytune.errors import BadInput, did_you_mean
+from steadytune_trainer.data.readers.values import decoded, folded
+from steadytune_trainer.data.rows.messages import is_sharegpt, looks_like_turns
+from steadytune_trainer.data.rows.shapes import Fields, Kind, Row, Shape, columns_line, field_named, listed
+
+_CHATS = ("messages", "conversations")
+_USUAL_PAIRS = (("prompt", "completion"), ("question", "answer"), ("instruction", "output"))
+_PROMPTS = ("prompt", "question", "instruction", "query", "problem")
+_COMPLETIONS = ("completion", "answer", "output", "response", "solution")
+# Beside any other field, `text` may just as well be a prompt.
+_BOOKKEEPING = re.compile(r"(.*_)?(id|idx|index|url)|meta(data)?|timestamp|date|column 1|__index_level_0__")
+_PREFERENCE = re.compile(r"(.*_)?rejected(_.*)?|non_preferred_output|kto_tag|response_k")
+
+
+def names_to_look_for(columns: spec.Columns | None) -> set[str]:
+    if columns:
+        return set(map(folded, columns.plain().values()))
+    return {*_CHATS, *_PROMPTS, *_COMPLETIONS, "input", "text", "chosen", "rejected"}
+
+
+def choose_shape(first: Row, columns: spec.Columns | None) -> Shape:
+    if columns:
+        fields: Fields = columns.plain()
+        for role, name in fields.items():
+            if field_named(name, first) is None:
+                hint = did_you_mean(name, list(first)[:50]) if first else ""
+                raise BadInput(f"the row has no field {name}, which spec.data.columns.{role} names. {hint}")
+        return _shape(fields, first, detected=False)
+
+    _refuse_preferences(first)
+    found = _candidates(first)
+    if len(found) == 1:
+        return _shape(found[0], first, detected=True)
+    if found:
+        problem = "can be read in more than one way"
+    elif len(first) == 1 and isinstance(rows := next(iter(first.values())), list) and rows[1:]:
+        raise BadInput(
+            f"the only field, {listed(first)}, is a list but not of messages. "
+            "If it holds the rows, save them as the file's outermost array, or one on each line."
+        )
+    else:
+        problem, found = "are not a known shape", _guesses(first)
+    lines = " or ".join(map(columns_line, found[:4]))
+    raise BadInput(f"the fields ({listed(first)}) {problem}. Choose in spec.data.columns, by writing {lines}")
+
+
+def _candidates(first: Row) -> list[Fields]:
+    actual = {folded(name): name for name in reversed(first)}
+
+    def pairs(names: Iterable[tuple[str, str]]) -> list[Fields]:
+        return [{"prompt": actual[p], "completion": actual[c]} for p, c in names if {p, c} <= actual.keys()]
+
+    chats = [actual[name] for name in _CHATS if name in actual]
+    usual = pairs(_USUAL_PAIRS)
+    if not chats and not usual:
+        usual = pairs(product(_PROMPTS, _COMPLETIONS)) or pairs(product(["input"], _COMPLETIONS))
+    if not chats and not usual:
+        chats = [name for name, value in first.items() if looks_like_turns(value)]
+    if chats or usual:
+        return [*({"messages": name} for name in chats), *usual]
+    only_text = "text" in actual and all(name == "text" or _BOOKKEEPING.fullmatch(name) for name in actual)
+    return [{"text": actual["text"]}] if only_text else []
+
+
+def _guesses(first: Row) -> list[Fields]:
+    """Lines for the user to choose among. None is ever applied unasked."""
+    names = [name for name in first if not _BOOKKEEPING.fullmatch(folded(name))]
+    names.sort(
+        key=lambda name: (folded(name) not in ("text", "input", *_PROMPTS), folded(name) in _COMPLETIONS)
+    )
+    if not names:
+        return [{"prompt": "FIELD", "completion": "FIELD"}]
+    pair = [{"prompt": names[0], "completion": names[1]}] if names[1:] else []
+    return [*pair, {"text": names[0]}]
+
+
+def _shape(fields: Fields, first: Row, *, detected: bool) -> Shape:
+    kind: Kind = "plain text"
+    if "messages" in fields:
+        turns = decoded(first[field_named(fields["messages"], first) or ""])
+        kind = "ShareGPT" if is_sharegpt(turns) else "chat messages"
+    elif "prompt" in fields:
+        kind = "Alpaca" if detected and folded(fields["prompt"]) == "instruction" else "prompt/completion"
+    return Shape(kind, tuple(fields.items()), detected)
+
+
+def _refuse_preferences(first: Row) -> None:
+    names = {folded(name): value for name, value in first.items()}
+    is_rated = "completion" in names and str(names.get("label")).lower() in ("true", "false")
+    if not is_rated and not any(map(_PREFERENCE.fullmatch, names)):
+        return
+    fix = "Keep only the good responses, and name their fields in spec.data.columns."
+    if chosen := field_named("chosen", first):
+        prompt = next(filter(None, (field_named(name, first) for name in (*_PROMPTS, "input"))), None)
+        fields = {"prompt": prompt, "completion": chosen} if prompt else {"text": chosen}
+        if looks_like_turns(first[chosen]) and len(first[chosen]) > 1:
+            fields = {"messages": chosen}
+        fix = f"To train on the chosen responses alone, write under spec.data {columns_line(fields)}"
+    raise BadInput(
+        f"the fields ({listed(first)}) are preference data, as for DPO or KTO, "
+        f"and steadytune does only supervised fine-tuning. {fix}"
+    )

@@ -1,0 +1,164 @@
+"""Reads a row as a conversation or as plain text, and knows which of its fields that leaves unused."""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from typing import Any, Literal
+
+from steadytune.data_summary import LISTED_NAMES
+from steadytune.errors import BadInput, did_you_mean
+from steadytune.text import printable
+from steadytune_trainer.data.readers.values import as_text, brief, decoded, folded
+from steadytune_trainer.data.rows.messages import Conversation, looks_like_turns, read_conversation
+
+Row = dict[str, Any]
+Fields = dict[str, str]
+"""A field's name by what it holds, as in `spec.data.columns`."""
+Kind = Literal["chat messages", "ShareGPT", "Alpaca", "prompt/completion", "plain text"]
+
+_REQUIRED = ("messages", "prompt", "completion", "text")
+# A response that depends on one of these would be trained as if it followed from the prompt alone.
+_PART_OF_THE_PROMPT = {
+    *("system", "system_prompt", "instruction", "input", "context", "passage", "history"),
+    *("choices", "options", "documents", "functions", "image", "images", "chat_template_kwargs"),
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    kind: Kind
+    fields: tuple[tuple[str, str], ...]
+    detected: bool
+
+    def describe(self) -> str:
+        names = [name for _, name in self.fields]
+        if all(role == folded(name) for role, name in self.fields):
+            return self.kind
+        return f"{self.kind} from {' and '.join(names)}"
+
+    def read(self, row: Row) -> Conversation | str:
+        found, unused = _lay_out(self, tuple(row))
+        for name in unused if self.detected else ():
+            if row[name] and folded(name) in _PART_OF_THE_PROMPT:
+                raise self._lost_text(name)
+        if "text" in found:
+            return _text(row, found["text"])
+        system, tools, functions = (row.get(found.get(role, "")) for role in ("system", "tools", "functions"))
+        if "messages" in found:
+            turns, context = decoded(row[found["messages"]]), 0
+        else:
+            turns, context = _exchange(row, found)
+        system = _text(row, found["system"]) if "system" in found and system is not None else ""
+        return read_conversation(turns, tools, functions, system=system, context=context)
+
+    def is_bare(self, row: Row) -> bool:
+        """Whether the row is just two texts, which a model without a chat template takes as they are."""
+        found, _ = _lay_out(self, tuple(row))
+        return (
+            self.kind == "prompt/completion"
+            and found.keys() <= {"prompt", "completion", "input"}
+            and not any(isinstance(row[name], list) for name in found.values())
+        )
+
+    def unused(self, row: Row, content: Conversation | str) -> Iterable[str]:
+        """The fields that `read` passed over when it made `content`."""
+        found, unused = _lay_out(self, tuple(row))
+        if isinstance(content, str) or not content.unused_keys:
+            return unused
+        return [*unused, *(f"{found.get('messages', 'messages')}[].{key}" for key in content.unused_keys)]
+
+    def _lost_text(self, name: str) -> BadInput:
+        fields = dict(self.fields)
+        fix = "Move it into the messages"
+        if "prompt" in fields:
+            fix = f"To add it to the prompt, write {columns_line(fields | {'input': name})}"
+        return BadInput(
+            f"the field {name} looks like part of the prompt, but would not be read. {fix}; "
+            f"or, to train without it, confirm that in spec.data.columns: {columns_line(fields)}"
+        )
+
+
+def field_named(name: str, names: Collection[str]) -> str | None:
+    """The field as this row spells it."""
+    return name if name in names else next((each for each in names if folded(each) == folded(name)), None)
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(printable(name, 60) for name in islice(names, LISTED_NAMES)) or "none"
+
+
+def columns_line(fields: Fields) -> str:
+    """The YAML that names these fields."""
+
+    def scalar(name: str) -> str:
+        plain = re.fullmatch(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z_]\w*", name)
+        return name if plain else json.dumps(name[:100], ensure_ascii=False)
+
+    return f"`columns: {{{', '.join(f'{role}: {scalar(name)}' for role, name in fields.items())}}}`"
+
+
+@lru_cache(maxsize=256)
+def _lay_out(shape: Shape, names: tuple[str, ...]) -> tuple[Fields, list[str]]:
+    """Where a row with these fields has each thing, and which fields are left."""
+    fields = dict(shape.fields)
+    found = {}
+    for role, name in shape.fields:
+        if (actual := field_named(name, names)) is not None:
+            found[role] = actual
+        elif role in _REQUIRED:
+            hint = did_you_mean(name, names[:LISTED_NAMES]) if names else ""
+            raise BadInput(f"the row has no field {name}. Give all rows of a file the same fields. {hint}")
+
+    beside = [] if "text" in fields else [("tools", "tools"), ("functions", "functions")]
+    if is_alpaca := folded(fields.get("prompt", "")) == "instruction":
+        beside.append(("input", "input"))
+    if shape.detected and "text" not in fields:
+        beside += [("system", "system"), ("system", "system_prompt")]
+        beside += [("history", "history")] * ("prompt" in fields) + [("input", "context")] * is_alpaca
+    for role, name in beside:
+        actual = field_named(name, names)
+        if actual and role not in found | fields and actual not in found.values():
+            found[role] = actual
+    return found, [name for name in names if name not in found.values()]
+
+
+def _exchange(row: Row, found: Fields) -> tuple[list[Any], int]:
+    """A prompt and its completion as turns, and how many of those are only context."""
+    turns = _history(row, found["history"]) if "history" in found else []
+    prompt, completion = row[found["prompt"]], row[found["completion"]]
+    addition = _text(row, found["input"]) if "input" in found and row[found["input"]] is not None else ""
+    context = 0
+    if isinstance(prompt, list) and looks_like_turns(prompt) and not addition:
+        turns += prompt
+        context = len(turns)
+    else:
+        text = _text(row, found["prompt"])
+        if addition.strip():
+            text = f"{text}\n\n{addition}" if text.strip() else addition
+        turns.append({"role": "user", "content": text})
+    if isinstance(completion, list) and looks_like_turns(completion):
+        return turns + completion, context
+    return [*turns, {"role": "assistant", "content": _text(row, found["completion"])}], context
+
+
+def _history(row: Row, name: str) -> list[Any]:
+    history = decoded(row[name]) or []
+    if isinstance(history, list):
+        if looks_like_turns(history):
+            return list(history)
+        if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            return [
+                {"role": role, "content": content}
+                for pair in history
+                for role, content in zip(("user", "assistant"), pair, strict=True)
+            ]
+    raise BadInput(f"the field {name} is {brief(history)}. Write a list of [prompt, response] pairs.")
+
+
+def _text(row: Row, name: str) -> str:
+    if (text := as_text(row[name])) is None:
+        raise BadInput(f"the field {name} is {brief(row[name])}, not text. Write a string.")
+    return text

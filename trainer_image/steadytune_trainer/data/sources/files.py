@@ -1,0 +1,106 @@
+"""Finds the files that a job's data is in. It imports nothing heavy, so paths can be checked at once."""
+
+import difflib
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from steadytune import spec
+from steadytune.errors import BadInput
+from steadytune_trainer.data.sources.request import FORMATS, Request, Source, suffix_of, unreadable
+from steadytune_trainer.data.sources.splits import TRAIN, split_of
+
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_infos?|dataset_dict|state)\.json", re.I)
+
+
+def check_paths(root: Path, data: spec.Data) -> None:
+    """The checks that take no time."""
+    for request in filter(None, (Request.train(data), Request.eval(data))):
+        if not request.hub:
+            find(root, data, request)
+
+
+def find(
+    root: Path,
+    data: spec.Data,
+    request: Request,
+    commit: str | None = None,
+    on_download: Callable[[str], None] = lambda _: None,
+) -> Source:
+    """Relative names start at `root`. A hub data set is downloaded, at `commit` if that is given."""
+    if hub_name := request.hub:
+        from steadytune_trainer.data.sources import hub  # It imports `datasets`, which takes a second or two.
+
+        return hub.download(request, hub_name, commit, on_download)
+    if request.subset:
+        raise BadInput(
+            f"{request.option('subset')}: only hub data sets have subsets. "
+            f"Remove the field, and name the subset's files in {request.field}."
+        )
+    try:
+        return _find_local(root, data, request)
+    except OSError as error:
+        raise unreadable(request.field, error.filename or root / request.name, error) from None
+
+
+def _find_local(root: Path, data: spec.Data, request: Request) -> Source:
+    path, field = root / request.name, request.field
+    if path.is_dir():
+        base, names = path, _matches(path, "**")
+    elif path.exists():
+        if not (suffix_of(path) and path.is_file()):
+            raise BadInput(f"{field}: the format of {path} is not supported. Save it as {FORMATS}.")
+        path.open("rb").close()
+        return Source(request, str(path), [(each, [path]) for each in request.slices([TRAIN])])
+    elif not (names := _matches(base := root, request.name)):
+        raise _missing(root, request)
+
+    splits: dict[str, list[Path]] = defaultdict(list)
+    for name in names:
+        if suffix_of(file := base / name) and not _ABOUT_THE_DATA.fullmatch(file.name):
+            splits[split_of(name) if base == path else TRAIN].append(file)
+    if not splits:
+        raise BadInput(f"{field}: {path} has no data file. Add files that end in {FORMATS}.")
+    held_out = set() if request.for_eval else _evaluation_files(root, data)
+    parts = [
+        (each, [file for file in splits[each.split] if file.resolve() not in held_out])
+        for each in request.slices(splits)
+    ]
+    used = {file for _, files in parts for file in files}
+    if not used:
+        raise BadInput(
+            f"{field}: every file of {path} is also in spec.data.eval. "
+            "Name other files there, or set spec.data.evalFraction in its place."
+        )
+    for file in used:
+        file.open("rb").close()
+    return Source(request, str(path), parts, [name for name in names if base / name not in used])
+
+
+def _evaluation_files(root: Path, data: spec.Data) -> set[Path]:
+    """They are no training files, even if they lie among them; unless slices divide the one source."""
+    request = Request.eval(data)
+    if not request or request.hub or (request.split and data.eval == data.train):
+        return set()
+    return {path.resolve() for path in find(root, data, request).files}
+
+
+def _matches(folder: Path, pattern: str) -> list[str]:
+    """Without hidden files, and in an order that is the same on every file system."""
+    names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (Path.glob lists hidden files)
+    return sorted(name for name in names if not (folder / name).is_dir())
+
+
+def _missing(root: Path, request: Request) -> BadInput:
+    path = root / request.name
+    problem = "matches no file" if glob.escape(request.name) != request.name else "does not exist"
+    near = difflib.get_close_matches(path.name, [other.name for other in path.parent.glob("*")], n=1)
+    if re.search(r"\[[^]]*:[^]]*]$", request.name):
+        hint = f"A slice goes in {request.option('split')}, as train[:25%]."
+    elif near and near[0] != path.name:
+        hint = f"Did you mean {near[0]}?"
+    else:
+        hint = f"Correct the path; a relative one starts at {root.absolute()}."
+    return BadInput(f"{request.field}: {path} {problem}. {hint}")

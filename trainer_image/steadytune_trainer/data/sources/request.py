@@ -1,0 +1,95 @@
+"""What the spec asks of a source, and the files that answer it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+from urllib.parse import unquote
+
+from steadytune import spec
+from steadytune.errors import BadInput
+from steadytune_trainer.data.sources.splits import Slice, choose_slices
+
+TEXT_SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".txt")
+ARROW_SUFFIXES = (".parquet", ".arrow")
+FORMATS = f"{', '.join(TEXT_SUFFIXES)} (each also as .gz), {' or '.join(ARROW_SUFFIXES)}"
+
+_HUB = re.compile(r"hf://(?:datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?")
+
+
+class HubName(NamedTuple):
+    repository: str
+    revision: str
+    path: str
+    """Of a file, a folder or a glob in the repository; or empty."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the spec says about one source."""
+
+    for_eval: bool
+    name: str
+    subset: str | None
+    split: str | None
+
+    @classmethod
+    def train(cls, data: spec.Data) -> Self:
+        return cls(False, data.train, data.subset, data.split)
+
+    @classmethod
+    def eval(cls, data: spec.Data) -> Self | None:
+        if not data.eval:
+            return None
+        inherited = data.subset if data.eval == data.train else None
+        return cls(True, data.eval, data.eval_subset or inherited, data.eval_split)
+
+    @property
+    def field(self) -> str:
+        return "spec.data.eval" if self.for_eval else "spec.data.train"
+
+    def option(self, name: str) -> str:
+        """The field that holds this source's `split` or `subset`."""
+        return f"spec.data.eval{name.title()}" if self.for_eval else f"spec.data.{name}"
+
+    @property
+    def hub(self) -> HubName | None:
+        if "://" not in self.name:
+            return None
+        if not (match := _HUB.fullmatch(self.name)):
+            raise BadInput(
+                f"{self.field}: {self.name} is neither a path nor a hub data set. Download it to the volume, "
+                "or write hf://owner/name, which may go on with @revision and /path."
+            )
+        return HubName(match[1], unquote(match[2] or "main"), match[3] or "")
+
+    def slices(self, splits: Iterable[str]) -> list[Slice]:
+        return choose_slices(self.split, list(splits), self.option("split"), for_eval=self.for_eval)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The files of a request, all on this machine."""
+
+    request: Request
+    label: str
+    """The source as messages name it."""
+    parts: list[tuple[Slice, list[Path]]]
+    unused_files: Sequence[str] = ()
+    commit: str | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for _, paths in self.parts for path in paths]
+
+
+def suffix_of(path: Path) -> str | None:
+    """The suffix that tells a file's format, if it is one that can be read."""
+    name = path.name.lower()
+    suffix = Path(name.removesuffix(".gz")).suffix
+    return suffix if suffix in TEXT_SUFFIXES or name.endswith(ARROW_SUFFIXES) else None
+
+
+def unreadable(field: str, path: object, error: OSError) -> BadInput:
+    return BadInput(f"{field}: cannot read {path} ({error.strerror}). Check the path and its permissions.")

@@ -1,0 +1,1 @@
+"""Turns all rows into examples, and stores them with the run."""

@@ -1,0 +1,158 @@
+"""Tokenized examples on disk: one Arrow IPC file, written once and memory-mapped by every rank.
+
+Arrays cross between NumPy and Arrow as buffers. Arrow's own converters would import pandas.
+"""
+
+import mmap
+import os
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, chain
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from steadytune_trainer.data.tokens.examples import Example
+
+BATCH_TOKENS = 2**18
+"""Tokens per record batch, which bounds the writer's memory."""
+
+_SCHEMA = pa.schema(
+    [
+        ("length", pa.int64()),
+        ("trained_count", pa.int64()),
+        ("tokens", pa.large_list(pa.uint32())),
+        ("trained", pa.large_list(pa.bool_())),
+    ]
+)
+
+
+class Block(NamedTuple):
+    """Examples end to end, which is cheap to send between processes."""
+
+    lengths: NDArray[np.int64]
+    trained_counts: NDArray[np.int64]
+    tokens: NDArray[np.uint32]
+    trained: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> Self:
+        return cls(
+            np.array([len(example.tokens) for example in examples], np.int64),
+            np.array([example.trained.count(True) for example in examples], np.int64),
+            np.fromiter(chain.from_iterable(example.tokens for example in examples), "<u4"),
+            np.frombuffer(b"".join(bytes(example.trained) for example in examples), np.bool_),
+        )
+
+
+class TokenWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._writer = pa.ipc.new_file(file, _SCHEMA)
+        self._hasher = xxhash.xxh3_64()
+        self._waiting: list[Block] = []
+        self._waiting_tokens = 0
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the tokens and masks so far, however they were divided into blocks."""
+        return self._hasher.hexdigest()
+
+    def add(self, block: Block) -> None:
+        tokens, trained, start = block.tokens.data, block.trained.data, 0
+        for length in block.lengths.tolist():
+            # The length keeps apart the same tokens split into other examples.
+            self._hasher.update(length.to_bytes(4, "little"))
+            self._hasher.update(tokens[start : start + length])
+            self._hasher.update(trained[start : start + length])
+            start += length
+        if start:
+            self._waiting.append(block)
+            self._waiting_tokens += start
+        if self._waiting_tokens >= BATCH_TOKENS:
+            self._flush()
+
+    def close(self) -> None:
+        if self._waiting:
+            self._flush()
+        self._writer.close()
+
+    def _flush(self) -> None:
+        block = Block(*map(np.concatenate, zip(*self._waiting, strict=True)))
+        self._waiting, self._waiting_tokens = [], 0
+        rows, offsets = len(block.lengths), np.concatenate([[0], np.cumsum(block.lengths)])
+        bits = np.packbits(block.trained, bitorder="little")
+        lists = [
+            _array(pa.large_list(type_), rows, offsets, _array(type_, len(block.tokens), values))
+            for type_, values in ((pa.uint32(), block.tokens), (pa.bool_(), bits))
+        ]
+        counts = [_array(pa.int64(), rows, values) for values in (block.lengths, block.trained_counts)]
+        self._writer.write_batch(pa.RecordBatch.from_arrays(counts + lists, schema=_SCHEMA))
+
+
+def _array(type_: pa.DataType, length: int, values: NDArray[Any], *children: pa.Array) -> pa.Array:
+    return pa.Array.from_buffers(type_, length, [None, pa.py_buffer(values)], children=children or None)
+
+
+@contextmanager
+def writing_tokens(destination: Path) -> Iterator[TokenWriter]:
+    """Writes durably. A failure leaves a partial file, so it counts only once the caller has recorded it."""
+    with destination.open("wb") as file:
+        writer = TokenWriter(file)
+        yield writer
+        writer.close()
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class Tokens:
+    """The examples of a token file. An example's pages are read only when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        reader = pa.ipc.open_file(pa.py_buffer(self._map))
+        self._batches = []
+        counts = [np.empty((2, 0), np.int64)]
+        for index in range(reader.num_record_batches):
+            self._batches.append(batch := reader.get_batch(index))
+            buffers = (batch[name].buffers()[1] for name in ("length", "trained_count"))
+            counts.append(np.stack([np.frombuffer(each, np.int64, batch.num_rows) for each in buffers]))
+            self._release_pages()
+        self._starts = [0, *accumulate(batch.num_rows for batch in self._batches)]
+        self.lengths: NDArray[np.int64]
+        self.trained_counts: NDArray[np.int64]
+        self.lengths, self.trained_counts = np.concatenate(counts, axis=1)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
+        number = bisect_right(self._starts, index) - 1
+        batch, row = self._batches[number], index - self._starts[number]
+        _, offsets, _, tokens = batch["tokens"].buffers()
+        start, stop = np.frombuffer(offsets, np.int64, 2, 8 * row).tolist()
+        bits = np.frombuffer(batch["trained"].buffers()[3], np.uint8)[start // 8 : stop // 8 + 1]
+        trained = np.unpackbits(bits, bitorder="little")[start % 8 :][: stop - start]
+        ids = np.frombuffer(tokens, np.uint32, stop - start, 4 * start).tolist()
+        self._release_pages()
+        return Example(ids, trained.view(bool).tolist())
+
+    def largest_token(self) -> int:
+        """It reads the whole file."""
+        largest = 0
+        for column in (batch["tokens"] for batch in self._batches):
+            largest = max(
+                largest, int(np.frombuffer(column.buffers()[3], np.uint32, len(column.values)).max())
+            )
+            self._release_pages()
+        return largest
+
+    def _release_pages(self) -> None:
+        """They stay in the page cache. Left mapped, they would make each rank look as large as the file."""
+        self._map.madvise(mmap.MADV_DONTNEED)

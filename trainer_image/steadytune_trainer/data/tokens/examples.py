@@ -1,0 +1,183 @@
+"""Makes of each row the examples that the model will see, and keeps count of what became of the rows."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from itertools import accumulate
+
+from transformers import PreTrainedTokenizerBase
+
+from steadytune import spec
+from steadytune.data_summary import LISTED_NAMES, DataSummary, Lengths
+from steadytune.errors import BadInput
+from steadytune_trainer.data.chat.encoding import Encoded, Encoder
+from steadytune_trainer.data.readers.values import brief
+from steadytune_trainer.data.rows.items import File, Holdout, Item
+from steadytune_trainer.data.rows.messages import Conversation
+from steadytune_trainer.data.sources.request import Source
+
+
+@dataclass(frozen=True)
+class Example:
+    tokens: list[int]
+    trained: list[bool]
+    """For each token, whether predicting it counts in the loss. Never the first: nothing predicts it."""
+
+
+@dataclass
+class Tally:
+    """Counts that can be added up across processes. Their size does not grow with the rows."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    """By the names of `DataSummary`'s fields, and `responses` for the rows that had one."""
+    lengths: Counter[int] = field(default_factory=Counter)
+    longest: int = 0
+    files: dict[str, File] = field(default_factory=dict)
+    unused_fields: dict[str, None] = field(default_factory=dict)
+
+    def add(self, other: "Tally") -> None:
+        self.counts.update(other.counts)
+        self.lengths.update(other.lengths)
+        self.longest = max(self.longest, other.longest)
+        self.files |= other.files
+        if len(self.unused_fields) < LISTED_NAMES:
+            self.unused_fields |= other.unused_fields
+
+    def percentile(self, percent: int) -> int:
+        lengths, wanted = sorted(self.lengths), self.lengths.total() * percent / 100
+        reached = accumulate(self.lengths[length] for length in lengths)
+        return next((length for length, count in zip(lengths, reached, strict=True) if count >= wanted), 0)
+
+
+@dataclass
+class ExampleMaker:
+    """All that decides a row's examples. Each tokenizing process has a copy."""
+
+    tokenizer: PreTrainedTokenizerBase
+    data: spec.Data
+    max_length: int
+    now: datetime
+    holdout: Holdout | None = None
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, self.data, self.max_length, self.now)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy makes its own encoder, which sets up the parts of the tokenizer that are not pickled."""
+        return {name: value for name, value in vars(self).items() if name != "_encoder"}
+
+    def make(self, item: Item, tallies: tuple[Tally, Tally]) -> tuple[bool, list[Example]]:
+        """Whether the row is held out, and its examples. It is counted in the first tally, or the second."""
+        try:
+            content = item.file.shape.read(item.row)
+            held_out = bool(self.holdout and self.holdout.takes(content))
+            tally = tallies[held_out]
+            examples = self._fit(self._encode(content, item.file), isinstance(content, str), tally)
+        except BadInput as error:
+            raise item.blame(error) from None
+        tally.files[item.file.path] = item.file
+        if len(tally.unused_fields) < LISTED_NAMES:
+            tally.unused_fields |= dict.fromkeys(item.file.shape.unused(item.row, content))
+        for example in examples:
+            tally.lengths[len(example.tokens)] += 1
+            tally.counts["trained_tokens"] += example.trained.count(True)
+        return held_out, examples
+
+    def _encode(self, content: Conversation | str, file: File) -> Encoded:
+        if isinstance(content, str):
+            return self._encoder.text(content)
+        return self._encoder.chat(content) if self._is_templated(file) else self._encoder.pair(content)
+
+    def _is_templated(self, file: File) -> bool:
+        return file.shape.kind != "plain text" and (self._encoder.has_template or not file.bare)
+
+    def _fit(self, row: Encoded, is_text: bool, tally: Tally) -> list[Example]:
+        length, limit, counts = len(row.tokens), self.max_length, tally.counts
+        counts["rows"] += 1
+        counts["responses"] += row.has_response
+        counts["reasoning_omitted"] += row.omits_reasoning
+        tally.longest = max(tally.longest, length)
+        if row.has_response and length > limit:
+            if self.data.long_rows == "fail":
+                raise BadInput(
+                    f"the row has {length:,} tokens, and spec.data.maxLength is {limit:,}. "
+                    "Raise that, or set spec.data.longRows to truncate or drop."
+                )
+            if self.data.long_rows == "drop":
+                counts["too_long"] += 1
+                return []
+        is_split = is_text and length > limit
+        examples = (
+            self._pieces(row) if is_split else [Example(row.tokens[:limit], [False, *row.trained[1:limit]])]
+        )
+        kept = [example for example in examples if row.has_response and any(example.trained)]
+        if not kept:
+            counts["dropped"] += 1
+        elif length > limit:
+            counts["split" if is_split else "truncated"] += 1
+        return kept
+
+    def _pieces(self, row: Encoded) -> Iterator[Example]:
+        """Each begins with BOS, or else with the token before it, so that no token misses its prediction."""
+        for start in range(1, len(row.tokens), self.max_length - 1):
+            body = slice(start, start + self.max_length - 1)
+            first = self._encoder.bos or [row.tokens[start - 1]]
+            yield Example(first + row.tokens[body], [False, *row.trained[body]])
+
+    def summarize(self, tally: Tally, source: Source) -> DataSummary:
+        files = tally.files.values()
+        templated = any(map(self._is_templated, files))
+        least, median, p90, p99, most = map(tally.percentile, (0, 50, 90, 99, 100))
+        counts = {name: count for name, count in tally.counts.items() if name != "responses"}
+        return DataSummary.model_validate(
+            {
+                **counts,
+                "shape": "; ".join(dict.fromkeys(file.shape.describe() for file in files)),
+                "unused_fields": list(tally.unused_fields),
+                "files": len(files),
+                "unused_files": list(source.unused_files),
+                "examples": tally.lengths.total(),
+                "tokens": sum(length * count for length, count in tally.lengths.items()),
+                "title_rows": sum(file.title_rows for file in files),
+                "longest": tally.longest,
+                "lengths": Lengths(min=least, median=median, p90=p90, p99=p99, max=most),
+                "ends_turns": not templated or bool(self._encoder.template.end_marks),
+                "built_in_template": templated and not self._encoder.has_template,
+            }
+        )
+
+    def require_examples(self, tally: Tally, source: Source, *, held_out: bool = False) -> None:
+        """Nothing left is an error, with its cause."""
+        if tally.lengths:
+            return
+        request, limit = source.request, self.max_length
+        where = f"the held-out part of {source.label}" if held_out else source.label
+        raise_it = f"Raise spec.data.maxLength (the longest has {tally.longest:,})"
+        if not tally.counts["rows"] and request.split:
+            problem = f"{where} has no rows in {request.split}. Widen {request.option('split')}."
+        elif not tally.counts["rows"]:
+            problem = f"{where} has no rows. Add some, or name another file."
+        elif not tally.counts["responses"] and self.data.response_marker:
+            problem = (
+                f"no row of {where} has a response after {brief(self.data.response_marker)}. Correct "
+                "spec.data.responseMarker; if an example spans lines of a .txt file, set spec.data.textRows."
+            )
+        elif not tally.counts["responses"]:
+            problem = (
+                f"no row of {where} has a response to train on. "
+                "Add assistant messages or completions that are not empty, or set spec.data.trainOn to all."
+            )
+        elif tally.counts["too_long"]:
+            problem = (
+                f"every row of {where} has more than {limit:,} tokens, and is dropped. "
+                f"{raise_it}, or set spec.data.longRows to truncate."
+            )
+        else:
+            problem = (
+                f"every response in {where} begins after the first {limit:,} tokens, where rows are cut. "
+                f"{raise_it}, or shorten the prompts."
+            )
+        raise BadInput(f"{'spec.data.evalFraction' if held_out else request.field}: {problem}")

@@ -1,0 +1,91 @@
+"""One pass from a source's rows to its examples. Training and `steadytune validate` both go through it."""
+
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from steadytune.data_summary import DataSummary
+from steadytune.errors import BadInput
+from steadytune_trainer.data.rows.items import Holdout, Item, OnProgress, read_items
+from steadytune_trainer.data.sources.request import Source
+from steadytune_trainer.data.tokens.arrow_file import Block
+from steadytune_trainer.data.tokens.examples import Example, ExampleMaker, Tally
+from steadytune_trainer.data.tokens.pool import ordered_map
+
+CHUNK_ROWS = 500
+CHUNK_CHARACTERS = 2**18
+REPORT_SECONDS = 0.5
+
+
+@dataclass
+class _Chunk:
+    items: list[Item] = field(default_factory=list)
+    error: BadInput | None = None
+    """What stopped the reader. It waits its turn, so that the first bad row is the one reported."""
+
+
+def with_holdout(maker: ExampleMaker, source: Source, seed: int, on_progress: OnProgress) -> ExampleMaker:
+    return replace(maker, holdout=Holdout.choose(source, maker.data, seed, on_progress))
+
+
+def prepare(
+    source: Source,
+    maker: ExampleMaker,
+    sinks: Sequence[Callable[[Block], None]],
+    on_progress: OnProgress,
+    processes: int | None = None,
+) -> list[DataSummary]:
+    """Hands the examples in order to the first sink, and any held out to the second. A summary for each."""
+    tallies = [Tally() for _ in sinks]
+    chunks = _chunks(read_items(source, maker.data, on_progress))
+    began = reported = time.monotonic()
+    on_progress(f"Tokenizing {source.request.field}.")
+    with closing(chunks), closing(ordered_map(partial(_encode, maker), chunks, processes)) as results:
+        for result in results:
+            for sink, total, (block, tally) in zip(sinks, tallies, result, strict=False):
+                sink(block)
+                total.add(tally)
+            if (now := time.monotonic()) >= reported + REPORT_SECONDS:
+                rows, reported = sum(tally.counts["rows"] for tally in tallies), now
+                on_progress(
+                    f"Tokenizing {source.request.field}: {rows:,} rows so far, {rows / (now - began):,.0f}/s."
+                )
+    for index, tally in enumerate(tallies):
+        maker.require_examples(tally, source, held_out=index == 1)
+    return [maker.summarize(tally, source) for tally in tallies]
+
+
+def read_examples(source: Source, maker: ExampleMaker, tally: Tally) -> Iterator[Example]:
+    """The examples that are not held out, made as they are asked for. `tally` covers the rows so far."""
+    for item in read_items(source, maker.data, lambda _: None):
+        held_out, examples = maker.make(item, (tally, Tally()))
+        if not held_out:
+            yield from examples
+    maker.require_examples(tally, source)
+
+
+def _chunks(items: Iterable[Item]) -> Generator[_Chunk, None, None]:
+    chunk, size = _Chunk(), 0
+    try:
+        for item in items:
+            chunk.items.append(item)
+            size += item.size
+            if len(chunk.items) == CHUNK_ROWS or size >= CHUNK_CHARACTERS:
+                yield chunk
+                chunk, size = _Chunk(), 0
+    except BadInput as error:
+        chunk.error = error
+    yield chunk
+
+
+def _encode(maker: ExampleMaker, chunk: _Chunk) -> list[tuple[Block, Tally]]:
+    tallies = Tally(), Tally()
+    sides: tuple[list[Example], list[Example]] = [], []
+    for item in chunk.items:
+        held_out, examples = maker.make(item, tallies)
+        sides[held_out].extend(examples)
+    if chunk.error:
+        raise chunk.error
+    return [(Block.of(examples), tally) for examples, tally in zip(sides, tallies, strict=True)]

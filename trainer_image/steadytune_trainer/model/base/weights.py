@@ -1,0 +1,162 @@
+"""Reads the base model's weights one at a time, named and shaped as the model has them in memory.
+
+A tensor is only mapped from its file, so a rank that takes a slice reads no more than that. Those that
+transformers converts on loading, such as a layer's experts, go through its converters one by one.
+"""
+
+import json
+from collections import defaultdict
+from copy import deepcopy
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from steadytune.errors import BadInput
+from steadytune_trainer.model.base.source import INDEX, model_files
+from steadytune_trainer.model.base.tokenizer import unusable
+
+Tensors = dict[str, torch.Tensor]
+
+
+class _Stored(NamedTuple):
+    path: Path
+    key: str
+    shape: list[int]
+
+    def map(self) -> torch.Tensor:
+        with safe_open(self.path, "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(self.key)
+        return tensor
+
+
+class BaseWeights:
+    def __init__(self, folder: Path, model: PreTrainedModel) -> None:
+        """Checks that the files hold all of `model`, which must have no adapter, now or later."""
+        self.model, wanted = model, model.state_dict()
+        transforms = get_model_conversion_mapping(model)
+        renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._converters = {pattern: each for each in converters for pattern in each.source_patterns}
+        self._sources: dict[str, list[tuple[_Stored, str | None]]] = defaultdict(list)
+        for stored in sorted(_list_tensors(folder), key=lambda each: dot_natural_key(each.key)):
+            name, pattern = rename_source_key(
+                stored.key, renamings, converters, model.base_model_prefix, wanted
+            )
+            if name not in wanted and stored.key in wanted:
+                name, pattern = stored.key, None
+            if name in wanted:
+                self._sources[name].append((stored, pattern))
+        model._weight_conversions = [each for each in transforms if each.was_used()]  # type: ignore[assignment]
+
+        self._first: dict[str, str] = {}
+        """For each weight, the one under which its sources are listed."""
+        for first in self._sources:
+            for name, outline in self._convert(first, outline=True).items():
+                self._first[name] = first
+                if outline.shape != wanted[name].shape:
+                    raise BadInput(
+                        f"spec.model.name: {name} is {list(outline.shape)} in its files, but config.json "
+                        f"makes it {list(wanted[name].shape)}. Use the configuration that belongs to these "
+                        "weights."
+                    )
+        self._aliases = self._follow_ties()
+        if missing := sorted(wanted.keys() - self._first.keys() - self._aliases.keys()):
+            raise BadInput(
+                f"spec.model.name: its files lack {len(missing)} of the model's weights, such as "
+                f"{missing[0]}. Name a whole causal language model."
+            )
+
+    def read(self, name: str) -> torch.Tensor:
+        """In the type that it is stored in. It must not be written to."""
+        name = self._aliases.get(name, name)
+        return self._convert(self._first[name])[name]
+
+    def groups(self, names: list[str]) -> list[list[str]]:
+        """The weights, with those together that are one tensor in the files."""
+        grouped = defaultdict(list)
+        for name in names:
+            grouped[self._first.get(name, name)].append(name)
+        return list(grouped.values())
+
+    def as_stored(self, group: Tensors) -> Tensors:
+        """One of `groups` as `save_pretrained` would write it, which is what other programs can read."""
+        reverted: Tensors = revert_weight_conversion(self.model, group)
+        return reverted
+
+    def _convert(self, first: str, outline: bool = False) -> Tensors:
+        converter = None
+        for stored, pattern in self._sources[first]:
+            tensor = torch.empty(stored.shape, device="meta") if outline else stored.map()
+            if pattern is None:
+                return {first: tensor}
+            converter = converter or deepcopy(self._converters[pattern])
+            converter.add_tensor(first, stored.key, pattern, tensor)  # type: ignore[arg-type]
+        assert converter
+        try:
+            converted = converter.convert(first, model=self.model, config=self.model.config)
+        except (RuntimeError, ValueError) as error:
+            if outline:
+                raise unusable(f"weight {first}", error) from None
+            raise
+        return {name: each[0] if isinstance(each, list) else each for name, each in converted.items()}
+
+    def _follow_ties(self) -> dict[str, str]:
+        """Files hold a tied weight under either name. Two that differ are no tie, despite config.json."""
+        aliases: dict[str, str] = {}
+        for names in tied_names(self.model):
+            if not (stored := [name for name in names if name in self._first]):
+                continue
+            aliases |= {name: stored[0] for name in names if name not in stored}
+            one, *others = (self._convert(self._first[name])[name] for name in stored)
+            if not all(one.dtype == other.dtype and torch.equal(one, other) for other in others):
+                untie(self.model)
+        return aliases
+
+
+def tied_names(model: torch.nn.Module) -> list[list[str]]:
+    """The names of each weight that has several."""
+    names = defaultdict(list)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        names[weight].append(name)
+    return [each for each in names.values() if len(each) > 1]
+
+
+def untie(model: PreTrainedModel) -> None:
+    """For a model that has no weights yet."""
+    for _, *others in tied_names(model):
+        for name in others:
+            layer, _, attribute = name.rpartition(".")
+            weight = model.get_parameter(name)
+            setattr(
+                model.get_submodule(layer), attribute, torch.nn.Parameter(weight.data, weight.requires_grad)
+            )
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _list_tensors(folder: Path) -> list[_Stored]:
+    paths = [path for path in model_files(folder) if path.suffix == ".safetensors"]
+    found = []
+    try:
+        if (whole := folder / "model.safetensors") in paths:
+            paths = [whole]
+        elif (folder / INDEX).exists():
+            paths = sorted(
+                {folder / name for name in json.loads((folder / INDEX).read_bytes())["weight_map"].values()}
+            )
+        for path in paths:
+            with safe_open(path, "pt") as file:
+                found += [_Stored(path, key, file.get_slice(key).get_shape()) for key in file.keys()]  # noqa: SIM118
+    except (ValueError, KeyError, SafetensorError, FileNotFoundError) as error:
+        raise unusable("weights", error) from None
+    return found

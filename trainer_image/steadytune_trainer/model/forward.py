@@ -1,0 +1,123 @@
+"""The forward pass: it lays examples out as rows, and gives the log-probabilities of their trained tokens."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from steadytune.store.record import Rows
+from steadytune_trainer.model.kernels import attention, lm_head
+
+IGNORED = -100
+
+
+class Tokenized(Protocol):
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def trained(self) -> list[bool]: ...
+
+
+class LogProbs(Protocol):
+    """Of the trained tokens in a micro-batch. Both forms have their true gradients."""
+
+    def total(self, expected_gradient: float) -> torch.Tensor:
+        """The faster one. It rounds least if `expected_gradient`, which must not be 0, proves right."""
+        ...
+
+    def per_example(self) -> torch.Tensor: ...
+
+
+def compute_loss(
+    model: PreTrainedModel,
+    examples: Sequence[Tokenized],
+    loss_of: Callable[[LogProbs], torch.Tensor],
+    rows: Rows,
+    device: torch.device,
+    chunked: bool = False,
+) -> torch.Tensor:
+    """`loss_of` is a callback because it may need the head's weights, which FSDP holds only during the pass.
+
+    Nothing here waits for the device.
+    """
+    # A rank that has no example left must still take part in the others' collectives.
+    sequences = [each.tokens for each in examples] or [[0, 0]]
+    targets = [_targets(each) for each in examples] or [[IGNORED, IGNORED]]
+    labels, inputs = _lay_out(targets, rows, IGNORED), inputs_of(model, sequences, rows, device)
+    counts = [sum(each.trained[1:]) for each in examples]
+    if not chunked:
+        return loss_of(_from_logits(model, inputs, labels, counts, device))
+    scored = (labels.flatten() != IGNORED).nonzero()[:, 0]
+    scored, chosen = (each.to(device, non_blocking=True) for each in (scored, labels.flatten()[scored]))
+
+    def from_hidden_states(hidden: torch.Tensor) -> torch.Tensor:
+        return loss_of(
+            lm_head.ChunkedLogProbs(model, hidden.flatten(0, 1).index_select(0, scored), chosen, counts)
+        )
+
+    with lm_head.replaced(model, from_hidden_states):
+        loss: torch.Tensor = model(**inputs)
+    return loss
+
+
+def _targets(example: Tokenized) -> list[int]:
+    following = zip(example.tokens[1:], example.trained[1:], strict=True)
+    return [*(token if trained else IGNORED for token, trained in following), IGNORED]
+
+
+@dataclass(frozen=True)
+class _PlainLogProbs:
+    logits: torch.Tensor
+    labels: torch.Tensor
+    """On the host, so that finding the trained ones waits for nothing."""
+    counts: list[int]
+
+    def total(self, expected_gradient: float) -> torch.Tensor:
+        return self._reduced("sum")
+
+    def per_example(self) -> torch.Tensor:
+        scored = (self.labels != IGNORED).nonzero()[:, 0].to(self.logits.device, non_blocking=True)
+        return lm_head.sum_by_example(self._reduced("none").index_select(0, scored), self.counts)
+
+    def _reduced(self, reduction: str) -> torch.Tensor:
+        labels = self.labels.to(self.logits.device, non_blocking=True)
+        return -cross_entropy(self.logits.float(), labels, ignore_index=IGNORED, reduction=reduction)
+
+
+def _from_logits(
+    model: PreTrainedModel,
+    inputs: dict[str, Any],
+    labels: torch.Tensor,
+    counts: list[int],
+    device: torch.device,
+) -> LogProbs:
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        scored = (labels != IGNORED).any(dim=0).nonzero()[:, 0]
+        scored = scored if len(scored) else torch.tensor([0])
+        labels, inputs["logits_to_keep"] = labels[:, scored], scored.to(device, non_blocking=True)
+    return _PlainLogProbs(model(**inputs).logits.flatten(0, 1), labels.flatten(), counts)
+
+
+def _lay_out(sequences: list[list[int]], rows: Rows, padding: int) -> torch.Tensor:
+    tensors = [torch.tensor(each) for each in sequences]
+    return torch.cat(tensors)[None] if rows == "packed" else pad_sequence(tensors, True, padding)
+
+
+def inputs_of(
+    model: PreTrainedModel, sequences: list[list[int]], rows: Rows, device: torch.device
+) -> dict[str, Any]:
+    tensors = {"input_ids": _lay_out(sequences, rows, 0)}
+    if rows == "packed":
+        # transformers keeps packed examples apart by their positions, but only with no mask and no cache.
+        tensors["position_ids"] = _lay_out([list(range(len(each))) for each in sequences], rows, 0)
+    else:
+        tensors["attention_mask"] = _lay_out([[1] * len(each) for each in sequences], rows, 0)
+    inputs: dict[str, Any] = {name: each.to(device, non_blocking=True) for name, each in tensors.items()}
+    if attention.is_on(model):
+        inputs["spans"] = attention.Spans([len(each) for each in sequences], device)
+    return inputs | {"use_cache": False}

@@ -1,0 +1,145 @@
+"""Chooses the layout, and warns of what will not fit or will not do what the user means."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from steadytune.spec import JobSpec
+from steadytune.units import show_bytes
+from steadytune_trainer.model import layers, lora
+from steadytune_trainer.model.build import LARGE_MODEL_BYTES
+from steadytune_trainer.model.precision import DTYPES
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.preflight.estimate import Estimate
+from steadytune_trainer.runtime.grid import Grid
+
+SAFE_SHARE = 0.75
+"""`sharding: auto` trades memory for speed only within this share of it, as the estimate may be low."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Bytes, or None where they are not known."""
+
+    gpu: int | None = None
+    host: int | None = None
+    """For one pod."""
+    disk: int | None = None
+
+
+def choose_layout(
+    spec: JobSpec,
+    gpu_bytes: int | None,
+    estimate_for: Callable[[Grid], Estimate],
+    host_bytes: int | None = None,
+) -> Estimate:
+    """The fastest that fits. It goes by all memory, not what is free, so that a restart chooses the same."""
+    named, auto = Grid.of(spec), spec.training.sharding == "auto"
+    faster = [replace(named, resident=True)] if auto or spec.ranks == 1 else []
+    if auto and gpu_bytes and spec.workers_per_node % spec.training.tensor_parallel == 0:
+        hybrid = Grid.of(spec, hybrid=True)
+        faster = [replace(hybrid, resident=True), hybrid]
+    plans = []
+    for grid in faster:
+        plans.append(plan := estimate_for(grid))
+        if _fits(plan, gpu_bytes, host_bytes):
+            return plan
+    # One rank holds the whole model either way, and mostly needs less without FSDP.
+    return min([estimate_for(named), *(plans if spec.ranks == 1 else [])], key=lambda each: each.memory.total)
+
+
+def _fits(plan: Estimate, gpu_bytes: int | None, host_bytes: int | None) -> bool:
+    if gpu_bytes:
+        return plan.gpu_bytes <= SAFE_SHARE * gpu_bytes
+    small = plan.parameters * DTYPES[plan.precision].itemsize <= LARGE_MODEL_BYTES
+    return small and (not host_bytes or plan.host_bytes <= SAFE_SHARE * host_bytes)
+
+
+def warnings(spec: JobSpec, skeleton: Skeleton, estimate: Estimate, capacity: Capacity) -> list[str]:
+    return [*_of_size(spec, estimate, capacity), *_of_steps(spec, estimate), *_of_model(spec, skeleton)]
+
+
+def _of_size(spec: JobSpec, estimate: Estimate, capacity: Capacity) -> Iterator[str]:
+    if capacity.gpu and estimate.gpu_bytes > capacity.gpu:
+        yield (
+            f"This may not fit: each GPU needs about {show_bytes(estimate.gpu_bytes)} and has "
+            f"{show_bytes(capacity.gpu)}. {_how_to_shrink(spec, estimate)}"
+        )
+    if capacity.host and estimate.host_bytes > capacity.host:
+        need = (
+            f"each pod needs about {show_bytes(estimate.host_bytes)} of host memory and has "
+            f"{show_bytes(capacity.host)}. Raise spec.resources.limits.memory."
+        )
+        if estimate.host_bytes - estimate.snapshot_bytes <= capacity.host:
+            yield f"Training will wait for each save: with snapshots, {need}"
+        else:
+            shrink = "" if estimate.on_gpu else f" {_how_to_shrink(spec, estimate)}"
+            yield f"This may not fit: {need}{shrink}"
+    if capacity.disk is not None and estimate.disk_bytes > capacity.disk:
+        yield (
+            f"This may not fit: checkpoints and the export need {show_bytes(estimate.disk_bytes)} of disk, "
+            f"and there is room for {show_bytes(capacity.disk)}. Add space, or keep fewer in spec.checkpoint."
+        )
+
+
+def _how_to_shrink(spec: JobSpec, estimate: Estimate) -> str:
+    memory, training = estimate.memory, spec.training
+    if memory.activations > memory.total / 2:
+        ways = ["lower spec.training.microBatchTokens or spec.data.maxLength"]
+        ways += [] if training.activation_checkpointing else ["set spec.training.activationCheckpointing"]
+    else:
+        ways = ["set spec.training.sharding to full" if estimate.grid.replicas > 1 else "add nodes"]
+        ways += (
+            []
+            if spec.model.quantization
+            else ["set spec.model.quantization" if spec.lora else "use spec.lora"]
+        )
+    return f"To need less, {', or '.join(ways)}."
+
+
+def _of_steps(spec: JobSpec, estimate: Estimate) -> Iterator[str]:
+    training, steps = spec.training, estimate.steps
+    if (warmup := training.warmup(steps)) >= steps:
+        field = "warmupSteps" if training.warmup_steps else "warmupRatio"
+        yield (
+            f"The warm-up takes {warmup} steps and the run has {steps}, so the learning rate never reaches "
+            f"its peak. Lower spec.training.{field}, or train for longer."
+        )
+    if training.batch_size < estimate.grid.data:
+        yield (
+            f"A step has {training.batch_size} examples for {estimate.grid.data} ranks, so some ranks idle. "
+            "Raise spec.training.batchSize, or use fewer ranks."
+        )
+    evaluations = -(-steps // (spec.evaluation.every_steps or estimate.steps_per_epoch))
+    if (patience := spec.evaluation.early_stop_patience) and evaluations <= patience + 1:
+        yield (
+            f"The run has {evaluations} evaluation{'s' * (evaluations != 1)}, too few for a patience of "
+            f"{patience} to end it early. Lower spec.evaluation.everySteps."
+        )
+    if estimate.on_gpu and spec.workers_per_node % training.tensor_parallel:
+        yield (
+            "spec.training.tensorParallel spans nodes, so every layer waits for the network. "
+            "Choose a divisor of the GPUs in a pod."
+        )
+
+
+def _of_model(spec: JobSpec, skeleton: Skeleton) -> Iterator[str]:
+    model = skeleton.module
+    if unplanned := sorted({name.rpartition(".")[2] for name in skeleton.splits.unplanned}):
+        yield (
+            f"transformers has no plan to split {', '.join(unplanned)} over {spec.training.tensor_parallel} "
+            "ranks in this model, so each is split alone, at more traffic, or left whole. "
+            "A lower spec.training.tensorParallel may be faster."
+        )
+    stacked = [layers.plain_name(name) for name in lora.experts(model)]
+    if stacked and spec.model.quantization:
+        yield "spec.model.quantization covers linear layers only. The experts stay as they are."
+    if spec.lora and lora.spares_experts(model, spec.lora, skeleton.extras):
+        yield (
+            "all-linear leaves out the experts and their router, which PEFT cannot adapt with dropout or "
+            "beside extraModules among them. Remove those from spec.lora to adapt the experts too."
+        )
+    if stacked and getattr(model.config.get_text_config(), "output_router_logits", False):
+        yield (
+            "The model's config.json asks for a load-balancing loss, which is not added: it would make the "
+            "result depend on how examples are batched. Set output_router_logits to false to silence this."
+        )

@@ -1,0 +1,96 @@
+"""The checks of `steadytune validate`, in the pods and against the hardware that they really have."""
+
+import os
+import shutil
+
+import torch
+
+from steadytune.errors import BadInput
+from steadytune.status import Trouble
+from steadytune.units import show_bytes
+from steadytune_trainer.data.tokens.arrow_file import Tokens
+from steadytune_trainer.model.precision import precision_of
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.preflight import advice, disk, end_token
+from steadytune_trainer.preflight.estimate import estimate
+from steadytune_trainer.runtime import memory
+from steadytune_trainer.runtime.grid import Grid
+from steadytune_trainer.runtime.group import Group
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.wire import Assignment
+
+SAMPLED_EXAMPLES = 100
+
+
+def check(
+    assignment: Assignment, skeleton: Skeleton, tokens: Tokens, fresh: bool, group: Group, link: Link
+) -> Grid:
+    """Collective. Returns the layout to use. Only a `fresh` start reads weights, or logs what it finds."""
+    spec, on_gpu = assignment.launch.spec, group.device.type == "cuda"
+    precision = precision_of(spec, group.device.type)
+    if on_gpu and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise BadInput(f"spec.training.precision: the {torch.cuda.get_device_name()} has no bf16. Use fp16.")
+    if on_gpu and len(set(group.gather(precision))) > 1:
+        raise BadInput(
+            "spec.training.precision: only some of the job's GPUs have bf16. Set it to fp16, or keep the job "
+            "on one kind of GPU with a nodeSelector in spec.podTemplate."
+        )
+    if spec.training.compile and not shutil.which(compiler := os.environ.get("CXX", "g++")):
+        raise BadInput(
+            f"spec.training.compile: torch.compile needs {compiler}, which is not installed. Remove the "
+            "field, or use an image that has it."
+        )
+    gpu = min(group.gather(torch.cuda.get_device_properties(group.device).total_memory)) if on_gpu else None
+
+    def on_leader() -> Grid:
+        host = memory.limit_bytes() * spec.workers_per_node // assignment.ranks_on_host
+        plan = advice.choose_layout(
+            spec, gpu, lambda grid: estimate(skeleton, spec, grid, tokens.lengths, precision, on_gpu), host
+        )
+        room = disk.room_bytes(assignment.run_folder, plan.checkpoint_bytes)
+        found = advice.warnings(spec, skeleton, plan, advice.Capacity(gpu, host, room))
+        found += filter(None, [_slow_precision(precision, group.device)])
+        if fresh:
+            _check_vocabulary(skeleton, tokens)
+            sample = (tokens[index] for index in range(min(len(tokens), SAMPLED_EXAMPLES)))
+            found += filter(None, [end_token.warning(skeleton, sample)])
+            link.event(
+                "plan",
+                f"Training {plan.trainable:,} of {plan.parameters:,} parameters in {precision}, "
+                f"{plan.grid.describe()}"
+                + (
+                    f"; a checkpoint takes {show_bytes(plan.checkpoint_bytes)}."
+                    if spec.checkpoint.enabled
+                    else "."
+                ),
+                trainable=plan.trainable,
+                parameters=plan.parameters,
+                checkpointBytes=plan.checkpoint_bytes,
+            )
+            for message in found:
+                link.event("warning", message)
+        link.set_trouble(Trouble.PLAN_WARNING, " ".join(found))
+        return plan.grid
+
+    return group.from_leader(on_leader)
+
+
+def _slow_precision(precision: str, device: torch.device) -> str | None:
+    if device.type == "cuda":
+        slow = precision == "fp32" and torch.cuda.get_device_capability(device) >= (7, 0)
+        faster = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    else:
+        slow, faster = precision != "fp32" and not torch.cpu._is_avx512_bf16_supported(), "fp32"
+    if not slow:
+        return None
+    return f"This hardware computes much faster in {faster} than in {precision}. See spec.training.precision."
+
+
+def _check_vocabulary(skeleton: Skeleton, tokens: Tokens) -> None:
+    """On a GPU, such a token would end the run in an assertion that names nothing."""
+    size = len(next(skeleton.module.get_input_embeddings().parameters()))
+    if (largest := tokens.largest_token()) >= size:
+        raise BadInput(
+            f"spec.model.name: its tokenizer gives token {largest}, but the model has embeddings for only "
+            f"{size}. Save the model again after resize_token_embeddings, or use its own tokenizer."
+        )

@@ -1,0 +1,84 @@
+"""A CPU rank's memory: every part at its largest, as malloc keeps much of what is freed.
+
+These figures choose the layout, and a layout decides a run's last bits. To change one is to let a stored run
+resume to other bits than it would have had.
+"""
+
+import math
+
+import numpy as np
+from peft.tuners.lora import LoraLayer
+
+from steadytune.spec import JobSpec
+from steadytune_trainer.data.batches import Indices, token_budget
+from steadytune_trainer.model import layers
+from steadytune_trainer.model.kernels import lm_head
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.preflight.sizes import Memory, Weight, inner_size, setting
+from steadytune_trainer.runtime.grid import Grid
+
+
+def likely_tokens(spec: JobSpec, grid: Grid, lengths: Indices) -> int:
+    """Of the largest pass that is likely: the longest example, among ordinary ones."""
+    share = math.ceil(min(spec.training.batch_size, len(lengths)) / grid.data)
+    longest, budget = int(lengths.max()), token_budget(spec, grid.resident)
+    return max(longest, min(budget, longest + int((share - 1) * np.mean(lengths))))
+
+
+def cpu_memory(
+    skeleton: Skeleton, spec: JobSpec, grid: Grid, weights: list[Weight], tokens: int, width: int
+) -> Memory:
+    activations = _activations(skeleton, spec, grid, tokens, width) + _logits(skeleton, tokens, width)
+    held = trained = unpacked = 0
+    gathered, gradients = dict.fromkeys(["", *(each.block for each in weights)], 0), {"": 0}
+    for each in weights:
+        items, size = each.items(grid), each.computing_bytes(grid, width)
+        held += 4 * items if each.trained else size
+        gathered[each.block] += size
+        if each.trained:
+            trained += items
+            # In the computing type, and again in fp32 while it is reduced.
+            gradients[each.block] = gradients.get(each.block, 0) + items * (width + 4)
+        unpacked = max(unpacked, items * width * each.quantized)
+    optimizer = 12 * trained // grid.shards
+    if grid.resident:
+        # A copy of the trained weights to compute with, and their whole gradients until the step's end.
+        copies = (
+            trained * width * (width < 4) if grid.alone else trained * (width + 4) + max(gradients.values())
+        )
+        return Memory(
+            held - 4 * trained + 4 * trained // grid.shards, optimizer, copies + unpacked, activations
+        )
+    outer = gathered.pop("") + gradients.pop("") + 4 * trained * skeleton.trains_only_adapter
+    # One block computes while the next arrives, in a buffer from which it is then copied.
+    inner = 3 * max(gathered.values(), default=0) + max(gradients.values(), default=0)
+    return Memory(held // grid.shards, optimizer, outer + inner + unpacked, activations)
+
+
+def _activations(skeleton: Skeleton, spec: JobSpec, grid: Grid, tokens: int, width: int) -> int:
+    """What a Llama's block keeps for the backward pass. Other architectures are near it."""
+    blocks = layers.blocks(skeleton.module)
+    hidden, inner = setting(skeleton, "hidden_size"), inner_size(skeleton)
+    norms = hidden * (8 + 4 * width)
+    per_token = norms + width * (4 * hidden + 4 * inner) / grid.tensor
+    if skeleton.module.config._attn_implementation == "eager":
+        per_token += (
+            setting(skeleton, "num_attention_heads", default=1) * tokens * (4 + 2 * width) / grid.tensor
+        )
+    if spec.lora and spec.lora.dropout:
+        inputs = sum(
+            each.in_features or 0 for each in skeleton.module.modules() if isinstance(each, LoraLayer)
+        )
+        per_token += inputs * (width + 1) / max(1, len(blocks))
+    if spec.training.activation_checkpointing:
+        per_token += len(blocks) * hidden * width
+    else:
+        per_token *= len(blocks)
+    return int(tokens * per_token)
+
+
+def _logits(skeleton: Skeleton, tokens: int, width: int) -> int:
+    items = tokens * setting(skeleton, "vocab_size")
+    if lm_head.plain_head(skeleton.module):
+        return min(items, lm_head.CHUNK_LOGITS["cpu"]) * (4 + width)
+    return items * (8 + 4 * (width < 4) + width)

@@ -1,0 +1,144 @@
+"""What a job needs, worked out from its skeleton. Counts and file sizes are exact; memory is an estimate."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from steadytune.spec import JobSpec
+from steadytune_trainer.checkpoint.header import Entry, shard_header
+from steadytune_trainer.checkpoint.policy import step_intervals
+from steadytune_trainer.checkpoint.state import MOMENTS, optimizer_key
+from steadytune_trainer.data.batches import Batches, Indices
+from steadytune_trainer.model.precision import DTYPES
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.preflight.cpu_memory import cpu_memory, likely_tokens
+from steadytune_trainer.preflight.gpu_memory import gpu_memory
+from steadytune_trainer.preflight.passes import largest_passes
+from steadytune_trainer.preflight.sizes import Memory, Weight, weights_of
+from steadytune_trainer.runtime.grid import Grid
+
+PROCESS_BYTES = 450e6
+"""A worker, or its standby, once it has imported torch and transformers."""
+CUDA_HOST_BYTES = 2e9
+CUDA_DEVICE_BYTES = 1.5e9
+"""The CUDA context and NCCL's buffers."""
+# Headers of more ranks than this are taken to be like these.
+_HEADERS_MADE = 8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    grid: Grid
+    precision: str
+    on_gpu: bool
+    parameters: int
+    trainable: int
+    steps: int
+    steps_per_epoch: int
+    micro_batch_tokens: int
+    memory: Memory
+    checkpoint_bytes: int
+    """With checkpoints off, of the weights that wait for the export."""
+    checkpoints_kept: int
+    """At the most, the one being written included."""
+    export_bytes: int
+    snapshot_bytes: int
+    """Of one pod."""
+    host_bytes: int
+    """Of one pod, with its snapshots."""
+
+    @property
+    def gpu_bytes(self) -> int:
+        return int(self.memory.total + CUDA_DEVICE_BYTES) if self.on_gpu else 0
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.checkpoints_kept * self.checkpoint_bytes + self.export_bytes
+
+
+def estimate(
+    skeleton: Skeleton, spec: JobSpec, grid: Grid, lengths: Indices, precision: str, on_gpu: bool
+) -> Estimate:
+    """`lengths` are the examples'."""
+    weights, width = list(weights_of(skeleton)), DTYPES[precision].itemsize
+    batches = Batches(len(lengths), spec)
+    trainable = sum(math.prod(each.shape) for each in weights if each.trained)
+    adapter = sum(math.prod(each.shape) for each in weights if ".lora_" in each.name)
+    parameters = sum(math.prod(each.shape) for each in weights) - adapter
+    if on_gpu:
+        loads = largest_passes(spec, grid, batches, lengths)
+        tokens, memory = loads[0].tokens, gpu_memory(skeleton, spec, grid, weights, loads, width)
+    else:
+        tokens = likely_tokens(spec, grid, lengths)
+        memory = cpu_memory(skeleton, spec, grid, weights, tokens, width)
+
+    saves = spec.checkpoint.enabled or spec.export.enabled
+    checkpoint = _checkpoint_bytes(weights, grid, spec.checkpoint.enabled) if saves else 0
+    whole = parameters * DTYPES.get(spec.export.precision, DTYPES[precision]).itemsize
+    export = 4 * trainable + whole * spec.export.merge if spec.lora else whole
+    snapshot = checkpoint // spec.nodes
+    worker = 2 * PROCESS_BYTES + (CUDA_HOST_BYTES if on_gpu else memory.total)
+    return Estimate(
+        grid=grid,
+        precision=precision,
+        on_gpu=on_gpu,
+        parameters=parameters,
+        trainable=trainable,
+        steps=batches.total_steps,
+        steps_per_epoch=batches.steps_per_epoch,
+        micro_batch_tokens=tokens,
+        memory=memory,
+        checkpoint_bytes=checkpoint,
+        checkpoints_kept=_checkpoints_kept(spec, batches) if spec.checkpoint.enabled else int(saves),
+        export_bytes=export * spec.export.enabled,
+        snapshot_bytes=snapshot,
+        host_bytes=int(spec.workers_per_node * worker) + snapshot,
+    )
+
+
+def _checkpoint_bytes(weights: list[Weight], grid: Grid, with_optimizer: bool) -> int:
+    trained = [each for each in weights if each.trained]
+    items = sum(math.prod(each.shape) for each in trained)
+    ranks = grid.data * grid.tensor
+    # The first rank also has the step counts, so it stands for no other.
+    others = range(1, ranks, math.ceil(ranks / _HEADERS_MADE))
+    first, *rest = (_header_bytes(trained, grid, rank, with_optimizer) for rank in [0, *others])
+    headers = first + sum(rest) * (ranks - 1) // max(1, len(rest))
+    return 4 * (3 * items + len(trained) if with_optimizer else items) + headers
+
+
+def _header_bytes(trained: list[Weight], grid: Grid, rank: int, with_optimizer: bool) -> int:
+    place, entries, offsets = grid.place(rank), [], {}
+    sizes, split = [math.prod(each.shape) for each in trained], [each.split is not None for each in trained]
+    for each, owned in zip(trained, grid.owned_by(rank, sizes, split), strict=True):
+        shape, offset = list(each.shape), [0] * len(each.shape)
+        for dimension, parts, index in (
+            (each.split, grid.tensor, place["tensor"]),
+            (0, grid.shards, place["shards"]),
+        ):
+            if dimension is not None and shape:
+                size = math.ceil(shape[dimension] / parts)
+                offset[dimension] += size * index
+                shape[dimension] = max(0, min(size, shape[dimension] - size * index))
+        names = [each.name, *(optimizer_key(each.name, part) for part in MOMENTS if with_optimizer)]
+        for name in names if owned and 0 not in shape else []:
+            entries.append(Entry(name, torch.float32, shape))
+            offsets[name] = offset
+        if with_optimizer and rank == 0:
+            entries.append(Entry(optimizer_key(each.name, "step"), torch.float32, []))
+            offsets[optimizer_key(each.name, "step")] = []
+    return len(shard_header(entries, offsets))
+
+
+def _checkpoints_kept(spec: JobSpec, batches: Batches) -> int:
+    saving, steps = spec.checkpoint, batches.total_steps
+    for_good = steps // saving.keep_every_steps if saving.keep_every_steps else 0
+    most = steps
+    if saving.every_steps:
+        evaluations = (
+            steps // (spec.evaluation.every_steps or batches.steps_per_epoch) if spec.keep_best else 0
+        )
+        asked = sum((steps - 1) // each for each in step_intervals(spec, batches.steps_per_epoch))
+        most = min(steps, asked + evaluations + 1)
+    return min(most + bool(spec.start_from), saving.keep_last + 1 + spec.keep_best + for_good)

@@ -1,0 +1,113 @@
+"""The peak of a GPU's tensors: the fullest of the moments in a step at which one can lie.
+
+Activations are largest at the loss, and gradients at the end of the backward pass, so the two do not add up.
+`python -m benchmarks.tracked_memory` compares the result with torch's memory tracker.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from steadytune.spec import JobSpec
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.preflight.activations import Activations, activations_of
+from steadytune_trainer.preflight.passes import Load
+from steadytune_trainer.preflight.sizes import Memory, Weight
+from steadytune_trainer.runtime.grid import Grid
+
+
+@dataclass
+class _Unit:
+    """What FSDP gathers and reduces at once."""
+
+    size: int = 0
+    """Bytes, in the computing type."""
+    trained: int = 0
+    """Items."""
+
+
+class _Moment(NamedTuple):
+    """Bytes, besides the weights and the optimizer's moments."""
+
+    gradients: int
+    gathered: int
+    activations: int = 0
+
+
+def gpu_memory(
+    skeleton: Skeleton, spec: JobSpec, grid: Grid, weights: list[Weight], loads: list[Load], width: int
+) -> Memory:
+    """The parts are those at the loss, and what a later peak needs beyond that is added to its own part."""
+    rank = _Rank(skeleton, grid, weights, width)
+    moments = [
+        moment
+        for number, load in enumerate(loads)
+        for moment in rank.moments(activations_of(skeleton, spec, grid, load, width), first=number == 0)
+    ]
+    at_loss, peak = moments[0], max(moments, key=sum)
+    rest = sum(peak) - at_loss.activations
+    gradients = min(max(at_loss.gradients, peak.gradients), rest - at_loss.gathered)
+    frozen = sum(each.computing_bytes(grid, width) for each in weights if not each.trained)
+    held = frozen // (1 if grid.resident else grid.shards) + rank.share
+    return Memory(held, 2 * rank.share + gradients, rest - gradients, at_loss.activations)
+
+
+class _Rank:
+    def __init__(self, skeleton: Skeleton, grid: Grid, weights: list[Weight], width: int) -> None:
+        self._grid, self._width = grid, width
+        units, in_one = defaultdict[str, _Unit](_Unit), grid.resident and skeleton.adapter and not grid.alone
+        for each in weights:
+            unit = units["" if in_one else each.block]
+            unit.size += each.computing_bytes(grid, width) * (each.trained or not grid.resident)
+            unit.trained += each.items(grid) * each.trained
+        self._trained = sum(each.trained for each in units.values())
+        self.share = 4 * self._trained // grid.shards
+        """Bytes of this rank's slices of the trained weights, as of their gradients and of each moment."""
+        self._outer = units.pop("", _Unit())
+        self._block = max(units.values(), key=lambda each: each.size, default=_Unit())
+        self._unpacked = width * max((each.items(grid) for each in weights if each.quantized), default=0)
+        self._reduces_once = grid.resident or skeleton.trains_only_adapter
+
+        model = skeleton.module
+        head = {each for each in model.get_output_embeddings().parameters() if each.requires_grad}
+        self._of_head = width * sum(each.numel() for each in head)
+        self._tied = not head.isdisjoint(model.get_input_embeddings().parameters())
+
+    def moments(self, activations: Activations, first: bool) -> Iterator[_Moment]:
+        """Of a step's first pass or a later one, beginning with the loss."""
+        grid, width, outer, block = self._grid, self._width, self._outer, self._block
+        of_head, outer_share = self._of_head, 4 * outer.trained // grid.shards
+        # Until a step's last pass, gradients are summed in fp32: whole, if they are reduced only once.
+        summed = 0 if first else 4 * self._trained if self._reduces_once else self.share
+        after_blocks = max(summed, self.share - outer_share)
+        computing = width * self._trained if grid.resident else outer.size
+        if grid.alone and width == 4:
+            computing = 0
+        # A block arrives in a buffer, from which it is then copied. Resident ones do so once a step.
+        arriving = block.size * (grid.shards > 1) * (first or not grid.resident)
+        reducing = 4 * block.trained * (not grid.alone)
+        yield _Moment(summed + of_head, computing + arriving, activations.kept + activations.in_loss)
+
+        # The backward pass begins with a block's weights and the next one's.
+        in_block = computing + self._unpacked + (0 if grid.resident else block.size + arriving)
+        held = activations.kept + activations.in_block
+        yield _Moment(summed + of_head, in_block, held)
+        # From the second block to the last, there are also its gradients and the previous one's.
+        in_block += width * block.trained + reducing
+        yield _Moment(summed + of_head, in_block, held - 2 * activations.kept_by_one)
+        yield _Moment(after_blocks + of_head, in_block, activations.in_block)
+        # The embedding's gradient. A tied one is added to the head's.
+        yield _Moment(after_blocks + width * outer.trained + of_head * self._tied, computing + reducing)
+        if grid.alone:
+            yield _Moment(self.share + of_head * (width < 4), computing)
+            return
+
+        # The outer weights' buffer is kept until the first block has been copied from its own.
+        yield _Moment(summed, outer.size + block.size + (outer.size + block.size) * (grid.shards > 1))
+        # Their gradients are copied to a buffer in fp32, from which this rank's share comes.
+        if summed and self._reduces_once:
+            gradients = self.share - outer_share + 4 * outer.trained
+        else:
+            gradients = after_blocks + max(width * outer.trained, outer_share)
+        yield _Moment(gradients, computing * grid.resident + 4 * outer.trained)

@@ -1,0 +1,35 @@
+"""The largest passes of a run, found by sharing out its steps as the ranks will."""
+
+from dataclasses import dataclass
+
+from steadytune.spec import JobSpec
+from steadytune_trainer.data.batches import Batches, Indices, split
+from steadytune_trainer.runtime.grid import Grid
+
+_STEPS_WEIGHED = 2000
+_STEPS_SHARED_OUT = 8
+
+
+@dataclass(frozen=True)
+class Load:
+    """What one pass computes on."""
+
+    tokens: int
+    pairs: int
+    """Of tokens that share an example."""
+
+
+def largest_passes(spec: JobSpec, grid: Grid, batches: Batches, lengths: Indices) -> list[Load]:
+    """The largest of all and, if a step has several, the largest that follows another."""
+    steps = map(batches.examples, range(1, min(batches.steps_per_epoch, _STEPS_WEIGHED) + 1))
+    every, following = [lengths.max(keepdims=True)], []
+    for indices in sorted(steps, key=lambda each: lengths[each].sum())[-_STEPS_SHARED_OUT:]:
+        for share in split(indices, lengths, grid.data, spec.training.micro_batch_tokens, "packed"):
+            every += (passes := [lengths[each] for each in share])
+            following += passes[1:]
+    return [_largest(each) for each in (every, following) if each]
+
+
+def _largest(passes: list[Indices]) -> Load:
+    sizes = [each.tolist() for each in passes]
+    return Load(max(map(sum, sizes)), max(sum(length**2 for length in each) for each in sizes))

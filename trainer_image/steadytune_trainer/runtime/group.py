@@ -1,0 +1,105 @@
+"""The ranks of an attempt. Every method here is collective: all ranks call it, from their main threads."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from steadytune_trainer.runtime import nccl_log
+from steadytune_trainer.runtime.gpu_errors import HardwareFault
+from steadytune_trainer.runtime.grid import Grid
+from steadytune_trainer.runtime.wire import Assignment
+
+T = TypeVar("T")
+
+# Longer than any hangTimeout or download, so that the agents name a hang before torch can mask it.
+TIMEOUT = timedelta(days=7)
+
+
+class Group:
+    def __init__(self, assignment: Assignment, device: torch.device) -> None:
+        self.rank, self.size = assignment.rank, assignment.ranks
+        self.is_leader = self.rank == 0
+        self.device = device
+        launch = assignment.launch
+        server = dist.TCPStore(
+            launch.leader_address,
+            launch.store_port,
+            is_master=self.is_leader,
+            timeout=TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=assignment.store_socket if self.is_leader else None,
+        )
+        # A straggler from an earlier attempt reaches the same port, but never these keys.
+        self.store = dist.PrefixStore(f"{assignment.job_uid}/{assignment.attempt}", server)
+        self._check_that_devices_agree()
+        self._nccl_log = nccl_log.NcclLog() if device.type == "cuda" else None
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=self.store, rank=self.rank, world_size=self.size, timeout=TIMEOUT
+        )
+
+    def _check_that_devices_agree(self) -> None:
+        """Through the store, as ranks with different backends would wait for each other in vain."""
+        self.store.add("devices/gpus", int(self.device.type == "cuda"))
+        if self.store.add("devices/told", 1) == self.size:
+            self.store.set("devices/all", "told")
+        if self.device.type == "cpu":
+            self.store.wait(["devices/all"])
+            if self.store.add("devices/gpus", 0):
+                raise HardwareFault(
+                    "This rank finds no GPU, although its peers do. Check its node's driver and container "
+                    "runtime."
+                )
+
+    def arrange(self, grid: Grid) -> DeviceMesh:
+        sizes = {"replicas": grid.replicas, "shards": grid.shards, "tensor": grid.tensor}
+        sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shards"}
+        mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in mesh.get_all_groups():
+            dist.distributed_c10d._set_pg_timeout(TIMEOUT, group)  # They do not inherit it.
+            if group.size() > 1:  # NCCL connects at its first use. Let it fail, or take its memory, now.
+                dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return mesh
+
+    def transport(self) -> tuple[str, str | None]:
+        """What the arranged ranks talk over, and a warning if that is not the best they have."""
+        if self._nccl_log is None:
+            return "gloo", None
+        used = set[str]().union(*self.gather(self._nccl_log.transports()))
+        return nccl_log.describe(used), nccl_log.unused_rdma(used)
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the leader alone, and returns its result everywhere."""
+        result: T = self.broadcast(work() if self.is_leader else None)
+        return result
+
+    def broadcast(self, value: object = None) -> Any:
+        """The leader's value."""
+        box = [value]
+        dist.broadcast_object_list(box, src=0, device=torch.device("cpu"))
+        return box[0]
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def sum(self, *values: float) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor)
+        return tensor.tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.sum(flag)[0] > 0
+
+
+def choose_threads(assignment: Assignment, recorded: int | None) -> int:
+    """Not collective. The count changes the order of sums, so a resumed run keeps the recorded one."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return torch.get_num_threads()
+    return recorded or max(1, len(os.sched_getaffinity(0)) // assignment.ranks_on_host)

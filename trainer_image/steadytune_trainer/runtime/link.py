@@ -1,0 +1,87 @@
+"""What a worker tells its agent: where it is, that it advances, and what has happened."""
+
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from steadytune.protocol import Event, Outcome, Progress
+from steadytune.status import CheckpointStatus, Failure, Trouble
+from steadytune_trainer.runtime.clock import Clock
+from steadytune_trainer.runtime.stop import Stop
+from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS, Heartbeat, Update
+
+
+class Link:
+    def __init__(self, deliver: Callable[[Update], None]) -> None:
+        self.heartbeat = Heartbeat(activity="Starting the workers.")
+        self.clock, self.stop = Clock(), Stop(partial(self.conclude, Outcome.STOPPED))
+        self.save_requested = False
+        self.dump_collectives: Callable[[], str] | None = None
+        self._deliver, self._sending = deliver, threading.RLock()
+
+    def send(self, **news: Any) -> None:
+        """The heartbeat, with any other fields of an `Update`."""
+        with self._sending:
+            self._deliver(Update(heartbeat=self.heartbeat, **news))
+
+    def enter(self, phase: str, activity: str | None = None, step: int | None = None) -> None:
+        """Sent at once, so that the agent knows where a worker was when it died."""
+        with self._sending:
+            beat = self.heartbeat
+            if step is not None:
+                beat.step, beat.ticks = step, 0
+            beat.phase, beat.activity = phase, activity or beat.activity
+            self.tick()
+            self.send()
+
+    def show_progress(self, phase: str, activity: str) -> Callable[[float], None]:
+        """A callback for long work, which takes the share that is done."""
+
+        def show(done: float) -> None:
+            self.heartbeat.activity = f"{activity}: {done:.0%}."
+            self.tick()
+
+        self.enter(phase, f"{activity}.")
+        return show
+
+    def show_save(self, step: int | None, fraction: float = 0) -> None:
+        if progress := self.heartbeat.progress:
+            progress.saving_step, progress.saved_fraction = step, fraction
+
+    def tick(self) -> None:
+        """A sign of progress. Without any for `recovery.hangTimeout`, the attempt counts as hung."""
+        self.heartbeat.ticks += 1
+        self.clock.settle()
+
+    def pause(self, seconds: float) -> None:
+        """A wait on purpose, which is no hang."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            time.sleep(min(seconds, HEARTBEAT_SECONDS))
+            self.tick()
+
+    def set_trouble(self, trouble: Trouble, message: str | None) -> None:
+        with self._sending:
+            if message:
+                self.heartbeat.troubles[trouble] = message
+            else:
+                self.heartbeat.troubles.pop(trouble, None)
+
+    def event(
+        self, type_: str, message: str, checkpoint: CheckpointStatus | None = None, **details: Any
+    ) -> None:
+        event = Event(time=time.time(), type=type_, message=message, details=details)
+        self.send(event=event, checkpoint=checkpoint)
+
+    def begin_training(self, progress: Progress) -> None:
+        """From now on `progress`, which the caller keeps up to date, is part of each heartbeat."""
+        self.stop.set_work_at_stake(True)
+        progress.time, self.heartbeat.progress = self.clock.split, progress
+
+    def conclude(self, outcome: Outcome) -> None:
+        self.send(outcome=outcome)
+
+    def fail(self, failure: Failure, traceback: str | None) -> None:
+        self.send(failure=failure, traceback=traceback and traceback.encode(errors="replace").decode())

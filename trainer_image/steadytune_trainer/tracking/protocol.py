@@ -1,0 +1,72 @@
+"""What the leader's agent and a tracker say to each other."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from steadytune.records import Record, digest
+from steadytune.spec import JobSpec
+from steadytune.status import CheckpointStatus, Message
+from steadytune.store import logs
+from steadytune.store.attempts import Claim
+from steadytune.store.folder import RunFolder
+
+
+class Ending(StrEnum):
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+
+class StartedAttempt(Record):
+    """An attempt that has begun to train."""
+
+    attempt: int
+    origin: CheckpointStatus | None
+
+
+class TrackerOrder(Record):
+    """A state, not a change: a tracker that has only the latest can catch up from nothing."""
+
+    spec: JobSpec
+    root: Path
+    run_folder: Path
+    start: StartedAttempt
+    claimed: int
+    """The agent's latest attempt, which may not be training yet."""
+    ending: Ending | None = None
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(RunFolder(self.run_folder), self.claimed)
+
+    @property
+    def default_name(self) -> str:
+        """In a cluster it is the job's name, unless `storage.path` gives another."""
+        return self.run_folder.resolve().name
+
+    def run_id(self) -> str:
+        """From the folder's first claim, so it outlives pods, jobs and moves, and needs no write."""
+        return digest(logs.earlier_lines(self.claim, Path("claim.json"), self.claimed)[0])
+
+    def config(self) -> dict[str, Any]:
+        """The spec with its defaults, and without the parts that may hold or point to credentials."""
+        spec = self.spec
+        plain = spec.model_dump(
+            mode="json",
+            exclude_none=True,
+            exclude={"pod_template": True, "tracking": True, "suspend": True, "model": {"token_secret"}},
+        )
+        plain["training"]["learningRate"] = spec.peak_learning_rate
+        if spec.lora:
+            plain["lora"]["alpha"] = spec.lora.alpha_or_default
+        return plain
+
+
+class Answer(Record):
+    """A tracker's process sends one for each round, so that silence means a hang."""
+
+    where: Message = ""
+    """The run's address or id."""
+    problem: Message | None = None
+    ended: bool = False

@@ -1,0 +1,251 @@
+"""One attempt on one rank: prepare, resume, train, export."""
+
+import os
+import shutil
+import time
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+from steadytune.protocol import Outcome, Progress
+from steadytune.status import Trouble
+from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.contents import TokenizedData
+from steadytune.store.manifest import best_first
+from steadytune_trainer.checkpoint.checkpointer import Checkpointer
+from steadytune_trainer.checkpoint.policy import Failures, SavePolicy
+from steadytune_trainer.checkpoint.snapshot import ShardLayout
+from steadytune_trainer.checkpoint.trial import try_saving
+from steadytune_trainer.checkpoint.verify import Origin, await_file
+from steadytune_trainer.data.batches import Batches
+from steadytune_trainer.data.tokens.arrow_file import Tokens
+from steadytune_trainer.export.publish import publish
+from steadytune_trainer.model import build
+from steadytune_trainer.model.base import source
+from steadytune_trainer.model.kernels import attention, onednn
+from steadytune_trainer.model.precision import DTYPES
+from steadytune_trainer.model.probe import Probe
+from steadytune_trainer.model.sharded import ShardedModel
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.preflight import checks
+from steadytune_trainer.runtime import flight_recorder
+from steadytune_trainer.runtime.device import choose_device, memory_peaks, uuid_of
+from steadytune_trainer.runtime.group import Group, choose_threads
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.train.inputs import Inputs
+from steadytune_trainer.train.loop import Loop
+from steadytune_trainer.train.metrics import Metrics
+from steadytune_trainer.train.objectives.supervised import Supervised
+from steadytune_trainer.train.optimizer import Optimizer
+from steadytune_trainer.train.schedule import Schedule
+from steadytune_trainer.train.starting_point import StartingPoint
+from steadytune_trainer.train.trainer import Trainer
+
+transformers.logging.disable_progress_bar()
+# The first call compiles a thousand patterns, which a worker can do while it stands by.
+get_checkpoint_conversion_mapping("llama")
+
+
+def run_attempt(assignment: Assignment, link: Link) -> Outcome:
+    return _Attempt(assignment, link).run()
+
+
+class _Attempt:
+    def __init__(self, assignment: Assignment, link: Link) -> None:
+        self._assignment, self._spec, self._link = assignment, assignment.launch.spec, link
+        self._group = _connect(assignment, link)
+        link.enter("preparing")
+        self._inputs = Inputs(assignment, link)
+        self._record = self._group.from_leader(self._inputs.prepare)
+        self._tokens = self._open(self._record.train)
+        self._schedule = Schedule(self._spec, Batches(len(self._tokens), self._spec))
+        self._model: ShardedModel | None = None
+
+    def run(self) -> Outcome:
+        assignment, group, link = self._assignment, self._group, self._link
+        start = StartingPoint.find(
+            assignment, self._record, self._schedule.batches, group, link, self._load_early
+        )
+        self._schedule.scores = list(start.scores)
+        self._use_threads_of(start.own)
+
+        last: Checkpoint | None
+        if start.own and self._schedule.is_over(start.step):  # Only the export is left: no model is loaded.
+            self._begin(start, start.own.manifest.loop.precision)
+            last = start.own.checkpoint
+            group.sum(0)
+        else:
+            loop = self._set_up(start)
+            if not loop.run(from_other_run=not start.own and bool(self._spec.start_from)):
+                return Outcome.STOPPED
+            last = loop.checkpointer.committed
+        if group.is_leader:
+            self._finish(last)
+        return Outcome.FINISHED
+
+    def _use_threads_of(self, origin: Origin | None) -> None:
+        threads = origin.manifest.threads if origin and origin.manifest.ranks == self._group.size else None
+        torch.set_num_threads(choose_threads(self._assignment, threads))
+
+    @cached_property
+    def _base(self) -> Path:
+        tell = partial(self._link.enter, "loading")
+        return source.fetch_again(self._spec.model, self._assignment.root, self._record.model, True, tell)[0]
+
+    @cached_property
+    def _skeleton(self) -> Skeleton:
+        return Skeleton.build(self._base, self._spec, with_weights=True)
+
+    def _load_early(self, unverified: Origin) -> None:
+        """The base model is the same whichever checkpoint turns out to be intact."""
+        manifest = unverified.manifest
+        if not Schedule(self._spec, self._schedule.batches, manifest.loop.scores).is_over(manifest.step):
+            self._use_threads_of(unverified)
+            self._load_model(StartingPoint(own=unverified, step=manifest.step))
+
+    def _load_model(self, start: StartingPoint) -> ShardedModel:
+        """Collective. It leaves out the weights that the start will bring."""
+        if self._model is None:
+            group, link = self._group, self._link
+            link.enter("loading", "Loading the base model.", step=start.step)
+            grid = checks.check(self._assignment, self._skeleton, self._tokens, not start.own, group, link)
+            show = link.show_progress("loading", "Loading the base model")
+            self._model = build.sharded_model(
+                self._skeleton, self._spec, grid, group.arrange(grid), show, resuming=bool(start.source)
+            )
+        return self._model
+
+    def _set_up(self, start: StartingPoint) -> Loop:
+        assignment, group, link = self._assignment, self._group, self._link
+        spec, record, batches = self._spec, self._record, self._schedule.batches
+        if spec.start_from and not start.own:
+            start = StartingPoint.from_other_run(assignment, record, batches, self._skeleton, group, link)
+        model = self._load_model(start)
+        optimizer = Optimizer(model, spec, group)
+        link.enter("loading", step=start.step)
+        start.restore(optimizer.state, link, model.grid, group.rank)
+        if record.rows is None or record.shortcuts is None:
+            link.enter("probing", "Checking which shortcuts this model allows.")
+            probe = Probe(model, int(self._tokens.lengths.max()), group)
+            record.rows = record.rows or probe.rows()
+            record.shortcuts = probe.shortcuts(record.rows)
+        attention.switch(model.module, record.shortcuts.attention_per_example)
+        chunked = record.shortcuts.chunked_loss
+        trainer = Trainer(
+            model, Supervised(), optimizer, start.loss_scale, spec, record.rows, batches, group, link, chunked
+        )
+        layout = ShardLayout(
+            optimizer.state if spec.checkpoint.enabled else dict(model.trainable), optimizer.owned
+        )
+        if not start.own and (spec.checkpoint.enabled or spec.export.enabled):
+            try_saving(layout, assignment.claim, spec.checkpoint.enabled, group, link)
+
+        metrics, progress = self._begin(start, model.precision, layout=model.grid.describe())
+        cost = start.own.manifest.timings if start.own else None
+        failures = Failures.of(assignment.history, time.time())
+        policy = SavePolicy(spec, cost, time.monotonic(), batches.steps_per_epoch, failures)
+        checkpointer = Checkpointer(assignment, record, layout, group.store, policy, metrics.sync, link)
+        held_out = self._open(record.eval) if record.eval else None
+        return Loop(
+            spec,
+            self._schedule,
+            trainer,
+            self._tokens,
+            held_out,
+            checkpointer,
+            policy,
+            metrics,
+            progress,
+            group,
+            link,
+        )
+
+    def _open(self, data: TokenizedData) -> Tokens:
+        return Tokens(await_file(self._assignment.run_folder / data.path, self._link))
+
+    def _begin(self, start: StartingPoint, precision: str, **details: str) -> tuple[Metrics, Progress]:
+        """Collective. Every check has passed, so the run is recorded and the attempt announced."""
+        group, link, own = self._group, self._link, start.own
+        if group.is_leader:
+            self._inputs.commit(self._record, spare=own.checkpoint.path if own else None)
+        metrics = Metrics(self._assignment.claim, own.checkpoint if own else None, write=group.is_leader)
+        total, pids = self._schedule.batches.total_steps, group.gather(os.getpid())
+        transport, warning = group.transport()
+        progress = self._progress = Progress(first_step=start.step, step=start.step, total_steps=total)
+        progress.eval_loss = start.scores[-1].loss if start.scores else None
+        if group.is_leader:
+            progress.data = self._record.train.summary
+            progress.eval_data = self._record.eval.summary if self._record.eval else None
+        link.begin_training(progress)
+        if group.is_leader:
+            begins = f"resumes from step {start.step}" if own else f"starts at step {start.step}"
+            ranks = f"{group.size} {group.device.type.upper()} rank{'s' * (group.size > 1)}"
+            ranks += f", with {transport}" if group.size > 1 and group.device.type == "cuda" else ""
+            link.event(
+                "start",
+                f"Attempt {self._assignment.attempt} {begins} of {total}, on {ranks}.",
+                own.checkpoint.status(own.manifest) if own else None,
+                attempt=self._assignment.attempt,
+                step=start.step,
+                totalSteps=total,
+                workers=[{"rank": rank, "pid": pid} for rank, pid in enumerate(pids)],
+                threads=torch.get_num_threads(),
+                transport=transport,
+                rows=self._record.rows,
+                shortcuts=self._record.shortcuts and self._record.shortcuts.plain(),
+                precision=str(DTYPES[precision]).removeprefix("torch."),
+                **details,
+            )
+            self._mention_new_length(total)
+            if warning:
+                link.event("warning", warning)
+        return metrics, progress
+
+    def _mention_new_length(self, now: int) -> None:
+        stored = self._inputs.stored
+        if stored and (before := Batches(len(self._tokens), stored.spec).total_steps) != now:
+            message = f"The length changed from {before} to {now} steps; the schedule follows the new length."
+            self._link.event("length", message, before=before, totalSteps=now)
+
+    def _finish(self, last: Checkpoint | None) -> None:
+        link, step, schedule = self._link, self._progress.step, self._schedule
+        link.stop.set_work_at_stake(False)
+        if step < schedule.batches.total_steps:
+            best, patience = best_first(schedule.scores)[0], self._spec.evaluation.early_stop_patience
+            link.event(
+                "earlyStop",
+                f"Stopped early at step {step}: {patience} evaluation{'s' * (patience != 1)} in a row did "
+                f"not improve on {best.loss:.4f} at step {best.step}.",
+                step=step,
+                bestStep=best.step,
+            )
+        if self._spec.export.enabled and last:
+            link.clock.charge("exporting")
+            publish(self._assignment, self._record, last, self._base, link)
+        claim = self._assignment.claim
+        for scratch in claim.folder.attempts.glob("*/scratch"):
+            if int(scratch.parent.name) <= claim.number:
+                shutil.rmtree(scratch, ignore_errors=True)
+        link.clock.charge(None)
+        link.event("finish", f"Finished at step {step}.", step=step, **memory_peaks(self._group.device))
+
+
+def _connect(assignment: Assignment, link: Link) -> Group:
+    spec = assignment.launch.spec
+    link.enter("connecting", "Connecting the ranks.")
+    if spec.training.deterministic:
+        torch.use_deterministic_algorithms(True)
+    device = choose_device(assignment)
+    link.heartbeat.gpu = uuid_of(device)
+    group = Group(assignment, device)
+    if group.device.type == "cpu" and onednn.is_faster_on_onednn():
+        onednn.use_onednn()
+    link.dump_collectives = partial(flight_recorder.dump, device)
+    if spec.gpus_per_node and group.device.type == "cpu":
+        message = "spec.resources asks for GPUs, but torch sees none and trains on the CPU. Check spec.image."
+        link.set_trouble(Trouble.GPUS_UNUSED, message)
+    return group

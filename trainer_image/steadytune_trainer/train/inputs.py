@@ -1,0 +1,112 @@
+"""The leader finds the model and the data, and holds them against what the run began with."""
+
+import os
+import shutil
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from steadytune.store.contents import FileId
+from steadytune.store.record import (
+    BaseModelId,
+    Fingerprints,
+    RunRecord,
+    other_recipe,
+    read_record,
+)
+from steadytune_trainer.data.sources.files import check_paths
+from steadytune_trainer.model.base import source, tokenizer
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.train.tokenizing import Tokenizing
+
+
+class Inputs:
+    def __init__(self, assignment: Assignment, link: Link) -> None:
+        self._spec, self._root = assignment.launch.spec, assignment.root
+        self._assignment, self._claim, self._link = assignment, assignment.claim, link
+
+    @cached_property
+    def stored(self) -> RunRecord | None:
+        return read_record(self._claim.folder)
+
+    def prepare(self) -> RunRecord:
+        """The record for this attempt. It is not yet written: the model has still to pass its checks."""
+        spec, stored = self._spec, self.stored
+        check_paths(self._root, spec.data)
+        model = self._identify_model()
+        max_length = tokenizer.max_length(self._folder, spec.data, spec.model.trust_remote_code)
+        tokenizing = Tokenizing(self._assignment, lambda: self._tokenizer, max_length, self._link)
+        tokens, held_out = tokenizing.prepare(stored)
+        return RunRecord(
+            spec=spec.model_copy(update={"pod_template": None}),  # It may hold credentials.
+            fingerprints=stored.fingerprints if stored else Fingerprints.of(spec, model, tokens),
+            model=model,
+            train=tokens,
+            eval=held_out,
+            rows=stored and stored.rows,
+            shortcuts=stored and stored.shortcuts,
+        )
+
+    def _identify_model(self) -> BaseModelId:
+        spec, stored = self._spec.model, self.stored
+        known = stored.model if stored else BaseModelId(files={})
+        same_name = stored and (stored.spec.model.name, stored.spec.model.revision) == (
+            spec.name,
+            spec.revision,
+        )
+        self._link.enter("preparing", f"Fetching {spec.name}.")
+        template = source.locate_template(spec, self._root)
+        tell = partial(self._link.enter, "preparing")
+        if known.commit and same_name:
+            self._folder, commit = source.fetch_again(spec, self._root, known, True, tell)
+        else:
+            commit = None
+            if not stored:  # A misspelt layer should cost neither the download nor the tokenizing.
+                folder, commit = source.fetch(spec, self._root, None, weights=False, on_progress=tell)
+                Skeleton.build(folder, self._spec, with_weights=False)
+            self._folder, commit = source.fetch(spec, self._root, commit, on_progress=tell)
+        paths = source.model_files(self._folder, spec.trust_remote_code)
+        same_trust = stored and stored.spec.model.trust_remote_code == spec.trust_remote_code
+        if commit and commit == known.commit and same_trust:  # The cache may have gained files of it since.
+            paths = [path for path in paths if path.name in known.files]
+        place = self._folder.resolve()
+        self._link.enter("preparing", "Fingerprinting the base model.")
+        model = BaseModelId(
+            commit=commit,
+            files={path.name: FileId.of(path, known.files.get(path.name), self._link.tick) for path in paths},
+            chat_template=template and FileId.of(template, known.chat_template, self._link.tick),
+            chat_template_text=template and tokenizer.read_template(template),
+            folders=[] if commit else [os.path.relpath(place, self._claim.folder.path.resolve()), str(place)],
+        )
+        if stored and model.fingerprint != known.fingerprint:
+            was, now = ({(name, file.xxh3) for name, file in each.files.items()} for each in (known, model))
+            changed = ", ".join(sorted({name for name, _ in was ^ now})[:5])
+            raise other_recipe([f"the content of spec.model.name ({spec.name}) differs in {changed}"])
+        if (
+            known.chat_template
+            and model.chat_template
+            and known.chat_template.xxh3 != model.chat_template.xxh3
+        ):
+            raise other_recipe([f"the content of spec.model.chatTemplate ({template}) has changed"])
+        return model
+
+    @cached_property
+    def _tokenizer(self) -> PreTrainedTokenizerBase:
+        return tokenizer.of_job(self._folder, self._spec.model, self._root)
+
+    def commit(self, record: RunRecord, spare: Path | None = None) -> None:
+        """Writes the record, and removes what attempts that died while preparing or exporting have left."""
+        claim = self._claim
+        if record != self.stored:
+            record.write(claim)
+        used = {claim.folder.path / data.path for data in (record.train, record.eval) if data}
+        leftovers = set(claim.folder.tokens.glob("*.arrow")) - used
+        leftovers |= set(claim.folder.attempts.glob("*/scratch/*")) - {spare}
+        claim.check()
+        for path in leftovers:
+            with suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

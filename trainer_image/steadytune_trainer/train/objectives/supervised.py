@@ -1,0 +1,15 @@
+"""Supervised fine-tuning: the cross-entropy of each trained token."""
+
+import torch
+
+from steadytune_trainer.data.batches import Indices
+from steadytune_trainer.data.tokens.arrow_file import Tokens
+from steadytune_trainer.model.forward import LogProbs
+
+
+class Supervised:
+    def count_terms(self, tokens: Tokens, examples: Indices) -> int:
+        return int(tokens.trained_counts[examples].sum())
+
+    def summed_loss(self, log_probs: LogProbs, expected_gradient: float) -> torch.Tensor:
+        return -log_probs.total(-expected_gradient)

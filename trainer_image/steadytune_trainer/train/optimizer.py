@@ -1,0 +1,81 @@
+"""AdamW on each rank's own slices, whatever the layout, and the learning rate of a step."""
+
+import math
+
+import torch
+from torch.optim.adamw import adamw
+
+from steadytune.spec import JobSpec
+from steadytune_trainer.checkpoint.state import MOMENTS, optimizer_key
+from steadytune_trainer.model.sharded import ShardedModel
+from steadytune_trainer.runtime.group import Group
+from steadytune_trainer.runtime.slices import local
+
+
+class Optimizer:
+    def __init__(self, model: ShardedModel, spec: JobSpec, group: Group) -> None:
+        self._model, self._training, self._group = model, spec.training, group
+        self.state: dict[str, torch.Tensor] = dict(model.trainable)
+        """All tensors of a checkpoint. The optimizer's are made here, so that they can be loaded into."""
+        self.owned = set(model.owned)
+        """Those of which this rank saves its slice."""
+        for name, weight in model.trainable.items():
+            self.state[optimizer_key(name, "step")] = torch.zeros((), device=group.device)
+            self.state |= {optimizer_key(name, part): torch.zeros_like(weight) for part in MOMENTS}
+            self.owned |= {optimizer_key(name, part) for part in MOMENTS if name in model.owned}
+            self.owned |= {optimizer_key(name, "step")} if group.is_leader else set()
+
+    def _gradients(self) -> dict[str, torch.Tensor]:
+        """A weight that text does not reach, as in a vision tower, has none."""
+        trainable = self._model.trainable
+        return {name: local(each.grad) for name, each in trainable.items() if each.grad is not None}
+
+    def gradient_norm(self) -> float:
+        """Collective."""
+        mine = [each for name, each in self._gradients().items() if name in self.owned and each.numel()]
+        norm = torch.nn.utils.get_total_norm(mine).item()
+        return math.sqrt(self._group.sum(norm * norm)[0])
+
+    def step(self, rate: float, norm: float, loss_scale: float) -> None:
+        """The gradients are still multiplied by `loss_scale`. Their `norm` is not."""
+        clipping = max(1, (norm + 1e-6) / (self._training.max_grad_norm or math.inf))
+        divisor = torch.full((), loss_scale * clipping, dtype=torch.float32, device=self._group.device)
+        gradients = self._gradients()
+        for matrices in (True, False):
+            names = [name for name, each in gradients.items() if (each.ndim > 1) == matrices]
+            first, second, steps = (
+                [local(self.state[optimizer_key(n, part)]) for n in names] for part in (*MOMENTS, "step")
+            )
+            adamw(
+                [local(self.state[name]) for name in names],
+                [gradients[name] for name in names],
+                first,
+                second,
+                [],
+                steps,
+                fused=True,
+                grad_scale=divisor,
+                amsgrad=False,
+                beta1=self._training.betas[0],
+                beta2=self._training.betas[1],
+                lr=rate,
+                weight_decay=self._training.weight_decay * matrices,
+                eps=1e-8,
+                maximize=False,
+            )
+        self.forget_gradients()
+
+    def forget_gradients(self) -> None:
+        for weight in self._model.trainable.values():
+            weight.grad = None
+
+
+def learning_rate(spec: JobSpec, step: int, total_steps: int) -> float:
+    """The rate of step `step`, counted from 1. It equals that of transformers' schedulers."""
+    done, warmup = step - 1, spec.training.warmup(total_steps)
+    peak, floor = spec.peak_learning_rate, spec.training.min_learning_rate or 0
+    if done < warmup:
+        return peak * done / warmup
+    past = (done - warmup) / max(1, total_steps - warmup)
+    shapes = {"constant": 1.0, "linear": 1 - past, "cosine": (1 + math.cos(math.pi * past)) / 2}
+    return floor + (peak - floor) * shapes[spec.training.schedule]

@@ -1,0 +1,124 @@
+"""Where an attempt begins: at its run's newest checkpoint, at another run's, or at step 0."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+import torch
+
+from steadytune.errors import BadInput
+from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.manifest import LossScale, Score
+from steadytune.store.record import RunRecord
+from steadytune_trainer.checkpoint import start_from
+from steadytune_trainer.checkpoint.load import load_slices
+from steadytune_trainer.checkpoint.resume import Search
+from steadytune_trainer.checkpoint.state import OPTIMIZER_PREFIX
+from steadytune_trainer.checkpoint.verify import Origin, Verify, choose_together
+from steadytune_trainer.data.batches import Batches
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.runtime.grid import Grid
+from steadytune_trainer.runtime.group import Group
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.train.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    own: Origin | None = None
+    other: Origin | None = None
+    """The other run's checkpoint, which is used only while this run has none."""
+    step: int = 0
+    with_optimizer: bool = True
+    scores: list[Score] = field(default_factory=list)
+
+    @classmethod
+    def find(
+        cls,
+        assignment: Assignment,
+        record: RunRecord,
+        batches: Batches,
+        group: Group,
+        link: Link,
+        meanwhile: Callable[[Origin], None] = lambda _: None,
+    ) -> Self:
+        """Collective. Of this run's own checkpoints. `meanwhile` is called while one is being verified."""
+        spec = record.spec
+        link.enter("loading", "Looking for the newest checkpoint.")
+        search = Search(assignment, record, link)
+        if spec.checkpoint.enabled:
+            own = choose_together(search.newest, group, link, meanwhile)
+        else:
+            own = group.from_leader(search.awaiting_export)
+            if own and not Schedule(spec, batches, own.manifest.loop.scores).ends_at(own.manifest.step):
+                own = None
+        if own is None:
+            return cls()
+        if own.manifest.step > batches.total_steps:
+            raise BadInput(
+                f"spec.training: the run is already at step {own.manifest.step}, past the "
+                f"{batches.total_steps} steps now asked for. Raise epochs or maxSteps, or choose a new "
+                "folder."
+            )
+        return cls(own=own, step=own.manifest.step, scores=own.manifest.loop.scores)
+
+    @classmethod
+    def from_other_run(
+        cls,
+        assignment: Assignment,
+        record: RunRecord,
+        batches: Batches,
+        skeleton: Skeleton,
+        group: Group,
+        link: Link,
+    ) -> Self:
+        """Collective."""
+        link.enter("loading", "Verifying the checkpoint to start from.")
+        wanted = record.spec.start_from
+        assert wanted
+
+        def check(verify: Verify, checkpoint: Checkpoint) -> None:
+            candidate = Origin(checkpoint, checkpoint.read_manifest())
+            checkpoint.check_missing(candidate.manifest)
+            if problem := verify(candidate):
+                raise problem
+
+        def choose(verify: Verify) -> Origin:
+            warn = partial(link.event, "warning")
+            checkpoint, other = start_from.find(
+                record.spec, assignment.root, skeleton.trainable, partial(check, verify), warn
+            )
+            start_from.check_contents(record, other)
+            return Origin(checkpoint, checkpoint.read_manifest())
+
+        origin = choose_together(choose, group, link)
+        step = origin.manifest.step if wanted.restore == "all" else 0
+        start_from.check_length(step, batches.total_steps)
+        if group.is_leader:
+            what = f"step {origin.manifest.step} of {wanted.run}"
+            message = f"Starting from {what} (restore: {wanted.restore})."
+            link.event(
+                "startFrom",
+                message,
+                run=wanted.run,
+                step=origin.manifest.step,
+                restore=wanted.restore,
+            )
+        return cls(other=origin, step=step, with_optimizer=wanted.restore != "weights")
+
+    @property
+    def source(self) -> Origin | None:
+        return self.own or self.other
+
+    @property
+    def loss_scale(self) -> LossScale | None:
+        return self.source.manifest.loop.loss_scale if self.source and self.with_optimizer else None
+
+    def restore(self, state: dict[str, torch.Tensor], link: Link, grid: Grid, rank: int) -> None:
+        if source := self.source:
+            link.enter("loading", f"Loading the checkpoint at step {source.manifest.step}.")
+            wanted = [name for name in state if self.with_optimizer or not name.startswith(OPTIMIZER_PREFIX)]
+            tensors = {name: state[name] for name in wanted}
+            load_slices(source.checkpoint, source.manifest, tensors, grid, rank, link.tick)
