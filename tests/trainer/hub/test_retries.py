@@ -63,7 +63,13 @@ def test_every_passing_fault_at_every_request(hub, pods):
     hub.fail("GET */config.json", [hub.stall])
     hub.fail("GET */tokenizer.json", [status(503)])
     breaks = [partial(hub.send_file, at_most=5000), partial(hub.send_file, at_most=9000, ranges=False)]
-    hub.fail(f"GET */{WEIGHTS}", breaks)
+    ranges = []
+
+    def send_the_rest(request):
+        ranges.append(request.headers["Range"])
+        hub.send_file(request)
+
+    hub.fail(f"GET */{WEIGHTS}", [*breaks, send_the_rest])
     hub.files[WEIGHTS] = b"".join(number.to_bytes(4) for number in range(5000))
 
     process = pods.start(HF_HUB_DOWNLOAD_TIMEOUT="1")
@@ -71,6 +77,7 @@ def test_every_passing_fault_at_every_request(hub, pods):
 
     assert (process.returncode, errors) == (0, "")
     assert content(next(pods.cache.glob("hub/*/snapshots/*"))) == NEEDED | {WEIGHTS: hub.files[WEIGHTS]}
+    assert (ranges, hub.downloads().count(WEIGHTS)) == (["bytes=9000-"], 3)
     assert hub.times[1] - hub.times[0] >= 2
     assert "Fetching team/model: 127.0.0.1 answered 429 Too Many Requests. Trying again in 2s." in said
     for problem in ("answered 502", "answered 503", "did not answer in time", "to 127.0.0.1 broke"):
