@@ -22,6 +22,7 @@ help: ## List these targets
 venv: $(INSTALLED) ## Install the project into .venv; the targets that need it do so themselves
 
 test: $(INSTALLED) ## Run the tests that need no cluster; ARGS go to pytest
+	@$(BIN)/python -m compileall -q steadytune trainer_image tests/injected  # Or each worker may compile them again.
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 demo: $(INSTALLED) ## Run the demo on this machine

@@ -21,8 +21,8 @@ SECONDS = {
 DEFAULT = [name for name in SECONDS if name != "exactness"]
 """That one uses no GPU. It tells whether the machine's versions of torch and transformers suit us."""
 EXACTNESS = [
-    # Its other case takes as long again, and the gpu tests also resume a job that trains all weights.
-    "tests/trainer/local/test_exactness.py::test_killed_at_random_moments_ends_bit_identical[lora]",
+    # Its other case takes as long again, and the gpu tests also resume a LoRA job.
+    "tests/trainer/local/test_exactness.py::test_killed_at_random_moments_ends_bit_identical[full]",
     "tests/trainer/export/test_export.py",
 ]
 MOST_TESTS_AT_ONCE = 8
@@ -47,7 +47,7 @@ def part(name: str, site: Path, rehearse: bool, inputs: Sequence[str], for_pytes
     if name == "tests":
         arguments = _pytest("-m", "gpu", *["--rehearse"] * rehearse, *gpu_test_files(site), *for_pytest)
     elif name == "exactness":
-        arguments = _pytest(*EXACTNESS, *for_pytest)
+        arguments = _pytest("--both-recipes", *EXACTNESS, *for_pytest)
     else:
         arguments = ["benchmarks", name, "--brief", "--keep", *(inputs if name == "job" else [])]
         arguments += ["--ranks=1", "--rounds=1"] if rehearse else []

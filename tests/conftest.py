@@ -14,6 +14,7 @@ from tests.runs import RECIPES, Run, merged, tiny_spec
 
 def pytest_addoption(parser):
     parser.addoption("--whole-matrix", action="store_true", help="try every architecture on every layout")
+    parser.addoption("--both-recipes", action="store_true", help="also kill a full run at random moments")
     parser.addoption("--rehearse", action="store_true", help="run the gpu tests on the CPU")
     parser.addoption("--same-bits", action="store_true", help="compare with earlier commits, bit for bit")
 
@@ -60,6 +61,8 @@ def new_run(tmp_path, base_spec):
 
     def make(recipe="lora", output=None, environment=None, mount=None, **changes):
         spec = merged(merged(base_spec, RECIPES[recipe]), changes)
+        # Most standby workers are never used, and their imports would take a tenth of the tests' time.
+        environment = {"STEADYTUNE_TEST_COLD_STANDBY": "1", **(environment or {})}
         runs.append(Run(tmp_path / str(next(numbers)), spec, output, environment, mount))
         return runs[-1]
 

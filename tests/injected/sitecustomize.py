@@ -62,9 +62,6 @@ def strike(fault, link, marker):
             torch.zeros(1, device="cuda")[torch.tensor([7], device="cuda")].item()
         case "stuck-kernel":  # Python runs on, while the GPU stays in this kernel for minutes.
             torch.cuda._sleep(1 << 38)
-        case "spin":  # As a thread does that waits for its GPU.
-            while True:
-                pass
         case "gpu-memory":
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         case "host-memory":
@@ -146,6 +143,13 @@ def install(folder):
                 continue
             strike(fault, link, marker)
 
+    def connect_and_idle(connection, *arguments, connect=Connection.__init__):
+        connect(connection, *arguments)
+        while not connection._assigned:
+            time.sleep(0.02)
+
+    if "STEADYTUNE_TEST_COLD_STANDBY" in os.environ:
+        Connection.__init__ = connect_and_idle
     Link.enter, Connection.wait_for_assignment = enter_and_strike, remember_rank
 
 

@@ -17,11 +17,12 @@ NEEDED = {
 }
 OTHERS = {"modeling.py": b"pass", "pytorch_model.bin": b"b", "original/model.safetensors": b"o"}
 FETCH = """
-import json, pathlib, sys
+import json, pathlib, signal, sys
 from steadytune.errors import BadInput
 from steadytune.spec import Model
 from steadytune.store.record import BaseModelId
 from steadytune_trainer.model.base import source
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it as ignored.
 model, commit, weights, recorded = json.loads(sys.argv[1])
 model, root = Model.model_validate(model), pathlib.Path.cwd()
 say = lambda text: sys.stdout.write(f"{text}\\n")

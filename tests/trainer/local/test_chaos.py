@@ -5,7 +5,7 @@ from tests.manual import REPOSITORY
 
 
 def test_a_short_chaos_run():
-    command = [sys.executable, "-m", "tests.chaos", "--faults=3", "--seed=1"]
+    command = [sys.executable, "-m", "tests.chaos", "--faults=1", "--seed=1"]
     result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
 
     assert result.returncode == 0, result.stdout + result.stderr

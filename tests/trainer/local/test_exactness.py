@@ -5,8 +5,13 @@ import time
 
 import pytest
 
+# CI runs this case on the oldest torch and transformers, through the kit.
+FULL = pytest.param(
+    "full", marks=pytest.mark.skipif("not config.getoption('both_recipes')", reason="on request")
+)
 
-@pytest.mark.parametrize("recipe", ["full", "lora"])
+
+@pytest.mark.parametrize("recipe", [FULL, "lora"])
 def test_killed_at_random_moments_ends_bit_identical(new_run, undisturbed, recipe):
     rng = random.Random(recipe)
     run = new_run(recipe, checkpoint={"everySteps": 1, "keepLast": 1})

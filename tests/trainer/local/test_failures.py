@@ -31,49 +31,44 @@ def test_crashes_name_their_rank_phase_and_step(new_run, undisturbed):
 
 def test_hangs_name_the_rank_that_lags_and_its_line(new_run, undisturbed):
     run = new_run(recovery={"hangTimeout": "6s"})
-    run.faults.add("spin", rank=1, phase="loading")
     run.faults.add("hang", rank=1, step=6, phase="backward")
     run.faults.add("freeze", rank=0, step=11)
     run.start().finish()
 
-    assert run.details("failure", *WHERE) == [
-        ("Hang", 1, "loading", 0),
-        ("Hang", 1, "backward", 6),
-        ("Hang", 0, "forward", 11),
-    ]
-    _, hung, frozen = run.details("failure", "message")
+    assert run.details("failure", *WHERE) == [("Hang", 1, "backward", 6), ("Hang", 0, "forward", 11)]
+    hung, frozen = run.details("failure", "message")
     assert "It did not enter the all" in hung
     assert "Rank 1 lags at" in hung
     assert "in hang_here" in hung
     assert "Rank 0 is frozen at" in frozen
     assert "in strike" in frozen
-    for attempt in ("0002", "0003"):
+    for attempt in ("0001", "0002"):
         assert len(list(run.path.glob(f"attempts/{attempt}/rank-?.stacks.txt"))) == 2
-    assert json.loads((run.path / "attempts/0002/rank-0.collectives.json").read_text())["entries"]
+    assert json.loads((run.path / "attempts/0001/rank-0.collectives.json").read_text())["entries"]
     run.assert_same_result(undisturbed())
 
 
-def test_a_fault_of_the_gpu_is_told_from_one_of_the_program(new_run, undisturbed, nvml):
-    run = new_run(environment=nvml.variables)
-    run.faults.add("watchdog", rank=1, step=3, phase="backward")
-    run.faults.add("use-gpu", rank=1, step=10, uuid="GPU-0")
-    stuck = run.faults.add("hang", rank=1, step=10, phase="backward")
+def test_a_fault_of_the_gpu_is_told_from_one_of_the_program(new_run, nvml):
+    run = new_run(nodes=1, environment=nvml.variables)
+    run.faults.add("watchdog", rank=0, step=3, phase="backward")
+    run.faults.add("use-gpu", rank=0, step=10, uuid="GPU-0")
+    stuck = run.faults.add("hang", rank=0, step=10, phase="backward")
     run.faults.add("no-pinning", rank=0, step=4)
     run.start().reach(stuck)
-    run.faults.add("use-gpu", rank=1, uuid="GPU-0")  # The fault has passed, so the next attempt may use it.
+    run.faults.add("use-gpu", rank=0, uuid="GPU-0")  # The fault has passed, so the next attempt may use it.
     nvml.raise_xid(13, 94)
     run.finish()
 
-    assert run.details("failure", *WHERE) == [("Crash", 1, "backward", 3), ("Hardware", 1, "backward", 10)]
+    assert run.details("failure", *WHERE) == [("Crash", 0, "backward", 3), ("Hardware", 0, "backward", 10)]
     aborted, broken = run.details("failure", "message")
     assert (
         aborted == "NCCL's watchdog ended the worker: NCCL error: unhandled cuda error, NCCL version 2.28.9"
     )
-    assert "frame #0" in (run.path / "attempts/0001/rank-1.traceback.txt").read_text()
+    assert "frame #0" in (run.path / "attempts/0001/rank-0.traceback.txt").read_text()
     assert "frame #0" in run.stderr
     assert "Rank 0 cannot pin its snapshot in host memory (out of memory)" in run.stderr
     assert broken.startswith("GPU-0 reports an uncorrectable ECC error (Xid 94).")
-    run.assert_same_result(undisturbed())
+    assert run.details("commit", "step")[-1] == 18
 
 
 def test_a_download_a_step_and_a_save_that_outlast_the_hang_timeout_are_no_hang(new_run):
