@@ -125,7 +125,8 @@ def test_a_pod_leaves_a_node_whose_gpu_fails(cluster, new_job):
     job.add_fault("hardware", 0, step=11)
     status = job.apply().phase("Succeeded")
 
-    failure, (moved,) = status["lastFailure"], job.members()
+    (moved,) = wait_for(lambda: len(pods := job.pods()) == 1 and pods, "the first pod to go")
+    failure = status["lastFailure"]
     assert (failure["kind"], failure["step"], status["restarts"]) == ("Hardware", 11, 1)
     assert moved["spec"]["nodeName"] != failure["node"]
     assert f"Node {failure['node']} has a GPU fault" in dict(job.notices())["AvoidingNode"]
