@@ -96,8 +96,8 @@ def test_a_job_keeps_its_old_trainer_and_survives_faults_under_the_new_operator(
     status = job.phase("Succeeded")
 
     assert (status["restarts"], job.details("start", "step")) == (2, [0, 4, 10])
-    assert uids(job.members())[0] not in uids(first_pods)
-    assert images(job.members()) == {status["image"]} == {old_images["trainer"]}
+    assert set(uids(job.pods())) - set(uids(first_pods)), "the deleted pod was replaced"
+    assert images(job.pods()) == {status["image"]} == {old_images["trainer"]}
     job.fetch(tmp_path).assert_same_result(undisturbed.fetch(tmp_path))
     assert undisturbed.status()["completionTime"] == finished["completionTime"]
 
