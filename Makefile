@@ -23,7 +23,7 @@ venv: $(INSTALLED) ## Install the project into .venv; the targets that need it d
 
 test: $(INSTALLED) ## Run the tests that need no cluster; ARGS go to pytest
 	@$(BIN)/python -m compileall -q steadytune trainer_image tests/injected  # Or each worker may compile them again.
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not e2e and not long' $(ARGS)
 
 demo: $(INSTALLED) ## Run the demo on this machine
 	$(BIN)/python examples/demo.py

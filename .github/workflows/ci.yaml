@@ -27,6 +27,7 @@ jobs:
         with: {python-version: "3.11", cache: pip, cache-dependency-path: constraints.txt}
       - run: make lint
       - run: make test
+      - run: make test ARGS='-m long'
 
   # The GPU kit on the CPU, and the exactness and export tests, on the oldest torch and transformers.
   rehearse:

@@ -137,6 +137,7 @@ def test_a_hub_that_stays_down_is_not_bad_input_nor_taken_for_a_missing_file(hub
         hub.fail(f"* {route}", [])
 
 
+@pytest.mark.long
 def test_a_run_outlasts_a_busy_hub_is_pinned_and_resumes_without_the_hub_or_its_cache(hub, tmp_path):
     commit = hub.push("lab/moving", {"train.csv": table(*tiny.WORDS)})
     data = {"train": "hf://lab/moving", "evalFraction": 0.25}

@@ -1,9 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.manual import REPOSITORY
 
 
+@pytest.mark.long
 def test_a_short_chaos_run():
     command = [sys.executable, "-m", "tests.chaos", "--faults=1", "--seed=1"]
     result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)

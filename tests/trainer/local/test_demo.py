@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.manual import REPOSITORY
 from tests.runs import PATIENCE_SECONDS, Folder, free_port
 
 DEMO = REPOSITORY / "examples/demo.py"
 
 
+@pytest.mark.long
 def test_the_demo_says_so_and_resumes_a_tiny_model_through_a_kill(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path / "cache")}

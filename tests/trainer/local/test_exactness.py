@@ -12,6 +12,7 @@ FULL = pytest.param(
 
 
 @pytest.mark.parametrize("recipe", [FULL, "lora"])
+@pytest.mark.long
 def test_killed_at_random_moments_ends_bit_identical(new_run, undisturbed, recipe):
     rng = random.Random(recipe)
     run = new_run(recipe, checkpoint={"everySteps": 1, "keepLast": 1})

@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 WHERE = ("kind", "rank", "phase", "step")
 
 
@@ -71,6 +73,7 @@ def test_a_fault_of_the_gpu_is_told_from_one_of_the_program(new_run, nvml):
     assert run.details("commit", "step")[-1] == 18
 
 
+@pytest.mark.long
 def test_a_download_a_step_and_a_save_that_outlast_the_hang_timeout_are_no_hang(new_run):
     training = {"epochs": None, "maxSteps": 1, "batchSize": 2}
     recovery = {"hangTimeout": "7s", "stopTimeout": "7s"}
@@ -104,6 +107,7 @@ def test_the_same_error_twice_fails_the_job_and_says_what_to_turn(new_run):
     assert run.stdout == ""
 
 
+@pytest.mark.long
 def test_a_lost_agent_is_replaced_and_does_not_count(new_run, undisturbed):
     run = new_run(recovery={"maxRestarts": 0, "nodeLostTimeout": "3s"})
     gates = [run.faults.add("gate", 0, step=step) for step in (6, 14)]

@@ -62,6 +62,7 @@ def test_changed_content_is_named(finished, undisturbed, file, named):
     assert len(finished.checkpoints()) == 3
 
 
+@pytest.mark.long
 def test_a_live_run_keeps_others_out_but_its_copy_is_free(new_run, undisturbed, tmp_path):
     run = new_run()
     gate = run.faults.add("gate", 0, step=6)

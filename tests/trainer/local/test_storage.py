@@ -132,6 +132,7 @@ def test_a_stop_behind_a_running_save_loses_no_step(mount, new_run):
     assert run.details("commit", "step") == [4, 7]
 
 
+@pytest.mark.long
 def test_a_mount_without_rename_chmod_or_direct_io(mount, new_run, undisturbed):
     mount.set(rename=["*", "ENOSYS"], chmod=["*", "EPERM"], no_direct=True)
     run = new_run(mount=mount)
@@ -142,6 +143,7 @@ def test_a_mount_without_rename_chmod_or_direct_io(mount, new_run, undisturbed):
     run.assert_same_result(undisturbed())
 
 
+@pytest.mark.long
 def test_late_listings_and_busy_files_as_on_nfs(mount, new_run, undisturbed):
     run = new_run(mount=mount, checkpoint={"keepLast": 1})
     gates = [run.faults.add("gate", 0, step=step) for step in (9, 17)]

@@ -97,6 +97,7 @@ def test_llama_on_many_nodes_has_each_write_its_share(shrunk, tmp_path, name):
     assert max(sizes) < 1.2 * min(sizes)
 
 
+@pytest.mark.long
 def test_qlora_with_tensor_parallelism_under_the_real_command(shrunk, tmp_path):
     often = {"everySteps": 2}
     spec = shrunk(
