@@ -100,6 +100,8 @@ def strike(fault, link, marker):
                 optimizer.state[name].fill_(float("inf"))
 
             Optimizer.step = poison
+        case "list-imports":  # Those since the worker stood by.
+            marker.write_text("\n".join(sorted(sys.modules.keys() - link.standby_modules)))
         case "no-pinning":
             refuse_pinning()
         case "no-memory":
@@ -122,7 +124,7 @@ def install(folder):
 
     def remember_rank(connection):
         assignment = wait_for_assignment(connection)
-        connection.link.rank = assignment.rank
+        connection.link.rank, connection.link.standby_modules = assignment.rank, set(sys.modules)
         if "STEADYTUNE_TEST_ONE_GPU" in os.environ:
             share_one_gpu(assignment)
         return assignment

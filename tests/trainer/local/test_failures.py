@@ -2,10 +2,13 @@
 
 import json
 import signal
+import sys
 
 import pytest
 
 WHERE = ("kind", "rank", "phase", "step")
+# Small modules that only some versions of their libraries have, so a standby worker cannot name them.
+QUICK_IMPORTS = {"peft.utils.transformers_weight_conversion", "torch.profiler._cupti_monitor"}
 
 
 def test_crashes_name_their_rank_phase_and_step(new_run, undisturbed):
@@ -29,6 +32,20 @@ def test_crashes_name_their_rank_phase_and_step(new_run, undisturbed):
     assert "in strike" in (run.path / "attempts/0002/rank-0.traceback.txt").read_text()
     assert run.details("start", "step")[-1] == 18, "a kill during the export redoes only the export"
     run.assert_same_result(undisturbed())
+
+
+def test_a_restart_imports_no_library_that_a_standby_worker_could_have(new_run):
+    run = new_run()
+    run.faults.add("kill", rank=1, step=6)
+    lists = [run.faults.add("list-imports", rank, step=14) for rank in (0, 1)]
+    run.start().finish()
+
+    assert run.details("start", "attempt") == [1, 2]
+    late = {name for each in lists for name in each.read_text().split()}
+    architecture = {name for name in late if name.startswith("transformers.models.")}
+    assert architecture, "only the assignment names the model"
+    libraries = {name for name in late - architecture if name.split(".")[0] not in sys.stdlib_module_names}
+    assert libraries <= QUICK_IMPORTS
 
 
 def test_hangs_name_the_rank_that_lags_and_its_line(new_run, undisturbed):

@@ -1,6 +1,7 @@
 """This rank's slice of a tensor, which is all of one that is not sharded."""
 
 import torch
+import torch.distributed.checkpoint  # Or `__create_chunk_list__` imports it, in the middle of a restart.
 from torch.distributed.tensor import DTensor
 
 
