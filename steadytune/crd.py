@@ -37,6 +37,8 @@ _COLUMNS = [
     ("Checkpoint", "integer", ".status.latestCheckpoint.step", 0),
     ("Saved", "date", ".status.latestCheckpoint.time", 0),
     ("Restarts", "integer", ".status.restarts", 0),
+    ("Snapshot", "integer", ".status.latestSnapshot.step", 0),
+    ("Replica", "integer", ".status.latestSnapshot.replicatedStep", 0),
     ("Age", "date", ".metadata.creationTimestamp", 0),
     ("Message", "string", ".status.message", 1),
 ]

@@ -11,11 +11,13 @@ from pydantic import Field, field_serializer
 
 from steadytune.data_summary import DataSummary
 from steadytune.records import Record
+from steadytune.snapshots import Flush, Holding, Kept, SnapshotId, Source
 from steadytune.spec import JobSpec
 from steadytune.status import CheckpointStatus, Failure, Message, SaveRequest, TimeSplit, Trouble, Whole
 from steadytune.totals import SaveTotals
 
 AGENT_PORT = 8700
+PEER_PORT = 8701
 STORE_PORT = 29500
 CONFIG_VARIABLE = "STEADYTUNE_AGENT"
 # How many commits and notes a report repeats.
@@ -81,6 +83,8 @@ class Launch(Record):
     """The newest that the driver knows of. A volume may be slow to show it, so it is waited for."""
     saves: SaveTotals = Field(default_factory=SaveTotals)
     """As far as the driver has heard of them."""
+    hosts: list[str] = []
+    """By node index, the machine that each pod is on, so that a replica can go to another."""
 
     @field_serializer("spec")
     def _without_defaults(self, spec: JobSpec) -> dict[str, Any]:
@@ -97,6 +101,8 @@ class Order(Record):
     """For the leader to log: a driver cannot reach the run folder."""
     save: Message | None = None
     """Asks the leader of a running attempt for a save, once for each value."""
+    flush: SnapshotId | None = None
+    """Asks an agent to have this snapshot written to the volume. The workers are gone."""
 
 
 class Event(Record):
@@ -157,6 +163,10 @@ class Progress(Record):
     eval_data: DataSummary | None = None
     saving_step: int | None = None
     saved_fraction: float = 0
+    source: Source | None = None
+    """The farthest place that any shard of the first step came from."""
+    snapshot: Kept | None = None
+    replica: Kept | None = None
     time: TimeSplit = Field(default_factory=TimeSplit)
 
     @property
@@ -213,6 +223,9 @@ class Report(Record):
     """An older agent ignores `Order.save`."""
     save_request: SaveRequest | None = None
     """The last that was taken. Its step is set once that is committed."""
+    holdings: list[Holding] = Field(default=[], max_length=RECENT)
+    """The snapshots in its memory. They outlive attempts."""
+    flush: Flush | None = None
 
     @property
     def is_training(self) -> bool:

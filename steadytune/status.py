@@ -13,6 +13,7 @@ from steadytune.checkpoint_status import CheckpointStatus as CheckpointStatus
 from steadytune.checkpoint_status import SaveTimings as SaveTimings
 from steadytune.data_summary import DataSummary
 from steadytune.records import Record
+from steadytune.snapshots import SnapshotStatus
 from steadytune.totals import Totals
 
 HOST_MEMORY_ADVICE = "Raise spec.resources.limits.memory, lower spec.training.microBatchTokens or add nodes."
@@ -53,6 +54,8 @@ class Trouble(StrEnum):
     PLAN_WARNING = "PlanWarning"
     TRACKER_FAILING = "TrackerFailing"
     SNAPSHOTS_UNPINNED = "SnapshotsUnpinned"
+    MEMORY_TIER_DROPPED = "MemoryTierDropped"
+    REPLICA_FAILING = "ReplicaFailing"
 
 
 class Failure(Record):
@@ -217,11 +220,16 @@ class JobStatus(Record):
     """Statistics of the training data."""
     eval_data: DataSummary | None = None
     """Statistics of the evaluation data."""
+    nodes: int = 0
+    """How many nodes are training now."""
     restarts: int = 0
     """The number of restarts, including those after a drain, a suspension or an edit."""
     failures_in_a_row: int = 0
-    """Failures since the last new checkpoint that count toward `recovery.maxRestarts`."""
+    """Failures since the last progress that count toward `recovery.maxRestarts`."""
     latest_checkpoint: CheckpointStatus | None = None
+    latest_snapshot: SnapshotStatus | None = None
+    highest_kept_step: int = 0
+    """The highest step that has been in a snapshot. To pass it is progress, like a new checkpoint."""
     save_request: SaveRequest | None = None
     last_failure: Failure | None = None
     time: TimeSplit = Field(default_factory=TimeSplit)

@@ -90,6 +90,8 @@ class Totals(Record):
     """By kind."""
     restarts: dict[str, int] = {}
     """By cause."""
+    restores: dict[str, int] = {}
+    """By the source of the state: memory, peer or volume."""
     lost_worker_seconds: dict[str, float] = {}
     """By cause."""
     cause: str | None = None

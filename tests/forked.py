@@ -1,5 +1,7 @@
-"""Runs attempts on real ranks without agents. The ranks are forked from a process that has done the imports,
-so a job takes a second where `steadytune run` takes ten. On a GPU they are spawned, as CUDA survives no fork.
+"""Runs attempts on real ranks, with the agents' tiers in this process and no other part of an agent.
+
+The ranks are forked from a process that has done the imports, so a job takes a second where `steadytune run`
+takes ten. On a GPU they are spawned, as CUDA survives no fork.
 """
 
 import json
@@ -9,6 +11,7 @@ import signal
 import socket
 import time
 import traceback
+from functools import partial
 from multiprocessing.connection import wait
 
 from steadytune.errors import BadInput
@@ -21,11 +24,17 @@ from steadytune_trainer.runtime.history import History
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
 from tests.injected.sitecustomize import share_one_gpu
+from tests.nodes import SECRET, Nodes
 from tests.runs import PATIENCE_SECONDS, Folder, merged
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.forked_imports"])
 _BAD_INPUT = 2
+
+
+def _log(path, event, *_):
+    with path.open("a") as file:
+        file.write(json.dumps(event.plain()) + "\n")
 
 
 class _Link(Link):
@@ -36,9 +45,8 @@ class _Link(Link):
         super().__init__(self._log)
 
     def _log(self, update):
-        if event := update.event:
-            with self._events.open("a") as file:
-                file.write(json.dumps(event.plain()) + "\n")
+        if update.event:
+            _log(self._events, update.event)
 
     def enter(self, phase, *arguments, **options):
         super().enter(phase, *arguments, **options)
@@ -80,24 +88,40 @@ class Forked(Folder):
         super().__init__(path)
         self.spec, self._root, self._device = spec, root or self.path.parent, device
         self._context = _CONTEXT if device == "cpu" else multiprocessing.get_context("spawn")
+        self.nodes = Nodes(self.path, partial(_log, self.path / "events.jsonl"))
 
-    def run(self, faults=None, prepare=None, **changes):
+    def run(self, faults=None, prepare=None, in_place=False, **changes):
         """One attempt. `faults` maps (phase, step) to "stop" or "kill" for the leader, and each rank first
         calls `prepare`. Raises the job's BadInput.
+
+        Afterwards the nodes go, as a suspended job's do. With `in_place` they stay for the next attempt.
         """
         self.spec, faults = merged(self.spec, changes), faults or {}
+        try:
+            self._attempt(faults, prepare)
+            if "stop" in faults.values() and not in_place:
+                self.nodes.flush()
+        finally:
+            if not in_place:
+                self.nodes.close()
+        return self
+
+    def _attempt(self, faults, prepare):
         spec, folder = parse_spec(self.spec), RunFolder(self.path)
         record.check_settings(folder, spec)
         claim = attempts.Claim(folder, attempts.last_number(folder) + 1)
+        self.nodes.run(claim.number, spec)
         claim.take("job")
         with socket.create_server(("127.0.0.1", 0)) as listener:
             launch = Launch(spec=spec, leader_address="127.0.0.1", store_port=listener.getsockname()[1])
             shared = {"job_uid": "job", "attempt": claim.number, "launch": launch, "store_socket": 0}
             shared |= {"root": self._root, "run_folder": self.path}
+            shared |= {"agent_pid": os.getpid(), "peer_secret": SECRET}
             shared["history"] = History.of(self._lines("events.jsonl"))
             ranks = []
             for rank in range(spec.ranks):
                 place = {"rank": rank, "rank_on_host": rank, "ranks": spec.ranks, "ranks_on_host": spec.ranks}
+                place["peer_port"] = self.nodes.address(rank // spec.workers_per_node).port
                 arguments = Assignment(**shared, **place), listener, {} if rank else faults, prepare
                 ranks.append(
                     self._context.Process(target=_work, args=(*arguments, self._device), daemon=True)
@@ -107,6 +131,7 @@ class Forked(Folder):
         for each in ranks:
             each.kill()
             each.join()
+        self.nodes.end_attempt()
         assert ended, "the attempt hangs"
         errors = [path.read_text() for path in sorted(claim.path.glob("error-*"))]
         if any(each.exitcode == _BAD_INPUT for each in ranks):
@@ -115,7 +140,6 @@ class Forked(Folder):
             assert ranks[0].exitcode == -signal.SIGKILL, errors or "the kill never struck"
         else:
             assert ranks[0].exitcode == 0, errors[0] if errors else [each.exitcode for each in ranks]
-        return self
 
     def steps_saved(self):
         return [int(path.name.split("-")[1]) for path in self.checkpoints()]

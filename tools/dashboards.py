@@ -174,13 +174,39 @@ def saves() -> dashboard.Dashboard:
         .draw_style(look.GraphDrawStyle.POINTS)
         .decimals(0),
         lines("Age", "Of each running job's latest checkpoint.", "s", {NAME: age}),
-        lines("Steps at risk", "What a crash would lose.", "none", {NAME: gauge("steps_at_risk")}),
+        lines("Steps at risk", "Those that are in no checkpoint.", "none", {NAME: gauge("steps_at_risk")}),
         lines("Size", "Of the latest checkpoint.", "bytes", {NAME: gauge("checkpoint_bytes")}),
     ]
     board.with_row(dashboard.Row("By job"))
     for panel in panels:
         board.with_panel(panel.min(0))
-    return board
+    board.with_row(dashboard.Row("Memory, peer and volume"))
+    for panel in _tiers():
+        board.with_panel(panel.min(0))
+    restores = f"round({rise('restores_total', 'source', '$__range')}) > 0"
+    return board.with_panel(bars("Restores by source", in_total, "none", "source", restores).span(6))
+
+
+def _tiers() -> list[timeseries.Panel]:
+    def by_tier(metric: str) -> str:
+        return gauge(metric, by=f"{JOB}, tier")
+
+    legend = f"{NAME} {{{{tier}}}}"
+    behind = f"clamp_min(-{by_tier('tier_step')} + on ({JOB}) group_left {gauge('step')}, 0)"
+    costs = (
+        "A crash loses those of memory, a lost node those of the peer, and the loss of all pods the volume's."
+    )
+    return [
+        lines("Steps behind", costs, "none", {legend: behind}, 6),
+        lines("Age by tier", "Of the newest step in it.", "s", {legend: by_tier("tier_age_seconds")}, 6),
+        lines(
+            "Latency by tier",
+            "From a step's end until it was there.",
+            "s",
+            {legend: by_tier("tier_latency_seconds")},
+            6,
+        ),
+    ]
 
 
 def jobs() -> dashboard.Dashboard:

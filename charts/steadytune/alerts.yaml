@@ -13,7 +13,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.finetunejob }} trains without saving."
-          description: "A crash would lose {{ $value }} steps. Look at the job's conditions and its spec.checkpoint."
+          description: "{{ $value }} steps are in no checkpoint. Look at the job's conditions and its spec.checkpoint."
 
       - alert: SteadytuneSavesFailing
         expr: |
@@ -24,6 +24,21 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.finetunejob }} cannot save."
           description: "Its SaveFailing condition names the error. Mend the volume; do not restart the job."
+
+      # A job whose first send fails has no replica to be old, so its condition counts too.
+      - alert: SteadytuneReplicaLagging
+        expr: |
+          (
+            max by (namespace, finetunejob) (steadytune_tier_age_seconds{tier="peer"})
+            - max by (namespace, finetunejob) (steadytune_tier_age_seconds{tier="memory"}) > 300
+            or max by (namespace, finetunejob) (steadytune_condition{condition="ReplicaFailing"}) == 1
+          )
+          and on (namespace, finetunejob) steadytune_phase{phase="Running"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.finetunejob }} has no recent replica."
+          description: A lost node would cost more steps than a crash. Look at the job's conditions and the pods' network.
 
       - alert: SteadytuneRestartLoop
         expr: |

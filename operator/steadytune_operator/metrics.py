@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from itertools import accumulate
+from typing import NamedTuple
 
 from prometheus_client import REGISTRY, Counter, Histogram, Info
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -11,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from steadytune import __version__
 from steadytune.recovery.totals import LOSS_CAUSES, RESTART_CAUSES
+from steadytune.snapshots import Source
 from steadytune.spec import JobSpec
 from steadytune.status import CheckpointStatus, FailureKind, JobStatus, Phase, Trouble
 from steadytune.totals import BUCKETS, Durations
@@ -52,6 +55,29 @@ def _latest(value: Callable[[CheckpointStatus], float | None]) -> Callable[[JobS
     return lambda status: value(status.latest_checkpoint) if status.latest_checkpoint else None
 
 
+class _Tier(NamedTuple):
+    step: int | None
+    time: datetime | None
+    seconds: float | None
+
+
+def _by_tier(value: Callable[[JobStatus, _Tier], float | None]) -> Callable[[JobStatus], dict[str, float]]:
+    """A tier that holds nothing has no series."""
+
+    def values(status: JobStatus) -> dict[str, float]:
+        tiers = {}
+        if kept := status.latest_snapshot:
+            tiers[Source.MEMORY] = _Tier(kept.step, kept.time, kept.seconds)
+            tiers[Source.PEER] = _Tier(kept.replicated_step, kept.replicated_time, kept.replicated_seconds)
+        if saved := status.latest_checkpoint:
+            took = saved.timings.commit_seconds
+            tiers[Source.VOLUME] = _Tier(saved.step, saved.time - timedelta(seconds=min(took, 1e9)), took)
+        found = {name: value(status, tier) for name, tier in tiers.items() if tier.step is not None}
+        return {name: each for name, each in found.items() if each is not None}
+
+    return values
+
+
 def _all(names: Iterable[str], counts: Mapping[str, float]) -> dict[str, float]:
     """Each series starts at 0, or `increase` would miss its first count."""
     return {name: counts.get(name, 0) for name in names}
@@ -84,7 +110,7 @@ _VALUES: dict[str, tuple[str, Callable[[JobStatus], float | None]]] = {
         _latest(lambda c: max(0, time.time() - c.time.timestamp())),
     ),
     "checkpoint_slowest_rank": ("The rank that wrote it slowest.", _latest(lambda c: c.timings.slowest_rank)),
-    "steps_at_risk": ("Steps that a crash now would lose.", _steps_at_risk),
+    "steps_at_risk": ("Steps that are in no checkpoint on the volume.", _steps_at_risk),
     "step": ("Last completed step.", lambda s: s.step),
     "total_steps": ("The run's length.", lambda s: s.total_steps),
     "loss": ("Loss of the last completed step.", lambda s: s.loss),
@@ -105,6 +131,22 @@ _SPLITS: dict[str, tuple[str, str, Callable[[JobStatus], Mapping[str, float]]]] 
         "Restarts by cause.",
         "cause",
         lambda s: _all(RESTART_CAUSES, s.totals.restarts),
+    ),
+    "restores_total": (
+        "Resumes by where the state came from.",
+        "source",
+        lambda s: _all(Source, s.totals.restores),
+    ),
+    "tier_step": ("The newest step that is whole in the tier.", "tier", _by_tier(lambda _, tier: tier.step)),
+    "tier_age_seconds": (
+        "Time since that step ended.",
+        "tier",
+        _by_tier(lambda _, tier: max(0, time.time() - tier.time.timestamp()) if tier.time else None),
+    ),
+    "tier_latency_seconds": (
+        "Time from a step's end until it was in the tier, the last time.",
+        "tier",
+        _by_tier(lambda _, tier: tier.seconds),
     ),
     "lost_worker_seconds_total": (
         "Time spent recovering, redoing steps or waiting for a save, times the workers.",

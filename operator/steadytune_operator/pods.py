@@ -7,7 +7,7 @@ from typing import Any
 from kubernetes.utils import parse_quantity
 
 from steadytune.errors import BadInput
-from steadytune.protocol import AGENT_PORT, CONFIG_VARIABLE, STORE_PORT, AgentConfig
+from steadytune.protocol import AGENT_PORT, CONFIG_VARIABLE, PEER_PORT, STORE_PORT, AgentConfig
 from steadytune.recovery import Job
 from steadytune.spec import API_VERSION, GPU_RESOURCES, GROUP, KIND, JobSpec, PodTemplate
 from steadytune.units import seconds
@@ -105,6 +105,7 @@ def _container(job: Job, image: str, config: AgentConfig) -> Object:
         "ports": [
             {"name": "agent", "containerPort": AGENT_PORT},
             {"name": "store", "containerPort": STORE_PORT},
+            {"name": "peers", "containerPort": PEER_PORT},
         ],
         "readinessProbe": {
             "httpGet": {"path": "/healthz", "port": "agent"},

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from steadytune.protocol import Action, Outcome
-from steadytune.recovery import causes, deadline, gangs, observe, restarts, saves, totals
+from steadytune.recovery import causes, deadline, gangs, observe, restarts, saves, snapshots, totals
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Decision, Job, Obstacle, Pod, PodState
 from steadytune.status import Attempt, AttemptState, Failure, FailureKind, JobStatus, Phase
@@ -17,19 +17,32 @@ KILL_SECONDS = 60
 
 def decide(job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> Decision:
     """What to do next. Call it whenever anything changes, and about once a second while time matters."""
-    plan = Plan(job, status, pods, now)
-    observe.progress(plan)
-    totals.count_saves(plan)
+    plan = _observed(job, status, pods, now)
     if plan.live_attempt:
         _supervise(plan, plan.live_attempt)
     if not plan.live_attempt:
         _prepare_next_attempt(plan)
+    if plan.status.pods != status.pods:
+        # Whatever the reason to let pods go, it waits while the newest steps would go with them.
+        waiting = _observed(job, status, pods, now)
+        if snapshot := snapshots.must_flush(waiting, plan):
+            plan = waiting
+            snapshots.flush(plan, snapshot)
+    snapshots.flush_while_waiting(plan)
     _dismiss_outsiders(plan)
     saves.answer_request(plan)
     deadline.keep_time(plan)
     observe.summarize(plan, before=status)
     totals.count_setbacks(plan, before=status)
     return plan.decision
+
+
+def _observed(job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> Plan:
+    plan = Plan(job, status, pods, now)
+    observe.progress(plan)
+    snapshots.observe(plan)
+    totals.count_saves(plan)
+    return plan
 
 
 def _supervise(plan: Plan, attempt: Attempt) -> None:

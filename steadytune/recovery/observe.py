@@ -2,6 +2,7 @@
 
 from steadytune.protocol import Progress, Report
 from steadytune.recovery.plan import Plan
+from steadytune.snapshots import Source
 from steadytune.status import Attempt, AttemptState, JobStatus, Phase, Trouble
 from steadytune.units import show_duration
 
@@ -14,28 +15,28 @@ def progress(plan: Plan) -> None:
     status.start_time = status.start_time or plan.now
     status.observed_generation = plan.job.generation
     leader = plan.members[0].report if status.pods else None
-    if leader is None:
-        return
-    current = attempt is not None and leader.attempt == attempt.number
-    _checkpoints(plan, leader, resumed=current and leader.progress is not None)
-    if attempt and current:
+    current = bool(attempt and leader and leader.attempt == attempt.number)
+    _checkpoints(plan, leader, leader.progress if leader and current else None)
+    if attempt and leader and current:
         status.message = leader.describe() or status.message
         _troubles(plan, attempt)
         if leader.progress:
             _training(plan, attempt, leader.progress)
 
 
-def _checkpoints(plan: Plan, leader: Report, resumed: bool) -> None:
+def _checkpoints(plan: Plan, leader: Report | None, now: Progress | None) -> None:
     status = plan.status
-    on_volume = leader.folder.checkpoint if leader.folder else None
-    for checkpoint in [*leader.commits, *filter(None, [on_volume])]:
+    on_volume = leader.folder.checkpoint if leader and leader.folder else None
+    # Without the leader's pod, another one commits.
+    commits = [each for pod in plan.members if pod.report for each in pod.report.commits]
+    for checkpoint in [*commits, *filter(None, [on_volume])]:
         if status.latest_checkpoint is None or checkpoint.order > status.latest_checkpoint.order:
             status.latest_checkpoint = checkpoint
             if status.attempt:  # Otherwise an earlier job left it.
                 plan.decision.commits.append(checkpoint)
                 status.failures_in_a_row = 0
     # Until the workers have looked, a volume that shows less than we know may only be slow.
-    if resumed and not leader.commits:
+    if now and now.source in (None, Source.VOLUME) and not commits:
         status.latest_checkpoint = on_volume
 
 
@@ -75,6 +76,10 @@ def _training(plan: Plan, attempt: Attempt, now: Progress) -> None:
 def _announce(plan: Plan, attempt: Attempt, now: Progress) -> None:
     status, failure = plan.status, plan.status.last_failure
     origin = f"from the checkpoint at step {now.first_step}" if now.first_step else "from the start"
+    if now.source:
+        status.totals.restores[now.source] = status.totals.restores.get(now.source, 0) + 1
+        if now.source is not Source.VOLUME:
+            origin = f"from the snapshot of step {now.first_step} in {now.source.describe()}"
     plan.tell("Training", f"Attempt {attempt.number} trains {origin}, up to step {now.total_steps}.")
     if status.total_steps not in (None, now.total_steps):
         change = f"The length changed from {status.total_steps} to {now.total_steps} steps"
@@ -85,6 +90,9 @@ def _announce(plan: Plan, attempt: Attempt, now: Progress) -> None:
 
 def summarize(plan: Plan, before: JobStatus) -> None:
     status = plan.status
+    status.nodes = len(status.pods) if status.phase is Phase.RUNNING else 0
+    if not status.pods:
+        status.latest_snapshot = None
     if status.phase is Phase.SUSPENDED and before.phase is not Phase.SUSPENDED:
         plan.tell(Phase.SUSPENDED, status.message)
     for phase in _MIRRORED:

@@ -97,4 +97,5 @@ class Plan:
             store_port=leader.report.store_port,
             checkpoint=self.status.latest_checkpoint,
             saves=self.status.totals.saves,
+            hosts=[pod.node or pod.name for pod in self.members],
         )

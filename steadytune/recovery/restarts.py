@@ -31,7 +31,7 @@ def count(plan: Plan, failure: Failure) -> None:
     elif status.failures_in_a_row > limit:
         plan.end(
             Phase.FAILED,
-            f"{failure.describe()} Gave up after {limit} restarts with no new checkpoint "
+            f"{failure.describe()} Gave up after {limit} restarts with no new checkpoint or snapshot "
             f"(spec.recovery.maxRestarts). Fix the cause, then run the job again or set {RETRY_ANNOTATION}.",
             failure.kind,
         )

@@ -8,7 +8,7 @@ from steadytune.spec.cluster import GPU_RESOURCES, PodTemplate, Recovery, Resour
 from steadytune.spec.data import Columns, Data
 from steadytune.spec.job import JobSpec
 from steadytune.spec.model import ALL_LINEAR, Lora, Model, Quantization
-from steadytune.spec.saving import Checkpoint, Export, StartFrom
+from steadytune.spec.saving import Checkpoint, Export, Memory, StartFrom
 from steadytune.spec.section import Count, Duration, SecretKey, Section, Text
 from steadytune.spec.tracking import Tracking
 from steadytune.spec.training import Evaluation, Training
@@ -32,6 +32,7 @@ __all__ = [
     "Export",
     "JobSpec",
     "Lora",
+    "Memory",
     "Model",
     "PodTemplate",
     "Quantization",

@@ -82,7 +82,7 @@ class Recovery(Section):
     """How long to wait, and when to give up."""
 
     max_restarts: Annotated[int, Field(ge=0, lt=2**31)] = 5
-    """How many restarts in a row to allow after failures. A new checkpoint resets the count."""
+    """How many restarts in a row to allow after failures. Keeping a new step resets the count."""
     hang_timeout: Duration = "5m"
     """The job counts as hung if no rank makes progress for this long. A stuck write has the same limit."""
     node_lost_timeout: Duration = "30s"

@@ -2,9 +2,20 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import PlainValidator, WithJsonSchema, model_validator
+from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from steadytune.spec.section import Count, Duration, Section, Text, require
+
+
+class Memory(Section):
+    """Snapshots in the pods' memory, from which a job restarts without waiting for the volume."""
+
+    enabled: bool = True
+    """With `false`, every restart reads the newest checkpoint from the volume."""
+    every_steps: Count | None = None
+    """Take a snapshot every N steps. Default: as often as costs under 1% of the time."""
+    replicas: Annotated[int, Field(ge=0, le=8)] | None = None
+    """How many other nodes get a copy of each shard. Default: 1, if there is another node and room."""
 
 
 class Checkpoint(Section):
@@ -25,6 +36,7 @@ class Checkpoint(Section):
     `best`, else none."""
     keep_every_steps: Count | None = None
     """Also save every Nth step, and never delete those checkpoints."""
+    memory: Memory = Field(default_factory=Memory)
 
     _INTERVAL: ClassVar = "set everySteps or every, not both"
     cel: ClassVar = {"!(has(self.everySteps) && has(self.every))": _INTERVAL}

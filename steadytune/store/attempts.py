@@ -21,6 +21,7 @@ class Superseded(BadInput):
     """
 
     def __init__(self, number: int) -> None:
+        self.number = number
         super().__init__(
             f"spec.storage.path: another job has taken over the run folder (attempt {number}). "
             "Give each job a folder of its own."

@@ -15,9 +15,11 @@ from typing import Any
 
 from steadytune.store import attempts, files
 from steadytune.store.attempts import Claim
+from steadytune.store.folder import RunFolder
 
 Line = dict[str, Any]
 RETRY_SECONDS = 1
+CARRIED = "carried-metrics.jsonl"
 
 
 def read_lines(path: Path) -> list[Line]:
@@ -38,8 +40,18 @@ def earlier_lines(claim: Claim, log: Path, last_attempt: int | None = None) -> l
 
 def metrics_until(claim: Claim, attempt: int, step: int) -> list[Line]:
     """One line for each step that led to the checkpoint of that attempt and step."""
-    by_step = {line["step"]: line for line in earlier_lines(claim, claim.folder.metrics, attempt)}
+    earlier = [claim.folder.attempt(number) for number in attempts.numbers(claim.folder) if number <= attempt]
+    paths = [folder / name for folder in earlier for name in (CARRIED, claim.folder.metrics.name)]
+    by_step = {line["step"]: line for path in paths for line in read_lines(path)}
     return [by_step[each] for each in sorted(by_step) if each <= step]
+
+
+def carry(folder: RunFolder, attempt: int, lines: str) -> None:
+    """Makes the metrics that came with a snapshot durable. Its attempt's own log may have died unsynced."""
+    with (folder.attempt(attempt) / CARRIED).open("a") as file:
+        file.write(f"\n{lines}")  # An earlier line may have been cut short.
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _encode(lines: Iterable[Line]) -> bytes:

@@ -57,6 +57,8 @@ class RunRecord(Sealed):
     eval: TokenizedData | None = None
     rows: Rows | None = None
     shortcuts: Shortcuts | None = None
+    untied: bool | None = None
+    """Whether the model's files hold two weights where its configuration ties them. None: not looked at."""
 
     def write(self, claim: Claim) -> None:
         claim.check()

@@ -21,7 +21,7 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import FolderBusy, hold
 from steadytune.store.manifest import Damaged, Manifest
-from steadytune_trainer.checkpoint.shard import write_shard
+from steadytune_trainer.tiers.shard_file import write_shard
 
 KEEP_ONE = spec.Checkpoint(keepLast=1)
 
@@ -37,7 +37,7 @@ def write(claim, step):
     block = mmap.mmap(-1, 4096)
     block.write(f"step {step}".encode())
     shards = [
-        write_shard(checkpoint.path / f"{n}.safetensors", [(memoryview(block), 100)], int) for n in (0, 1)
+        write_shard(checkpoint.path / f"{n}.safetensors", [memoryview(block)[:100]], int) for n in (0, 1)
     ]
     facts = {"time": datetime(2026, 1, 1, tzinfo=UTC), "recipe": "r", "ranks": 2, "threads": 1, "tensors": {}}
     return checkpoint, Manifest(step=step, attempt=claim.number, timings=SaveTimings(), files=shards, **facts)

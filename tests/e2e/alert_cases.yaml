@@ -23,7 +23,7 @@ tests:
           - exp_labels: {severity: warning, namespace: a, finetunejob: stale}
             exp_annotations:
               summary: a/stale trains without saving.
-              description: A crash would lose 62 steps. Look at the job's conditions and its spec.checkpoint.
+              description: 62 steps are in no checkpoint. Look at the job's conditions and its spec.checkpoint.
       - {alertname: SteadytuneCheckpointStale, eval_time: 72m}
 
   - name: saves that keep failing alert, and neither a short outage nor an ended job does
@@ -44,6 +44,32 @@ tests:
             exp_annotations:
               summary: a/full cannot save.
               description: Its SaveFailing condition names the error. Mend the volume; do not restart the job.
+
+  - name: a replica alerts if it falls behind the snapshots or is never sent, and not if both are merely old
+    interval: 1m
+    input_series:
+      - {series: 'steadytune_tier_age_seconds{namespace="a", finetunejob="behind", tier="memory"}', values: 5+0x20}
+      - {series: 'steadytune_tier_age_seconds{namespace="a", finetunejob="behind", tier="peer"}', values: 10+60x20}
+      - {series: 'steadytune_phase{namespace="a", finetunejob="behind", phase="Running"}', values: 1+0x20}
+      - {series: 'steadytune_tier_age_seconds{namespace="a", finetunejob="rare", tier="memory"}', values: 0+60x20}
+      - {series: 'steadytune_tier_age_seconds{namespace="a", finetunejob="rare", tier="peer"}', values: 0+60x20}
+      - {series: 'steadytune_phase{namespace="a", finetunejob="rare", phase="Running"}', values: 1+0x20}
+      - {series: 'steadytune_condition{namespace="a", finetunejob="none", condition="ReplicaFailing"}', values: 1+0x12 0+0x8}
+      - {series: 'steadytune_phase{namespace="a", finetunejob="none", phase="Running"}', values: 1+0x20}
+    alert_rule_test:
+      - {alertname: SteadytuneReplicaLagging, eval_time: 9m}
+      - alertname: SteadytuneReplicaLagging
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, finetunejob: none}
+            exp_annotations:
+              summary: a/none has no recent replica.
+              description: &lagging A lost node would cost more steps than a crash. Look at the job's conditions and the pods' network.
+      - alertname: SteadytuneReplicaLagging
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, finetunejob: behind}
+            exp_annotations: {summary: a/behind has no recent replica., description: *lagging}
 
   - name: restarts for any mix of causes are a loop, unless the user asked for them
     interval: 1m

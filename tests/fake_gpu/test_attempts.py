@@ -17,7 +17,7 @@ from tests.runs import merged
 
 STEP = "forward", "backward", "optimizing"
 AFTER_THE_PASSES = {("item", "Optimizer.gradient_norm"), ("item", "Trainer.accumulate")}
-FOR_A_SNAPSHOT = {("synchronize", "ShardWriter._take_snapshot"), ("synchronize", "Snapshot._copy")}
+FOR_A_SNAPSHOT = {("synchronize", "Taker._take"), ("synchronize", "Snapshot._copy")}
 LORA = {"lora": {"rank": 3, "dropout": 0.1}}
 NF4 = LORA | {"model": {"quantization": {}}}
 VARLEN, FLASH, EFFICIENT = (
@@ -90,7 +90,7 @@ def test_a_job_trains_saves_and_resumes_without_needless_waits(new_job, parts, l
     assert ("copy to the device", "_copy") in job.waits("loading")
     assert job.waits(*STEP) == AFTER_THE_PASSES
     assert job.waits("evaluating") == {("item", "Trainer.evaluate")}
-    assert job.waits("save") == FOR_A_SNAPSHOT
+    assert job.waits("take_0") == FOR_A_SNAPSHOT
     assert attention_kernels(job) == {VARLEN}
 
 
@@ -153,7 +153,7 @@ def test_planted_waits_are_seen(new_job):
 
     assert job.waits("forward") == {("index", "careless"), ("copy to the device", "careless")}
     assert job.waits("backward") - AFTER_THE_PASSES == {("item", "careless.<locals>.<lambda>")}
-    assert job.waits("save") - FOR_A_SNAPSHOT == {("copy to the host", "ShardLayout.copy")}
+    assert job.waits("take_0") - FOR_A_SNAPSHOT == {("copy to the host", "ShardLayout.copy")}
 
 
 def cudnn_left_on():

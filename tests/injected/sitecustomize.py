@@ -1,12 +1,15 @@
-"""Injects faults into workers, at a chosen rank, phase and step. Python imports it when it is on PYTHONPATH.
+"""Injects faults at a chosen rank, phase and step. Python imports it when it is on PYTHONPATH.
 
 A fault is a JSON file in the folder that STEADYTUNE_TEST_FAULTS names. It is renamed to `*.fired` when it
 strikes. The product has no hook for this: the faults ride on its reports of which phase it enters.
+The phases `send`, `write` and `allocate` are those of the agent that handles that rank's shard.
 """
 
 import ctypes
+import itertools
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -31,7 +34,7 @@ def refuse_pinning():
 
     import torch
 
-    from steadytune_trainer.checkpoint import snapshot, writer
+    from steadytune_trainer.checkpoint import snapshot, taker
 
     if torch.cuda.is_available():
         snapshot.pin = lambda _, size, device, pin=snapshot.pin: pin(0, size, device)
@@ -40,7 +43,7 @@ def refuse_pinning():
     for name in ("set_device", "Stream", "device", "stream"):
         setattr(torch.cuda, name, MagicMock())
     torch.cuda.cudart = lambda: runtime
-    writer.Snapshot = lambda layout, _, whole: snapshot.Snapshot(layout, torch.device("cuda", 0), whole)
+    taker.Snapshot = lambda layout, _, slot: snapshot.Snapshot(layout, torch.device("cuda", 0), slot)
 
 
 def strike(fault, link, marker):
@@ -83,9 +86,19 @@ def strike(fault, link, marker):
         case "slow":  # Each linear layer from now on.
             forward = torch.nn.Linear.forward
             torch.nn.Linear.forward = lambda self, x: (time.sleep(fault["seconds"]), forward(self, x))[1]
-        case "slow-writes":
-            write = os.pwrite
-            os.pwrite = lambda *arguments: (time.sleep(fault["seconds"]), write(*arguments))[1]
+        case "kill-in-copy":  # Of the next snapshot, when half of the state is in its slot.
+            from steadytune_trainer.checkpoint.snapshot import ShardLayout
+
+            def copy_half(layout, start, destination, copy=ShardLayout.copy):
+                copy(layout, start, destination[: len(destination) // 2])
+                marker.with_suffix(".copying").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+            ShardLayout.copy = copy_half
+        case "kill-in-restore":
+            from steadytune_trainer.checkpoint import load
+
+            load._copy = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         case "slow-download":  # A library call that tells us nothing, and only trickles into a file.
             with marker.with_suffix(".part").open("wb", buffering=0) as file:
                 for _ in range(fault["seconds"] * 2):
@@ -104,16 +117,79 @@ def strike(fault, link, marker):
             marker.write_text("\n".join(sorted(sys.modules.keys() - link.standby_modules)))
         case "no-pinning":
             refuse_pinning()
-        case "no-memory":
-            from steadytune_trainer.runtime import memory
+        case "room":  # The pod's limit leaves room for so many times its share of the state.
+            from steadytune_trainer.preflight.tiers import SPARE_SHARE, TierPlan
 
-            memory.available_bytes = lambda: 1000
+            def limited(spec, estimate, _, of=TierPlan.of):
+                spare = fault["states"] * estimate.snapshot_bytes / SPARE_SHARE
+                return of(spec, estimate, estimate.process_bytes + int(spare))
+
+            TierPlan.of = limited
 
 
 def share_one_gpu(assignment):
     """Each rank takes the first GPU, as a pod would. NCCL refuses that only within one host."""
     assignment.rank_on_host, assignment.ranks_on_host = 0, 1
     os.environ["NCCL_HOSTID"] = f"host-of-rank-{assignment.rank}"
+
+
+def due(folder, rank, phase, step):
+    """The faults that strike here, each with its marker."""
+    for path in sorted(folder.glob("*.json")):
+        try:
+            fault = json.loads(path.read_text())
+            if (fault["rank"], fault["phase"]) != (rank, phase) or step < fault["step"]:
+                continue
+            marker = path.with_suffix(".fired")
+            marker.write_text(str(step))
+            if not fault.get("always"):
+                path.unlink()
+        except FileNotFoundError:  # Another rank's, and it has just struck.
+            continue
+        yield fault, marker
+
+
+def install_in_agent(folder):
+    from steadytune_trainer.runtime import memory
+    from steadytune_trainer.tiers.client import Peer
+    from steadytune_trainer.tiers.slots import Slots
+    from steadytune_trainer.tiers.writer import Writer
+
+    def strike_agent(phase, rank, step):
+        for fault, marker in due(folder, rank, phase, step):
+            match fault["action"]:
+                case "kill":  # Its workers follow it.
+                    os.kill(os.getpid(), signal.SIGKILL)
+                case "gate":
+                    while marker.exists():
+                        time.sleep(0.02)
+                case "slow":
+                    yield fault["seconds"]
+                case "no-memory":
+                    memory.available_bytes = lambda: 1000
+
+    def fill(peer, note, slot, fill=Peer.fill):
+        time.sleep(sum(strike_agent("send", note.shard.rank, note.shard.snapshot.step)))
+        return fill(peer, note, slot)
+
+    def reserve(slots, request, reserve=Slots.reserve):
+        time.sleep(sum(strike_agent("allocate", request.shard.rank, request.shard.snapshot.step)))
+        return reserve(slots, request)
+
+    def write(writer, record, path, blocks, size, write=Writer._write):
+        def in_halves():
+            """So the fault strikes in the middle of the file."""
+            first, step = next(blocks), int(re.search(r"\d+", path.parent.name)[0])
+            yield first[: len(first) // 2]
+            seconds = sum(strike_agent("write", record.receipt.rank, step))
+            for block in itertools.chain([first[len(first) // 2 :]], blocks):
+                time.sleep(seconds)
+                yield block
+                time.sleep(seconds)
+
+        return write(writer, record, path, in_halves(), size)
+
+    Peer.fill, Slots.reserve, Writer._write = fill, reserve, write
 
 
 def install(folder):
@@ -131,18 +207,7 @@ def install(folder):
 
     def enter_and_strike(link, phase, *args, **kwargs):
         enter(link, phase, *args, **kwargs)
-        for path in sorted(folder.glob("*.json")):
-            try:
-                fault = json.loads(path.read_text())
-                here = (fault["rank"], fault["phase"]) == (link.rank, phase)
-                if not here or link.heartbeat.step < fault["step"]:
-                    continue
-                marker = path.with_suffix(".fired")
-                marker.write_text(str(link.heartbeat.step))
-                if not fault.get("always"):
-                    path.unlink()
-            except FileNotFoundError:  # Another rank's, and it has just struck.
-                continue
+        for fault, marker in due(folder, link.rank, phase, link.heartbeat.step):
             strike(fault, link, marker)
 
     def connect_and_idle(connection, *arguments, connect=Connection.__init__):
@@ -155,5 +220,8 @@ def install(folder):
     Link.enter, Connection.wait_for_assignment = enter_and_strike, remember_rank
 
 
-if "steadytune_trainer.worker" in sys.orig_argv and "STEADYTUNE_TEST_FAULTS" in os.environ:
-    install(Path(os.environ["STEADYTUNE_TEST_FAULTS"]))
+if "STEADYTUNE_TEST_FAULTS" in os.environ:
+    if "steadytune_trainer.worker" in sys.orig_argv:
+        install(Path(os.environ["STEADYTUNE_TEST_FAULTS"]))
+    elif any(each.endswith(("steadytune_trainer.agent", "steadytune-agent")) for each in sys.orig_argv):
+        install_in_agent(Path(os.environ["STEADYTUNE_TEST_FAULTS"]))

@@ -1,43 +1,36 @@
 """A save that was given up never commits, although the call that stalled returns later."""
 
-import itertools
 import os
 import threading
-from functools import partial
 
 import pytest
 
 from steadytune.store import files
 from steadytune_trainer.checkpoint import snapshot
 from steadytune_trainer.runtime import memory
-from steadytune_trainer.train.optimizer import Optimizer
+from tests.runs import wait_for
 
 
-def stall(place, streaming):
-    """The save of step 1 stalls there until step 3 has changed the state."""
-    module, name = {"shard": (os, "pwrite"), "commit": (files, "sync")}[place]
-    real, changed, steps = getattr(module, name), threading.Event(), itertools.count(1)
-
-    def stalling(*arguments):
-        if threading.current_thread().name == "save":
-            changed.wait()
-        return real(*arguments)
-
-    def step(*arguments, real=Optimizer.step):
-        real(*arguments)
-        if next(steps) == 3:
-            changed.set()
-
-    setattr(module, name, stalling)
-    Optimizer.step = step
-    if streaming:
-        memory.available_bytes, snapshot.CHUNK_BYTES = lambda *_: 1000, 8192
+def small_chunks():
+    snapshot.CHUNK_BYTES = 8192
 
 
 @pytest.mark.parametrize(("place", "streaming"), [("shard", True), ("shard", False), ("commit", False)])
-def test_a_save_that_was_given_up_never_commits(new_job, place, streaming):
+def test_a_save_that_was_given_up_never_commits(new_job, monkeypatch, place, streaming):
     run = new_job(checkpoint={"everySteps": 1, "keepLast": 9}, recovery={"hangTimeout": "1s"})
-    run.run(prepare=partial(stall, place, streaming))
+    module, name = {"shard": (os, "pwrite"), "commit": (files, "sync")}[place]
+    real = getattr(module, name)
+
+    def stalling(*arguments):
+        """The save of step 1 stalls here until step 3 has changed the state."""
+        if threading.current_thread() is not threading.main_thread():
+            wait_for(lambda: len(run.metrics()) >= 3, "step 3")
+        return real(*arguments)
+
+    monkeypatch.setattr(module, name, stalling)
+    if streaming:
+        monkeypatch.setattr(memory, "available_bytes", lambda: 1000)
+    run.run(prepare=small_chunks)
 
     assert run.details("saveFailed", "step").count(1) == 1
     assert 1 not in run.details("commit", "step") + run.steps_saved()

@@ -9,6 +9,7 @@ import torch
 from steadytune.store.manifest import Shard
 from steadytune_trainer.checkpoint import load
 from steadytune_trainer.checkpoint.header import Entry, shard_header
+from steadytune_trainer.checkpoint.sources import ShardFile
 from steadytune_trainer.runtime.grid import Grid
 
 
@@ -22,7 +23,7 @@ def cut(whole, rng):
 def write(path, part, offsets):
     header = shard_header([Entry("w", torch.float32, list(part.shape))], {"w": offsets})
     path.write_bytes(header + part.contiguous().numpy().tobytes())
-    return path
+    return ShardFile(path)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -42,7 +43,7 @@ def test_any_slice_is_put_together_from_any_shards(seed, tmp_path):
 def test_it_stops_once_it_has_all_and_never_leaves_a_hole(tmp_path):
     first = write(tmp_path / "first", torch.ones(2), [0])
 
-    load.SliceReader([first, tmp_path / "absent"]).fill({"w": (torch.empty(2), [0])})
+    load.SliceReader([first, ShardFile(tmp_path / "absent")]).fill({"w": (torch.empty(2), [0])})
     with pytest.raises(AssertionError, match="do not cover w"):
         load.SliceReader([first]).fill({"w": (torch.empty(3), [0])})
 

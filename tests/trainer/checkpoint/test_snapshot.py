@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -6,12 +8,11 @@ from steadytune.jobfile import parse_spec
 from steadytune.status import SaveTimings
 from steadytune.store import files
 from steadytune_trainer.checkpoint import snapshot
-from steadytune_trainer.checkpoint.policy import Failures, SavePolicy
-from steadytune_trainer.checkpoint.save import GivenUp, StateLease
-from steadytune_trainer.checkpoint.shard import write_shard
+from steadytune_trainer.checkpoint.policy import Failures, SavePolicy, SnapshotPolicy
 from steadytune_trainer.checkpoint.snapshot import NotFinite, ShardLayout, Snapshot
 from steadytune_trainer.runtime import memory
 from steadytune_trainer.runtime.history import History
+from steadytune_trainer.tiers.shard_file import write_shard
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -26,14 +27,18 @@ def state(request, monkeypatch):
 
 @pytest.mark.parametrize("whole", [True, False])
 def test_a_reused_snapshot_is_written_as_a_safetensors_file(state, tmp_path, whole):
-    buffer = Snapshot(ShardLayout(state, owned=state), state["a"].device, whole)
+    layout, slot = ShardLayout(state, owned=state), os.memfd_create("slot")
+    os.ftruncate(slot, layout.file_bytes)
+    buffer = Snapshot(layout, state["a"].device, f"/proc/self/fd/{slot}" if whole else None)
+    os.close(slot)
+    assert buffer.why_unpinned is None
     for name in ("first", "second"):
         state["b"].add_(1)
         expected = {key: tensor.cpu().clone() for key, tensor in state.items()}
-        buffer.take(StateLease())
         if whole:
+            buffer.take()
             state["a"].add_(1)  # Training goes on.
-        shard = write_shard(tmp_path / name, buffer.blocks(StateLease()), lambda _: None)
+        shard = write_shard(tmp_path / name, buffer.blocks(), lambda _: None)
 
         torch.testing.assert_close(load_file(tmp_path / name), expected, rtol=0, atol=0)
         assert (shard.bytes, shard.xxh3) == (
@@ -42,32 +47,21 @@ def test_a_reused_snapshot_is_written_as_a_safetensors_file(state, tmp_path, who
         )
 
 
-@pytest.mark.parametrize("whole", [True, False])
-def test_no_state_is_read_once_the_lease_has_ended(state, whole):
-    buffer, lease = Snapshot(ShardLayout(state, owned=state), state["a"].device, whole), StateLease()
-    blocks = buffer.blocks(lease)
-    next(blocks), next(blocks)
-    lease.end()
-
-    with pytest.raises(GivenUp):
-        buffer.take(lease) if whole else next(blocks)
-
-
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])
 def test_a_value_that_is_not_finite_is_named(state, value):
     state["b"][4000] = value
 
     with pytest.raises(NotFinite, match=r"^b is not finite"):
-        list(Snapshot(ShardLayout(state, owned=state), state["a"].device, whole=False).blocks(StateLease()))
+        list(Snapshot(ShardLayout(state, owned=state), state["a"].device, slot=None).blocks())
 
 
 def test_large_values_are_saved_although_their_sum_is_not_finite(state):
     state["b"].fill_(3e38)
     layout = ShardLayout(state, owned=state)
 
-    blocks = Snapshot(layout, state["a"].device, whole=False).blocks(StateLease())
+    blocks = Snapshot(layout, state["a"].device, slot=None).blocks()
 
-    assert sum(length for _, length in blocks) == layout.file_bytes
+    assert sum(map(len, blocks)) == layout.file_bytes
 
 
 def policy(cost=None, failures=None, **checkpoint):
@@ -110,6 +104,48 @@ def test_only_the_last_failures_of_a_run_that_has_trained_count():
     assert Failures.of(log("failure", "start", "stop", "start"), 100) is None
     assert Failures.of(log("failure", "start", "failure", "start"), 100) == Failures(1, 90)
     assert Failures.of(log("start", *["failure"] * 8), 100) == Failures(5, 70)
+
+
+def test_a_failure_that_memory_made_good_does_not_shorten_the_interval():
+    lines = [("start", None), ("failure", None), ("start", "volume"), ("failure", None), ("start", "peer")]
+    history = History.of(
+        {"type": type_, "time": 10 * n, "details": {"source": source}}
+        for n, (type_, source) in enumerate(lines)
+    )
+
+    assert Failures.of(history, 100) == Failures(1, 100)
+
+
+def test_restarts_from_memory_do_not_put_a_save_off():
+    spec = parse_spec({"model": {"name": "m"}, "data": {"train": "d"}})
+    timer = SavePolicy(spec, SaveTimings(commit_seconds=60), now=0, seconds_since_save=590)
+
+    assert [timer.is_time(now) for now in (9, 11)] == [False, True]
+
+
+def pace(shares_cores=False, **memory):
+    spec = parse_spec({"model": {"name": "m"}, "data": {"train": "d"}, "checkpoint": {"memory": memory}})
+    return SnapshotPolicy(spec, first_step=0, shares_cores=shares_cores)
+
+
+@pytest.mark.parametrize(("shares_cores", "interval"), [(False, 2), (True, 50)])
+def test_snapshots_cost_a_hundredth_of_the_time(shares_cores, interval):
+    timer = pace(shares_cores)
+    assert timer.is_time(0)
+    timer.began(1, 1000)
+    timer.taken(blocked_seconds=0.02, cpu_seconds=0.3)
+    timer.sent(cpu_seconds=0.2)
+
+    assert [timer.is_time(1000 + interval + offset) for offset in (-0.1, 0.1)] == [False, True]
+
+
+def test_a_snapshot_that_was_put_off_stays_due():
+    timer = pace(everySteps=3)
+    assert [timer.is_due(step) for step in (2, 3, 4)] == [False, True, True]
+    timer.began(4, 0)
+
+    assert [timer.is_due(step) for step in (5, 6)] == [False, True]
+    assert not timer.is_time(1e9)
 
 
 def test_a_save_on_request_needs_checkpoints_to_be_on():

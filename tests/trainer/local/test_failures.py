@@ -94,10 +94,11 @@ def test_a_fault_of_the_gpu_is_told_from_one_of_the_program(new_run, nvml):
 def test_a_download_a_step_and_a_save_that_outlast_the_hang_timeout_are_no_hang(new_run):
     training = {"epochs": None, "maxSteps": 1, "batchSize": 2}
     recovery = {"hangTimeout": "7s", "stopTimeout": "7s"}
-    run = new_run("full", data={"eval": None}, training=training, recovery=recovery)
+    no_replica = {"memory": {"replicas": 0}}
+    run = new_run("full", data={"eval": None}, training=training, recovery=recovery, checkpoint=no_replica)
     run.faults.add("slow-download", rank=0, phase="preparing", seconds=9)
     run.faults.add("slow", rank=1, seconds=0.6)  # Two blocks of seven linear layers.
-    run.faults.add("slow-writes", rank=1, seconds=4.2)  # A header and the data.
+    run.faults.add("slow", rank=1, phase="write", seconds=4.2)  # Twice.
     run.start().finish()
 
     assert run.events("failure") == run.events("saveFailed") == []
@@ -174,22 +175,22 @@ def test_a_stop_before_training_does_not_wait_for_it(new_run):
 
 
 def test_state_that_is_not_finite_is_never_committed(new_run):
-    run = new_run(nodes=1)
+    run = new_run(nodes=1, checkpoint={"memory": {"everySteps": 1}})
     gate = run.faults.add("gate", 0, step=10)
     run.faults.add("poison", rank=0, step=6)
     run.start().reach(gate)
     run.process.terminate()
     run.finish(143)
 
-    assert run.details("commit", "step") == [4]
+    assert run.details("commit", "step") == [4, 5]
     assert run.details("stop", "step", "saved") == [(10, False)]
     assert "exp_avg_sq is not finite" in run.stderr
-    assert "go on from step 4." in run.stderr
+    assert "go on from step 5." in run.stderr
 
 
 def test_without_memory_for_a_snapshot_saves_block_and_say_so(new_run, undisturbed):
     run = new_run()
-    run.faults.add("no-memory", rank=1)
+    run.faults.add("no-memory", rank=1, phase="allocate")
     run.start().finish()
 
     assert "training waits for each save" in run.stderr

@@ -9,6 +9,7 @@ from tests.runs import steadytune
 
 SHARD = "shard-00001-of-00002.safetensors"
 SHARDS = "*/shard-*"
+NO_MEMORY = {"memory": {"enabled": False}}
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def test_damaged_checkpoints_are_skipped_with_a_warning(new_run, undisturbed):
         7: (lambda path: truncate(path / "manifest.json"), "manifest.json is cut short"),
         8: (lambda path: (path / "manifest.json").unlink(), "manifest.json is missing"),
     }
-    run = new_run(checkpoint={"everySteps": 1, "keepLast": 10})
+    run = new_run(checkpoint={"everySteps": 1, "keepLast": 10} | NO_MEMORY)
     gate = run.faults.add("gate", 0, step=9)
     run.start().reach(gate)
     run.committed(8)
@@ -103,7 +104,9 @@ def test_failing_saves_keep_training_and_heal(mount, new_run, undisturbed):
 
 
 def test_a_restart_on_a_full_disk_waits_for_room(mount, new_run):
-    run = new_run(mount=mount, nodes=1, training={"epochs": 1}, recovery={"maxRestarts": 2})
+    run = new_run(
+        mount=mount, nodes=1, training={"epochs": 1}, checkpoint=NO_MEMORY, recovery={"maxRestarts": 2}
+    )
     gate = run.faults.add("gate", 0, step=5)
     run.start().reach(gate)
     run.committed(4)
@@ -117,8 +120,9 @@ def test_a_restart_on_a_full_disk_waits_for_room(mount, new_run):
     assert run.details("failure", "kind") == ["Crash", "Storage"]
 
 
-def test_a_stop_behind_a_running_save_loses_no_step(mount, new_run):
-    run = new_run(mount=mount)
+@pytest.mark.parametrize("memory", [{}, NO_MEMORY], ids=["from memory", "without"])
+def test_a_stop_behind_a_running_save_loses_no_step(mount, new_run, memory):
+    run = new_run(mount=mount, checkpoint=memory)
     mount.set(write=[SHARDS, "stuck"])
     gate = run.faults.add("gate", 0, step=7)
     waiting = run.faults.add("gate", 0, step=7, phase="saving")
@@ -145,7 +149,7 @@ def test_a_mount_without_rename_chmod_or_direct_io(mount, new_run, undisturbed):
 
 @pytest.mark.long
 def test_late_listings_and_busy_files_as_on_nfs(mount, new_run, undisturbed):
-    run = new_run(mount=mount, checkpoint={"keepLast": 1})
+    run = new_run(mount=mount, checkpoint={"keepLast": 1} | NO_MEMORY)
     gates = [run.faults.add("gate", 0, step=step) for step in (9, 17)]
     mount.set(unlink=[SHARDS, "EBUSY"])
     run.start().reach(gates[0])

@@ -3,13 +3,13 @@
 import asyncio
 import struct
 import time
-from datetime import UTC, datetime
 
 import psutil
 
 from steadytune.jobfile import parse_spec
 from steadytune.protocol import AgentConfig
-from steadytune.status import CheckpointStatus, SaveTimings, Trouble
+from steadytune.snapshots import SnapshotId
+from steadytune.status import Trouble
 from steadytune.store import attempts, logs
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.agent.trackers import Trackers
@@ -53,8 +53,7 @@ class Leader:
         """Begins an attempt, from the checkpoint that the attempt before made at that step."""
         self.claim()
         before = self.attempt.number - 1
-        facts = {"path": "", "time": datetime.now(UTC), "bytes": 0, "timings": SaveTimings()}
-        origin = CheckpointStatus(step=step, attempt=before, **facts) if step else None
+        origin = SnapshotId(step=step, attempt=before) if step else None
         self._log = logs.Log(
             self.attempt, self.folder.metrics, logs.metrics_until(self.attempt, before, step)
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 from collections.abc import Coroutine
@@ -27,6 +28,7 @@ from steadytune.units import seconds
 from steadytune_trainer.agent.folder_watch import FolderWatch
 from steadytune_trainer.agent.gpus import Gpus
 from steadytune_trainer.agent.journal import Journal
+from steadytune_trainer.agent.memory import Memory
 from steadytune_trainer.agent.narrator import Narrator
 from steadytune_trainer.agent.standby import Standby
 from steadytune_trainer.agent.trackers import Trackers
@@ -41,13 +43,14 @@ LOOK_SECONDS = 0.5
 
 
 class Agent:
-    def __init__(self, config: AgentConfig, store_socket: socket.socket) -> None:
+    def __init__(self, config: AgentConfig, store_socket: socket.socket, peer_socket: socket.socket) -> None:
         self.config = config
         self.version = 0
         self.changed = asyncio.Event()
         self.exit_status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self.volume = Volume(config)
         self.trackers = Trackers(config, self._note, self._announce)
+        self.memory = Memory(config, peer_socket, self._hear_of_save, self._announce, self._background)
         self._store_socket = store_socket
         self._folder = FolderWatch(self.volume, config.index == 0, self._announce)
         self._standby = Standby(config.workers, store_socket.fileno())
@@ -87,11 +90,15 @@ class Agent:
             notes=list(self._journal.notes),
             takes_save_requests=True,
             save_request=self._journal.save_request,
+            holdings=self.memory.holdings,
+            flush=self.memory.flush,
         )
 
     def obey(self, order: Order) -> None:
         if order.save and order.attempt == self._attempt:
             self._save(order.save)
+        if order.flush and order.attempt >= self._attempt:
+            self.memory.begin_flush(order.flush)
         if position(order.attempt, order.action) <= position(self._attempt, self._action):
             return
         if order.attempt != self._attempt:
@@ -101,6 +108,7 @@ class Agent:
             self.volume.log_failure(order.last_failure)
             self._narrator.failure(order.last_failure)
         if order.action is Action.RUN and order.launch and not self._leaving:
+            self.memory.begin_attempt(order.attempt, order.launch.spec)
             self._background(self._run(order, order.launch))
         elif order.action in (Action.RUN, Action.STOP):
             self._stop()
@@ -115,6 +123,7 @@ class Agent:
         """On SIGTERM: the workers save first, whether or not a driver is there to say so."""
         log.info("Asked to terminate; the workers will save and stop.")
         self._leaving = True
+        self.memory.announce_leaving()
         if self._action is Action.RUN:
             self._stop()
         self._announce()
@@ -140,6 +149,7 @@ class Agent:
         if self._group:
             self._group.close()
         self._group = self._unstarted = None
+        self.memory.end_attempt()
         self._journal.begin_attempt()
 
     async def _run(self, order: Order, launch: Launch) -> None:
@@ -191,6 +201,9 @@ class Agent:
             rank_on_host=rank if one_host else place,
             ranks_on_host=ranks if one_host else config.workers,
             store_socket=self._store_socket.fileno(),
+            agent_pid=os.getpid(),
+            peer_port=self.memory.port,
+            peer_secret=self.memory.secret,
             in_pod=config.in_pod,
             history=self.volume.history,
         )
@@ -200,11 +213,16 @@ class Agent:
             log.info("%s", printable(update.traceback, lines=True))
         if update.event is None:
             return
-        if update.event.type in ("commit", "start") and self._keeps_checkpoints:
-            self._folder.set_newest(update.checkpoint)
         if update.event.type == "start":
-            self.trackers.follow(update.checkpoint)
-        self._note(update.event, update.checkpoint if update.event.type == "commit" else None)
+            if self._keeps_checkpoints and (update.checkpoint or not update.origin):
+                self._folder.set_newest(update.checkpoint)
+            self.trackers.follow(update.origin)
+        self._note(update.event)
+
+    def _hear_of_save(self, event: Event, commit: CheckpointStatus | None) -> None:
+        if commit:
+            self._folder.set_newest(commit)
+        self._note(event, commit)
 
     def _note(self, event: Event, commit: CheckpointStatus | None = None) -> None:
         self._journal.add(event, commit)
@@ -235,8 +253,10 @@ class Agent:
         self.version += 1
         self.changed.set()
         self.changed = asyncio.Event()
+        if not (self._group.running if self._group else report.running):
+            self.memory.end_attempt()
         if self._leaving and (not report.running or report.outcome or report.failure):
-            self._exit(128 + signal.SIGTERM)
+            self.memory.secure(then=partial(self._exit, 128 + signal.SIGTERM))
 
     def _exit(self, status: int) -> None:
         if not self.exit_status.done():

@@ -12,7 +12,15 @@ from contextlib import suppress
 from aiohttp import web
 from pydantic import ValidationError
 
-from steadytune.protocol import AGENT_PORT, CONFIG_VARIABLE, STORE_PORT, AgentConfig, Order, token_hash
+from steadytune.protocol import (
+    AGENT_PORT,
+    CONFIG_VARIABLE,
+    PEER_PORT,
+    STORE_PORT,
+    AgentConfig,
+    Order,
+    token_hash,
+)
 from steadytune_trainer.agent.agent import Agent
 
 MAX_WAIT_SECONDS = 30
@@ -62,12 +70,12 @@ class Server:
             raise web.HTTPBadRequest(text="not an order") from None
         if order.job_uid != self._agent.config.job_uid:
             raise web.HTTPConflict(text="the order is for another job")
+        self._agent.memory.trust(_token(request))
         self._agent.obey(order)
         return self._answer()
 
     def _authorize(self, request: web.Request) -> None:
-        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if not hmac.compare_digest(token_hash(token), self._agent.config.token_hash):
+        if not hmac.compare_digest(token_hash(_token(request)), self._agent.config.token_hash):
             raise web.HTTPUnauthorized
 
     def _answer(self) -> web.Response:
@@ -80,6 +88,10 @@ class Server:
             await self._asked.wait()
 
 
+def _token(request: web.Request) -> str:
+    return request.headers.get("Authorization", "").removeprefix("Bearer ")
+
+
 def _listen(port: int) -> socket.socket:
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
@@ -90,13 +102,13 @@ async def serve(config: AgentConfig) -> None:
     loop = asyncio.get_running_loop()
     # The store's socket outlives the workers, so a rank never finds the leader's port closed or taken.
     if config.local_socket is None:
-        listener, store_socket = _listen(AGENT_PORT), _listen(STORE_PORT)
+        listener, store_socket, peer_socket = map(_listen, (AGENT_PORT, STORE_PORT, PEER_PORT))
     else:
         listener = socket.socket(fileno=config.local_socket)
-        store_socket = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        store_socket, peer_socket = (socket.create_server(("127.0.0.1", 0), backlog=4096) for _ in range(2))
         # The driver never writes to this pipe, so it is readable only once the driver is dead.
         loop.add_reader(sys.stdin, os.killpg, 0, signal.SIGKILL)
-    agent = Agent(config, store_socket)
+    agent = Agent(config, store_socket, peer_socket)
     loop.add_signal_handler(signal.SIGTERM, agent.leave)
     server = Server(agent)
     runner = web.AppRunner(server.app, access_log=None)

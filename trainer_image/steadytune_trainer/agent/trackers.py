@@ -13,8 +13,9 @@ from pathlib import Path
 import psutil
 
 from steadytune.protocol import AgentConfig, Event
+from steadytune.snapshots import SnapshotId
 from steadytune.spec import JobSpec
-from steadytune.status import CheckpointStatus, Trouble
+from steadytune.status import Trouble
 from steadytune.store import files
 from steadytune_trainer.tracking.board import Board
 from steadytune_trainer.tracking.protocol import Answer, Ending, StartedAttempt, TrackerOrder
@@ -77,7 +78,7 @@ class Trackers:
             if getattr(spec.tracking, name) and not importlib.util.find_spec(name):
                 self._fail(name, f"Its package is missing. Install steadytune with the [{name}] extra.")
 
-    def follow(self, origin: CheckpointStatus | None) -> None:
+    def follow(self, origin: SnapshotId | None) -> None:
         """The attempt has begun to train."""
         assert self._claimed
         attempt, spec = self._claimed

@@ -1,126 +1,223 @@
-"""Runs one rank's saves beside training. It uses no collective, so a slow volume stalls no other rank.
+"""Runs one rank's snapshots, replicas and saves beside training.
 
-State does not change from the end of one optimizer step to the start of the next. So `save` returns at
-once, and a thread copies, writes and posts a receipt while the next forward and backward pass run.
+State does not change from the end of one optimizer step to the start of the next. So `take` returns at once,
+and a thread copies while the next forward and backward pass run. The agent does the rest. The ranks share
+how far they are in each step's all-reduce, so a slow volume or peer stalls nobody.
 """
 
-import queue
-import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import LoopState
-from steadytune.store.record import RunRecord
-from steadytune.units import seconds
-from steadytune_trainer.checkpoint.commit import Committer, Receipt, receipt_key
-from steadytune_trainer.checkpoint.policy import SavePolicy
-from steadytune_trainer.checkpoint.save import Save
+from steadytune.snapshots import Kept, SnapshotId
+from steadytune.status import CheckpointStatus, Trouble
+from steadytune.store.manifest import LoopState, Manifest
+from steadytune_trainer.checkpoint.agents import Agents
+from steadytune_trainer.checkpoint.policy import SavePolicy, SnapshotPolicy
+from steadytune_trainer.checkpoint.replicas import Replicas
+from steadytune_trainer.checkpoint.saves import Saves
 from steadytune_trainer.checkpoint.snapshot import ShardLayout
-from steadytune_trainer.checkpoint.writer import ShardWriter
+from steadytune_trainer.checkpoint.taker import Take, Taken, Taker
+from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
-from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS, Assignment
+from steadytune_trainer.tiers import messages as m
+from steadytune_trainer.tiers.ledger import Ledger, News
+
+# A snapshot that the spec asks for waits for a send as short as this, so the replica does not fall behind.
+BRIEF_SECONDS = 0.25
 
 
 class Checkpointer:
     def __init__(
         self,
         assignment: Assignment,
-        record: RunRecord,
-        layout: ShardLayout,
-        store: dist.Store,
+        agents: Agents,
+        ledger: Ledger,
+        layouts: dict[int, ShardLayout],
+        hybrid: bool,
+        draft: Manifest,
         policy: SavePolicy,
-        before_commit: Callable[[], None],
+        pace: SnapshotPolicy,
+        group: Group,
         link: Link,
     ) -> None:
-        self._assignment, self._link = assignment, link
-        self._spec, self._device = assignment.launch.spec, layout.device
-        # A connection of its own, as the main thread's may be in use.
-        self._store = store.clone()  # type: ignore[attr-defined]
-        self._writer = ShardWriter(assignment, layout, link)
-        self._committer = Committer(
-            assignment, record, layout.tensors, self._store, policy, before_commit, link
-        )
-        self._save: Save | None = None
-        self._fatal: BaseException | None = None
-        # One thread for all saves: to start one, training would have to wait until it runs.
-        self._saves: queue.SimpleQueue[Save] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name="save", daemon=True).start()
+        """`layouts` has this rank's shard, and with `hybrid` sharding those that it takes as replicas."""
+        self.ledger, self.policy, self.pace = ledger, policy, pace
+        self.written: SnapshotId | None = None
+        """The last that became a checkpoint while this attempt ran."""
+        self.layout, self._hybrid = layouts[assignment.rank], hybrid
+        self._assignment, self._draft, self._group, self._link = assignment, draft, group, link
+        self._taker = Taker(assignment, agents.own, layouts, link)
+        self._replicas = Replicas(agents.own, link)
+        self._saves = Saves(agents.own, policy, assignment.launch.spec.recovery.stop_timeout, link)
+        self._holders = agents.holders(ledger.tiers.replicas)[agents.node]
+        self._take: Take | None = None
+        self._takes: dict[SnapshotId, Take] = {}
+        self._taking: Future[Taken] | None = None
+        self._sending: Future[m.Sent] | None = None
+        self._writing: Future[CheckpointStatus | None] | None = None
+        self._threads = {name: ThreadPoolExecutor(1, name) for name in ("take", "send", "save")}
+        for (
+            thread
+        ) in self._threads.values():  # To start one later, training would have to wait until it runs.
+            thread.submit(int).result()
+        self._saves_begun = 0
+        if ledger.writing:
+            self._begin_save(ledger.writing, agents.ranks_of(ledger.writing), blocking=False)
 
-    @property
-    def committed(self) -> Checkpoint | None:
-        """This attempt's newest checkpoint. Only the leader knows it."""
-        return self._committer.newest
+    def take(
+        self,
+        step: int,
+        loop: LoopState,
+        metrics: str,
+        save: bool,
+        waited_seconds: float = 0,
+        blocking: bool = False,
+    ) -> None:
+        """All ranks call this at the same step, and only when the ledger has room."""
+        began, ledger, budget = time.monotonic(), self.ledger, self._budget()
+        snapshot = ledger.take(step, save)
+        name = self._begin_save(snapshot, self._assignment.ranks, blocking) if save else None
+        manifest = self._draft.model_copy(update={"step": step, "loop": loop})
+        contents = partial(m.Contents, manifest=manifest, metrics=metrics, owed=ledger.writing)
+        twins = self._hybrid and bool(ledger.tiers.replicas)
+        take = self._take = Take(snapshot, budget, contents, name, ledger.tiers.keeps, twins, waited_seconds)
+        if self.layout.device.type == "cuda":
+            take.state_ready = torch.cuda.current_stream().record_event()
+        self._takes = {each: self._takes[each] for each in ledger.needed & self._takes.keys()} | {
+            snapshot: take
+        }
+        self._taking = self._threads["take"].submit(self._taker.run, take)
+        self.pace.began(step, began)
+        take.blocked_seconds += time.monotonic() - began
 
-    def save(self, step: int, loop: LoopState, waited_seconds: float = 0, blocking: bool = False) -> None:
-        """All ranks call this at the same step, and only when none is busy."""
-        began, claim = time.monotonic(), self._assignment.claim
-        place = Checkpoint.of if self._spec.checkpoint.enabled else Checkpoint.for_export
-        checkpoint = place(claim.folder, claim.number, step)
-        state_ready = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        serial = self._save.serial + 1 if self._save else 0
-        self._save = Save(serial, checkpoint, loop, began, waited_seconds, blocking, state_ready)
-        self._saves.put(self._save)
-        self._save.blocked_seconds += time.monotonic() - began
+    def replicate(self) -> None:
+        """All ranks call this at the same step. It begins a send if one is due."""
+        budget = self._budget()
+        if self.ledger.sending is None and (snapshot := self.ledger.send()):
+            shard = m.ShardId(snapshot=snapshot, rank=self._assignment.rank)
+            request = m.Send(shard=shard, nodes=[] if self._hybrid else self._holders, budget=budget)
+            taking = self._taking if self._take and self._take.snapshot == snapshot else None
+            self._sending = self._threads["send"].submit(self._replicas.send, request, taking)
 
-    def wait_for_snapshot(self) -> None:
-        """Call this before the state changes. A save that is stuck is given up, and reads no more of it."""
-        if self._save is None:
-            return
-        if not self._save.released.is_set():
-            self._save.wanted_at = time.monotonic()
+    def wait_for_copy(self) -> None:
+        """Call this before the state changes."""
+        if (take := self._take) and not take.released.is_set():
+            take.wanted_at = time.monotonic()
             self._link.enter("saving")
-            self._wait(self._save, self._save.released)
-        self._save.lease.end()
+            while not take.released.wait(HEARTBEAT_SECONDS):
+                if take.streaming:  # That has a deadline of its own, so it is no hang.
+                    self._link.tick()
 
-    def wait_until_idle(self) -> bool:
-        """Returns False if the writer is stuck."""
-        return self._save is None or self._wait(self._save, self._save.done)
+    def catch_up(self) -> None:
+        """Before a snapshot that the spec asks for. It waits for neither the volume nor a slow network."""
+        if self._taking and self._take and not self._take.streaming:
+            wait([self._taking])
+        if self._sending and self._replicas.seconds < BRIEF_SECONDS:
+            wait([self._sending], BRIEF_SECONDS)
 
-    def is_busy(self) -> bool:
-        if self._fatal:
-            raise self._fatal
-        save = self._save
-        if save is None or save.done.is_set():
-            return False
-        timeout, advanced_at = self._spec.recovery.hang_timeout, save.advanced_at
-        if not save.given_up and advanced_at and time.monotonic() - advanced_at > seconds(timeout):
-            self._give_up(save, f"The volume has not answered rank {self._assignment.rank} for {timeout}.")
+    def news(self) -> News:
+        writing = bool(self._writing and not self._writing.done())
+        taken, sent, ledger = _result(self._taking), _result(self._sending), self.ledger
+        if taken:
+            self.pace.taken(taken.blocked_seconds, taken.cpu_seconds)
+        if sent:
+            self.pace.sent(sent.cpu_seconds)
+        return News(
+            taking=bool(ledger.taking and not taken),
+            missed=bool(taken and taken.missed),
+            sending=bool(ledger.sending and not sent),
+            unsent=bool(sent and sent.error),
+            writing=writing,
+            written=bool(_result(self._writing)),
+            stuck=self._saves.stuck,
+            short=bool((taken and taken.short) or (sent and sent.short)),
+        )
+
+    def learn(self, news: News) -> None:
+        """Takes the sum of all ranks' news."""
+        ledger = self.ledger
+        taking, sending, writing, tiers = ledger.taking, ledger.sending, ledger.writing, ledger.tiers
+        ledger.learn(news)
+        progress = self._link.heartbeat.progress
+        assert progress
+        if taking and not ledger.taking and self._taking:
+            taken, self._taking = self._taking.result(), None
+            if ledger.whole == taking:
+                progress.snapshot = Kept(
+                    snapshot=taking, time=self._takes[taking].when, seconds=taken.seconds
+                )
+        if sending and not ledger.sending and self._sending:
+            self._sending = None
+            if ledger.replicated == sending:
+                take = self._takes[sending]
+                progress.replica = Kept(
+                    snapshot=sending, time=take.when, seconds=self._replicas.ended_at - take.began
+                )
+        if writing and not ledger.writing:
+            self.written, self._writing = writing if news.written else self.written, None
+        if ledger.tiers != tiers:
+            progress.snapshot = progress.snapshot if ledger.whole else None
+            progress.replica = progress.replica if ledger.replicated else None
+            message = (
+                f"A node has less free memory than planned. {ledger.tiers.describe()} Raise "
+                "spec.resources.limits.memory and requests.memory."
+            )
+            self._link.set_trouble(Trouble.MEMORY_TIER_DROPPED, message)
+
+    def make_room(self) -> None:
+        """Collective. For a snapshot that cannot be put off."""
+        self.wait_until_taken()
+        while self.ledger.sending and not self.ledger.has_room:
+            self._share_news(self._sending)
+        if not self.ledger.has_room:
+            self.ledger.make_room()
+
+    def wait_until_taken(self) -> None:
+        """Collective."""
+        while self.ledger.taking:
+            self._share_news(self._taking)
+
+    def wait_until_written(self, give_way: Callable[[], bool]) -> bool:
+        """Collective. False if the write is stuck, or if `give_way` holds on any rank."""
+        while self.ledger.writing:
+            self.replicate()
+            news, interrupted = self._share_news(self._writing, give_way())
+            if self.ledger.writing and (news.stuck or interrupted):
+                return False
         return True
 
-    def _give_up(self, save: Save, message: str) -> None:
-        self._post(save, Receipt(error=message, stuck=True))
-        save.given_up = True
-        if self._assignment.rank == 0:
-            self._committer.report_failure(save.checkpoint, message)
+    def _share_news(self, awaited: "Future[Any] | None", flag: bool = False) -> tuple[News, bool]:
+        wait(filter(None, [awaited]), HEARTBEAT_SECONDS)
+        flagged, *flags = self._group.sum(flag, *self.news())
+        self.learn(news := News(*flags))
+        if news.writing or not news.taking:  # Writes and sends have deadlines. A copy from a GPU may hang.
+            self._link.tick()
+        return news, flagged > 0
 
-    def _wait(self, save: Save, event: threading.Event) -> bool:
-        while self.is_busy() and not save.given_up and not event.wait(0.05):
-            if save.advanced_at:  # This wait has a deadline of its own, so it is no hang.
-                self._link.tick()
-        self.is_busy()
-        return event.is_set()
+    def _begin_save(self, snapshot: SnapshotId, ranks: int, blocking: bool) -> str:
+        self._saves_begun += 1
+        name, tiers = f"{self._assignment.attempt}-{self._saves_begun}", self.ledger.tiers
+        if self._group.is_leader:
+            request = m.Save(save=name, snapshot=snapshot, ranks=ranks, blocking=blocking, kept=tiers.keeps)
+            self._writing = self._threads["save"].submit(self._saves.follow, request, not tiers.replicas)
+        return name
 
-    def _serve(self) -> None:
-        while True:
-            self._run(self._saves.get())
+    def _budget(self) -> m.Budget:
+        ledger = self.ledger
+        return m.Budget(
+            slots=ledger.tiers.slots,
+            keep=list(ledger.needed),
+            replica_slots=ledger.tiers.replica_slots,
+            keep_replicas=list(ledger.needed_replicas),
+        )
 
-    def _run(self, save: Save) -> None:
-        try:
-            self._link.show_save(save.checkpoint.step)
-            self._post(save, self._writer.write(save))
-            if self._assignment.rank == 0:
-                self._committer.conclude(save)
-        except BaseException as error:  # Superseded, a lost store or a bug: the main thread reports it.
-            self._fatal = error
-        finally:
-            self._link.show_save(None)
-            save.done.set()
 
-    def _post(self, save: Save, receipt: Receipt) -> None:
-        """Only the first counts, so a write that returns late cannot take back the word that it failed."""
-        if save.receipt_posted.acquire(blocking=False):
-            self._store.set(receipt_key(save.serial, self._assignment.rank), receipt.model_dump_json())
+def _result(future: "Future[Any] | None") -> Any:
+    """None until it is there. An error, such as a takeover of the folder, reaches the main thread here."""
+    return future.result() if future and future.done() else None

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-PAGE_BYTES = 4096
+from steadytune_trainer.tiers.shard_file import PAGE_BYTES
+
 _TYPES = {
     torch.float64: "F64",
     torch.float32: "F32",

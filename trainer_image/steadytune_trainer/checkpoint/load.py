@@ -1,28 +1,27 @@
-"""Reads slices or whole tensors from a verified checkpoint of any layout, from as few shards as it can.
+"""Reads slices or whole tensors from verified shards of any layout, from as few of them as it can.
 
 torch's reader has every rank index every shard's header first, which takes ranks times tensors on each.
 """
 
-import json
 import math
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from typing import TypeVar
 
 import torch
-from safetensors import safe_open
 
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import Manifest, Shard
+from steadytune.store.manifest import Manifest
+from steadytune_trainer.checkpoint.sources import Place, ShardFile, ShardSource
 from steadytune_trainer.checkpoint.state import OPTIMIZER_PREFIX, check_fit
 from steadytune_trainer.runtime.grid import Grid
 from steadytune_trainer.runtime.slices import local, place_of
 
-Place = tuple[list[int], list[int]]
 Slice = tuple[torch.Tensor, list[int]]
 """Where its values go, and its offsets in the whole tensor."""
+T = TypeVar("T")
 
 
-def likeliest_first(shards: list[Shard], rank: int, grid: Grid) -> list[Shard]:
+def likeliest_first(shards: list[T], rank: int, grid: Grid) -> list[T]:
     """The first has the step counts. Then come those written at about this rank's place in a copy."""
     here = (rank + 0.5) / (grid.shards * grid.tensor)
 
@@ -36,27 +35,28 @@ def likeliest_first(shards: list[Shard], rank: int, grid: Grid) -> list[Shard]:
 class SliceReader:
     """Tries the shards in the order given, and reads each one's header once."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._paths = list(paths)
-        self._offsets: dict[Path, dict[str, list[int]]] = {}
+    def __init__(self, shards: Iterable[ShardSource]) -> None:
+        self._shards = list(shards)
 
     def fill(self, slices: Mapping[str, Slice], on_progress: Callable[[], None] = lambda: None) -> None:
         """No item is in two shards, so it stops once it has counted all of them."""
         missing = {name: target.numel() for name, (target, _) in slices.items() if target.numel()}
-        for path in self._paths:
-            if missing.keys() & self._offsets.get(path, missing).keys():
-                with safe_open(path, "pt") as file:
-                    offsets = self._offsets[path] = self._offsets.get(path) or _offsets_in(file)
-                    for name in [name for name in offsets if name in missing]:
-                        missing[name] -= _copy(file, name, offsets[name], slices[name])
-                        on_progress()
-            if not (missing := {name: items for name, items in missing.items() if items}):
-                return
-        raise AssertionError(f"the shards do not cover {min(missing)}")
+        for shard in self._shards:
+            if not missing:
+                break
+            places = {name: place for name, place in shard.places.items() if name in missing}
+            shared = {name: _overlap(_place(slices[name]), place) for name, place in places.items()}
+            names = [name for name, part in shared.items() if all(part)]
+            for name, theirs in zip(names, shard.read(names) if names else (), strict=True):
+                _copy(theirs, places[name][0], slices[name], shared[name])
+                missing[name] -= math.prod(map(len, shared[name]))
+                on_progress()
+            missing = {name: items for name, items in missing.items() if items}
+        assert not missing, f"the shards do not cover {min(missing)}"
 
 
 def load_slices(
-    checkpoint: Checkpoint,
+    shards: list[ShardSource],
     manifest: Manifest,
     state: Mapping[str, torch.Tensor],
     grid: Grid,
@@ -65,9 +65,7 @@ def load_slices(
 ) -> None:
     """This rank's part of `state`. Not collective."""
     check_fit(manifest, state)
-    reader = SliceReader(
-        checkpoint.path / shard.name for shard in likeliest_first(manifest.files, rank, grid)
-    )
+    reader = SliceReader(likeliest_first(shards, rank, grid))
     reader.fill({name: (local(each), place_of(each)[0]) for name, each in state.items()}, on_progress)
 
 
@@ -77,7 +75,7 @@ class WholeTensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.manifest = checkpoint.read_manifest()
         self.weight_names = [name for name in self.manifest.tensors if not name.startswith(OPTIMIZER_PREFIX)]
-        self._reader = SliceReader(checkpoint.path / shard.name for shard in self.manifest.files)
+        self._reader = SliceReader(ShardFile(checkpoint.path / shard.name) for shard in self.manifest.files)
 
     def outline(self, name: str, device: str = "meta") -> torch.Tensor:
         info = self.manifest.tensors[name]
@@ -89,18 +87,13 @@ class WholeTensors:
         return tensors
 
 
-def _offsets_in(file: safe_open) -> dict[str, list[int]]:
-    places = json.loads(file.metadata()["DCP_SHARDING_INFO"])
-    return {name: place["saved_offsets"] for name, place in places.items()}
+def _place(wanted: Slice) -> Place:
+    return wanted[1], list(wanted[0].shape)
 
 
-def _copy(file: safe_open, name: str, theirs: list[int], wanted: Slice) -> int:
-    """Returns how many of the wanted items the file has."""
+def _copy(theirs: torch.Tensor, offsets: list[int], wanted: Slice, shared: list[range]) -> None:
     target, mine = wanted
-    shared = _overlap((mine, list(target.shape)), (theirs, file.get_slice(name).get_shape()))
-    if items := math.prod(map(len, shared)):
-        target[_within(shared, mine)].copy_(file.get_tensor(name)[_within(shared, theirs)])
-    return items
+    target[_within(shared, mine)].copy_(theirs[_within(shared, offsets)])
 
 
 def _overlap(one: Place, other: Place) -> list[range]:

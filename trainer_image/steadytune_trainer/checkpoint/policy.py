@@ -1,4 +1,4 @@
-"""When to save. Pure: the clock is an argument."""
+"""When to save, and when to take a snapshot. Pure: the clock is an argument."""
 
 import math
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Failures:
 
     @classmethod
     def of(cls, history: History, now: float) -> Self | None:
-        """The last few since the run first trained. A warned stop loses nothing, and is no failure."""
+        """The last few since the run first trained. Only those count that needed the volume."""
         began = math.inf if history.first_start is None else history.first_start
         times = [began, *(time for time in history.failures if time > began)]
         since, *recent = times[-FAILURES_RECALLED - 1 :]
@@ -65,12 +65,16 @@ class SavePolicy:
         now: float,
         steps_per_epoch: int = 1,
         failures: Failures | None = None,
+        seconds_since_save: float = 0,
     ) -> None:
+        """A restart from memory must not put off the next save, so it tells `seconds_since_save`."""
         self._spec, self._intervals = spec.checkpoint, step_intervals(spec, steps_per_epoch)
         self._failures, self._began = failures, now
         # A save that training stood still for, such as a stop's, says nothing of what others will block.
-        self._next = now + self._interval(
-            last_cost and last_cost.model_copy(update={"blocked_seconds": 0}), now
+        self._next = (
+            now
+            - seconds_since_save
+            + self._interval(last_cost and last_cost.model_copy(update={"blocked_seconds": 0}), now)
         )
 
     def is_due(self, step: int) -> bool:
@@ -96,3 +100,29 @@ class SavePolicy:
             return 0
         seen = self._failures
         return automatic_interval(cost, (seen.seconds + now - self._began) / seen.count if seen else None)
+
+
+class SnapshotPolicy:
+    def __init__(self, spec: JobSpec, first_step: int, shares_cores: bool) -> None:
+        """`shares_cores` says that training has no core to spare, so a snapshot's CPU time is lost time."""
+        self._every_steps, self._shares_cores = spec.checkpoint.memory.every_steps, shares_cores
+        self._step, self._began = first_step, -math.inf
+        self._taking_seconds = self._sending_seconds = 0.0
+
+    def is_due(self, step: int) -> bool:
+        """Whether the spec asks for one, now or earlier. All ranks get the same answer."""
+        return bool(self._every_steps and step // self._every_steps > self._step // self._every_steps)
+
+    def is_time(self, now: float) -> bool:
+        """Only the leader's answer counts."""
+        interval = (self._taking_seconds + self._sending_seconds) / BLOCKED_SHARE
+        return not self._every_steps and now >= self._began + interval
+
+    def began(self, step: int, now: float) -> None:
+        self._step, self._began = step, now
+
+    def taken(self, blocked_seconds: float, cpu_seconds: float) -> None:
+        self._taking_seconds = max(blocked_seconds, cpu_seconds * self._shares_cores)
+
+    def sent(self, cpu_seconds: float) -> None:
+        self._sending_seconds = cpu_seconds * self._shares_cores

@@ -1,18 +1,24 @@
-"""The leader's search among the run's own checkpoints, from the newest back."""
+"""The leader's search among the run's own snapshots and checkpoints, from the newest back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
 from steadytune.errors import BadInput
+from steadytune.snapshots import SnapshotId
 from steadytune.status import Trouble
 from steadytune.store import checkpoints, files, preference
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import Damaged
+from steadytune.store.manifest import Damaged, Manifest
 from steadytune.store.record import RunRecord
-from steadytune_trainer.checkpoint.verify import PATIENT_SECONDS, Origin, Verify, retry
+from steadytune_trainer.checkpoint.agents import Agents
+from steadytune_trainer.checkpoint.origin import Origin
+from steadytune_trainer.checkpoint.resume_memory import open_snapshot
+from steadytune_trainer.checkpoint.verify import PATIENT_SECONDS, DamagedCopy, Verify, retry
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.tiers.client import Unreachable
+from steadytune_trainer.tiers.node import damage_event
 
 # Where an older checkpoint will do, waiting for a file that may truly be gone soon costs more than it saves.
 BRIEF_SECONDS = 3
@@ -23,8 +29,21 @@ class _Unreadable(Damaged):
         self.error = error
 
 
+class _Needless(Damaged):
+    """Only the export is left, and that reads the checkpoint."""
+
+
 class Search:
-    def __init__(self, assignment: Assignment, record: RunRecord, link: Link) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        record: RunRecord,
+        agents: Agents,
+        is_last: Callable[[Manifest], bool],
+        link: Link,
+    ) -> None:
+        self._spec, self._agents, self._is_last = assignment.launch.spec, agents, is_last
+        self._skipped: set[SnapshotId] = set()
         self._claim, self._recipe, self._link = assignment.claim, record.fingerprints.recipe, link
         self._rejected: dict[Checkpoint, Damaged] = {}
         self._may_be_late = assignment.launch.checkpoint is not None
@@ -34,7 +53,8 @@ class Search:
     def newest(self, verify: Verify) -> Origin | None:
         """None only if the run has no checkpoint: with damaged ones alone, it fails."""
         if origin := preference.first_intact(self._candidates(), partial(self._check, verify), self._reject):
-            origin.checkpoint.note_damage(None)
+            if not origin.memory:
+                origin.checkpoint.note_damage(None)
             return origin
         for damage in self._rejected.values():
             if isinstance(damage, _Unreadable):  # It may pass, so it gets a restart.
@@ -58,21 +78,36 @@ class Search:
         saved = checkpoints.awaiting_export(self._claim.folder)
         return preference.first_intact(preference.candidates(saved), check)
 
-    def _candidates(self) -> Iterator[Checkpoint]:
-        """Listed anew each time, as the volume may have caught up."""
-        while untried := self._untried():
+    def _candidates(self) -> Iterator[SnapshotId | Checkpoint]:
+        """Listed anew each time, as the volume may have caught up. At the same step, memory comes first."""
+        while True:
+            snapshots = set(self._agents.snapshots()) - self._skipped
+            untried: list[SnapshotId | Checkpoint] = [*snapshots, *self._untried()]
+            if not untried:
+                return
             yield preference.candidates(untried)[0]
 
     def _untried(self) -> set[Checkpoint]:
         return {*checkpoints.committed(self._claim.folder), *self._promised} - self._rejected.keys()
 
-    def _check(self, verify: Verify, checkpoint: Checkpoint) -> Origin:
+    def _check(self, verify: Verify, candidate: SnapshotId | Checkpoint) -> Origin:
         try:
-            origin = self._open(checkpoint)
+            origin = self._open(candidate) if isinstance(candidate, Checkpoint) else self._recall(candidate)
+        except Unreachable as error:
+            raise Damaged(f"it cannot be read. {error}".removesuffix(".")) from None
         except OSError as error:
+            if isinstance(candidate, SnapshotId):
+                raise
             raise _Unreadable(error) from None
         if problem := verify(origin):
             raise _Unreadable(problem) if isinstance(problem, OSError) else problem
+        return origin
+
+    def _recall(self, snapshot: SnapshotId) -> Origin:
+        origin = open_snapshot(snapshot, self._agents, self._claim.folder, self._spec)
+        origin.manifest.check_recipe(self._recipe)
+        if origin.memory and origin.memory.saved and self._is_last(origin.manifest):
+            raise _Needless
         return origin
 
     def _open(self, checkpoint: Checkpoint) -> Origin:
@@ -89,7 +124,19 @@ class Search:
                 raise Damaged(f"{shard.name} is missing") from None
         return Origin(checkpoint, manifest)
 
-    def _reject(self, checkpoint: Checkpoint, damage: Damaged) -> None:
+    def _reject(self, candidate: SnapshotId | Checkpoint, damage: Damaged) -> None:
+        if isinstance(candidate, Checkpoint):
+            self._reject_checkpoint(candidate, damage)
+        elif isinstance(damage, DamagedCopy):
+            reason, shard, node = damage.args
+            self._agents.forget(shard, node)
+            self._link.send(event=damage_event(shard, node, reason))
+        else:
+            self._skipped.add(candidate)
+            if not isinstance(damage, _Needless):
+                self._link.event("warning", f"The snapshot of step {candidate.step} is skipped: {damage}.")
+
+    def _reject_checkpoint(self, checkpoint: Checkpoint, damage: Damaged) -> None:
         self._rejected[checkpoint] = damage
         reason = files.explain(damage.error) if isinstance(damage, _Unreadable) else f"{damage}."
         message = f"The checkpoint at step {checkpoint.step} is damaged and is skipped: {reason}"

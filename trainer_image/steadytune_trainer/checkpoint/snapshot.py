@@ -3,16 +3,16 @@
 import math
 import mmap
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from steadytune.store.manifest import TensorInfo
-from steadytune_trainer.checkpoint.header import PAGE_BYTES, Entry, shard_header
-from steadytune_trainer.checkpoint.save import StateLease
+from steadytune_trainer.checkpoint.header import Entry, shard_header
 from steadytune_trainer.runtime.pinning import pin
 from steadytune_trainer.runtime.slices import local, place_of
+from steadytune_trainer.tiers.shard_file import PAGE_BYTES
 
 CHUNK_BYTES = 32 << 20
 ITEM_BYTES = 4  # Trained weights and their moments are always fp32.
@@ -76,50 +76,52 @@ class ShardLayout:
 
 
 class Snapshot:
-    """A page-aligned buffer that is reused for every save: the header, then all of the data or one chunk."""
+    """A page-aligned buffer that is reused: the header, then all of the data or one chunk."""
 
-    def __init__(self, layout: ShardLayout, device: torch.device, whole: bool) -> None:
-        self.layout, self.whole = layout, whole
+    def __init__(self, layout: ShardLayout, device: torch.device, slot: str | None) -> None:
+        """`slot` is the path of the agent's memory for the whole shard. Without one, it holds a chunk."""
+        self.layout, self.whole = layout, slot is not None
         self._device = device
-        items = layout.items if whole else min(layout.items, CHUNK_BYTES // ITEM_BYTES)
-        data_bytes = -(-max(1, items) * ITEM_BYTES // PAGE_BYTES) * PAGE_BYTES
-        self._memory = mmap.mmap(-1, len(layout.header) + data_bytes, flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):  # Where there are huge pages, the first copy is several times faster.
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-        self._memory.write(layout.header)
-        self._data = torch.frombuffer(self._memory, dtype=torch.float32, offset=len(layout.header))
+        items = layout.items if self.whole else min(layout.items, CHUNK_BYTES // ITEM_BYTES)
+        size = len(layout.header) + items * ITEM_BYTES
+        if slot:
+            with Path(slot).open("r+b") as file:
+                self._memory = mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        else:
+            self._memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        self._data = torch.frombuffer(self._memory, dtype=torch.float32)[len(layout.header) // ITEM_BYTES :]
         self._stream = None
         self.why_unpinned: str | None = None
         """The driver's refusal, if copies from the GPU have to go through its own staging buffer."""
-        if device.type == "cuda":
+        if device.type == "cuda" and items:
             torch.cuda.set_device(device)
             self._stream = torch.cuda.Stream(device)
-            self.why_unpinned = pin(self._data.data_ptr(), data_bytes, device)
+            self.why_unpinned = pin(
+                self._data.data_ptr(), -(-self._data.nbytes // PAGE_BYTES) * PAGE_BYTES, device
+            )
 
     def release(self) -> None:
         """Unpins the buffer, which must happen before it is freed."""
         if self._stream and not self.why_unpinned:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self._data.data_ptr()))
 
-    def take(self, lease: StateLease) -> None:
-        """Without a whole buffer it does nothing, and `blocks` reads the state a chunk at a time."""
-        if self.whole:
-            with lease.reading():
-                self._copy(0, self._data[: self.layout.items])
+    def take(self) -> None:
+        """Only for a whole buffer. Otherwise `blocks` reads the state, a chunk at a time."""
+        self._copy(0, self._data)
 
-    def blocks(self, lease: StateLease) -> Iterator[tuple[memoryview, int]]:
-        """The file in order: page-aligned blocks that are whole pages long, each with its true length."""
+    def blocks(self) -> Iterator[memoryview]:
+        """The file in order."""
         layout, view = self.layout, memoryview(self._memory)
-        yield view[: len(layout.header)], len(layout.header)
+        view[: len(layout.header)] = layout.header
+        yield view[: len(layout.header)]
         for start in range(0, layout.items, CHUNK_BYTES // ITEM_BYTES):
             place = start if self.whole else 0
             values = self._data[place : place + min(CHUNK_BYTES // ITEM_BYTES, layout.items - start)]
             if not self.whole:
-                with lease.reading():
-                    self._copy(start, values)
+                self._copy(start, values)
             layout.check_finite(start, values)
-            begin, length = len(layout.header) + place * ITEM_BYTES, len(values) * ITEM_BYTES
-            yield view[begin : begin + length + -length % PAGE_BYTES], length
+            begin = len(layout.header) + place * ITEM_BYTES
+            yield view[begin : begin + values.nbytes]
 
     def _copy(self, start: int, destination: torch.Tensor) -> None:
         if self._stream is None:

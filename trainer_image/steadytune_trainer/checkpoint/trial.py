@@ -7,11 +7,10 @@ from itertools import islice
 from steadytune.errors import BadInput
 from steadytune.store import files
 from steadytune.store.attempts import Claim
-from steadytune_trainer.checkpoint.save import StateLease
-from steadytune_trainer.checkpoint.shard import write_shard
 from steadytune_trainer.checkpoint.snapshot import ShardLayout, Snapshot
 from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.tiers.shard_file import write_shard
 
 
 def try_saving(layout: ShardLayout, claim: Claim, keeps_checkpoints: bool, group: Group, link: Link) -> None:
@@ -25,8 +24,8 @@ def try_saving(layout: ShardLayout, claim: Claim, keeps_checkpoints: bool, group
     parent = claim.folder.checkpoints if keeps_checkpoints else claim.folder.scratch(claim.number)
     place = parent / f".trial-{claim.number:04}"
     try:
-        snapshot = Snapshot(layout, layout.device, whole=False)
-        beginning = islice(snapshot.blocks(StateLease()), 2)
+        snapshot = Snapshot(layout, layout.device, slot=None)
+        beginning = islice(snapshot.blocks(), 2)
         write_shard(place / f"rank-{group.rank}", beginning, lambda _: link.tick())
         snapshot.release()
         if group.is_leader:

@@ -1,18 +1,19 @@
-"""The ranks share the work of verifying a checkpoint, on a volume that may be slow to show its files."""
+"""The ranks share the work of verifying a snapshot, or a checkpoint whose files may be slow to show."""
 
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import Damaged, Manifest
+from steadytune.store.manifest import Damaged
+from steadytune_trainer.checkpoint.agents import Agents
+from steadytune_trainer.checkpoint.origin import InMemory, Origin
 from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.tiers.client import Unreachable
 
 T = TypeVar("T")
 
@@ -22,12 +23,8 @@ PATIENT_SECONDS = 90
 _VERIFIER = ThreadPoolExecutor(1, "verify")
 
 
-@dataclass(frozen=True)
-class Origin:
-    """A checkpoint that an attempt may begin from."""
-
-    checkpoint: Checkpoint
-    manifest: Manifest
+class DamagedCopy(Damaged):
+    """Its arguments are the damage, the shard and the node. Another node may have an intact copy."""
 
 
 Verify = Callable[[Origin], Damaged | OSError | None]
@@ -35,6 +32,7 @@ Verify = Callable[[Origin], Damaged | OSError | None]
 
 def choose_together(
     choose: Callable[[Verify], T],
+    agents: Agents,
     group: Group,
     link: Link,
     meanwhile: Callable[[Origin], None] = lambda _: None,
@@ -45,9 +43,12 @@ def choose_together(
     """
 
     def verify(origin: Origin) -> Damaged | OSError | None:
-        checking = _VERIFIER.submit(_check_share, origin, group, link)
+        if origin.memory:
+            checking = _VERIFIER.submit(_check_copies, origin.memory, agents, group, link)
+        else:
+            checking = _VERIFIER.submit(_check_share, origin, group, link)
         meanwhile(origin)
-        link.enter("loading", f"Verifying the checkpoint at step {origin.manifest.step}.")
+        link.enter("loading", f"Verifying {origin.describe()}.")
         return next(filter(None, group.gather(checking.result())), None)
 
     def lead() -> T:
@@ -58,6 +59,18 @@ def choose_together(
     while not group.is_leader and (candidate := group.broadcast()):
         verify(candidate)
     return group.from_leader(lead)
+
+
+def _check_copies(memory: InMemory, agents: Agents, group: Group, link: Link) -> Damaged | OSError | None:
+    for node, copy in memory.copies[group.rank :: group.size]:
+        try:
+            damage = agents.peer(node).verify(copy.note.shard)
+        except Unreachable as error:
+            damage = f"it cannot be read. {error}".removesuffix(".")
+        if damage:
+            return DamagedCopy(damage, copy.note.shard, node)
+        link.tick()
+    return None
 
 
 def _check_share(origin: Origin, group: Group, link: Link) -> Damaged | OSError | None:

@@ -24,7 +24,8 @@ from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import advice, disk
-from steadytune_trainer.preflight.estimate import Estimate, estimate
+from steadytune_trainer.preflight.estimate import estimate
+from steadytune_trainer.preflight.tiers import TierPlan
 from steadytune_trainer.runtime import memory
 
 ASSUMED_GPU_BYTES = 80 * 2**30
@@ -59,10 +60,12 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
     room = disk.room_bytes(output or root, plan.checkpoint_bytes) if output or not spec.storage else None
     capacity = advice.Capacity(gpu, _host_bytes(spec), room)
     warnings += advice.warnings(spec, skeleton, plan, capacity)
+    tiers = TierPlan.of(spec, plan, capacity.host)
+    warnings += filter(None, [tiers.shortage()])
     if json:
-        print(json_format.dumps(_facts(plan, train, held_out, warnings), indent=1))
+        print(json_format.dumps(_facts(tiers, train, held_out, warnings), indent=1))
     else:
-        print(_describe(spec, plan, capacity, train, held_out))
+        print(_describe(spec, tiers, capacity, train, held_out))
     sys.stdout.flush()
     for warning in warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
@@ -107,11 +110,12 @@ def _host_bytes(spec: JobSpec) -> int | None:
 
 
 def _describe(
-    spec: JobSpec, plan: Estimate, capacity: advice.Capacity, train: Survey, held_out: Survey | None
+    spec: JobSpec, tiers: TierPlan, capacity: advice.Capacity, train: Survey, held_out: Survey | None
 ) -> str:
     def within(need: int, has: int | None) -> str:
         return show_bytes(need) + (f" of {show_bytes(has)}" if has else "")
 
+    plan = tiers.estimate
     held, device = plan.memory, "GPU" if plan.on_gpu else "CPU"
     parts = (
         f"weights {show_bytes(held.weights)}, optimizer {show_bytes(held.optimizer)}, gathered layers "
@@ -133,9 +137,11 @@ def _describe(
         "GPU memory": f"about {within(plan.gpu_bytes, capacity.gpu)} on each GPU ({parts})"
         if plan.on_gpu
         else None,
-        "Host memory": f"about {within(plan.host_bytes, capacity.host)} in each pod (snapshots "
-        f"{show_bytes(plan.snapshot_bytes)}{'' if plan.on_gpu else f'; for each rank, {parts}'})",
+        "Host memory": f"about {within(tiers.host_bytes, capacity.host)} in each pod ({tiers.describe()}"
+        f"{'' if plan.on_gpu else f'; for each rank, {parts}'})",
         "Checkpoint": saved if spec.checkpoint.enabled else "none",
+        "A crash": f"costs {tiers.cost_of_crash()}",
+        "A lost node": f"costs {tiers.cost_of_lost_node()}",
         "Export": show_bytes(plan.export_bytes) if spec.export.enabled else "none",
         "Disk": within(plan.disk_bytes, capacity.disk) + ", besides the base model",
     }
@@ -143,7 +149,8 @@ def _describe(
     return "\n".join([*table, "", describe_lengths(train)])
 
 
-def _facts(plan: Estimate, train: Survey, held_out: Survey | None, warnings: list[str]) -> dict[str, object]:
+def _facts(tiers: TierPlan, train: Survey, held_out: Survey | None, warnings: list[str]) -> dict[str, object]:
+    plan, fitting = tiers.estimate, tiers.tiers
     return {
         "parameters": plan.parameters,
         "trainableParameters": plan.trainable,
@@ -154,7 +161,18 @@ def _facts(plan: Estimate, train: Survey, held_out: Survey | None, warnings: lis
         "residentWeights": plan.grid.resident,
         "rankMemory": asdict(plan.memory),
         "gpuBytes": plan.gpu_bytes,
-        "hostBytes": plan.host_bytes,
+        "hostBytes": tiers.host_bytes,
+        "tiers": {
+            "memory": fitting.keeps,
+            "slots": fitting.slots,
+            "replicas": fitting.replicas,
+            "replicaSlots": fitting.replica_slots,
+            "frozenWeights": fitting.base,
+            "bytes": tiers.bytes_by_tier(fitting),
+            "limitForAllBytes": tiers.limit_for(tiers.wanted),
+            "crashCosts": tiers.cost_of_crash(),
+            "lostNodeCosts": tiers.cost_of_lost_node(),
+        },
         "checkpointBytes": plan.checkpoint_bytes,
         "checkpointsKept": plan.checkpoints_kept,
         "exportBytes": plan.export_bytes,

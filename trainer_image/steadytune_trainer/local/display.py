@@ -94,6 +94,8 @@ def _describe(status: JobStatus, leader: Report | None) -> str:
         parts.append(f"saving step {now.saving_step} ({now.saved_fraction:.0%})")
     elif status.latest_checkpoint:
         parts.append(f"saved step {status.latest_checkpoint.step}")
+    if status.latest_snapshot:
+        parts.append(f"step {status.latest_snapshot.step} in memory")
     return ", ".join(parts)
 
 

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import compress
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from steadytune.spec import JobSpec
@@ -37,6 +35,7 @@ class _Build:
     blocks: list[nn.Module]
     on_progress: Callable[[float], None]
     resuming: bool
+    cache: loading.FrozenCache | None
     data_parallel: DataParallel = field(init=False)
 
     @property
@@ -108,7 +107,7 @@ def _tune_for_device(build: _Build) -> None:
 
 def _load(build: _Build) -> None:
     loading.allocate(build.model, torch.device(build.mesh.device_type))
-    loading.fill(build.skeleton, build.spec.training.seed, build.on_progress, build.resuming)
+    loading.fill(build.skeleton, build.spec.training.seed, build.on_progress, build.resuming, build.cache)
 
 
 PASSES = (
@@ -131,23 +130,15 @@ def sharded_model(
     mesh: DeviceMesh,
     on_progress: Callable[[float], None],
     resuming: bool = False,
+    cache: loading.FrozenCache | None = None,
 ) -> ShardedModel:
     """Not collective, but every rank must call it alike. `resuming` leaves the trained weights unset."""
     model, precision = skeleton.module, precision_of(spec, mesh.device_type)
     blocks = list(layers.blocks(model).values())
-    build = _Build(skeleton, spec, grid, mesh, DTYPES[precision], blocks, on_progress, resuming)
+    build = _Build(skeleton, spec, grid, mesh, DTYPES[precision], blocks, on_progress, resuming, cache)
     for apply in PASSES:
         apply(build)
 
     trainable = build.data_parallel.trainable()
     partial = [each for name, each in trainable.items() if layers.inside(name, skeleton.splits.partial)]
-    owned = _owned(trainable, grid, mesh.get_rank())
-    return ShardedModel(model, blocks, trainable, grid, mesh, precision, owned, partial, build.data_parallel)
-
-
-def _owned(trainable: dict[str, nn.Parameter], grid: Grid, rank: int) -> set[str]:
-    weights = trainable.values()
-    split = [
-        isinstance(each, DTensor) and "tensor" in (each.device_mesh.mesh_dim_names or ()) for each in weights
-    ]
-    return set(compress(trainable, grid.owned_by(rank, [each.numel() for each in weights], split)))
+    return ShardedModel(model, blocks, trainable, grid, mesh, precision, partial, build.data_parallel)

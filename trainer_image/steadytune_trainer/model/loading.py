@@ -1,6 +1,7 @@
 """Gives a sharded model its weights. Each rank reads its own slices, a tensor at a time."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -10,6 +11,13 @@ from steadytune_trainer.model import layers, lora
 from steadytune_trainer.model.kernels.nf4 import Nf4Linear
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime.slices import local, place_of
+
+
+class FrozenCache(Protocol):
+    """Has this rank's frozen weights from an earlier attempt, or keeps them for a later one."""
+
+    def restore(self, tensors: dict[str, torch.Tensor]) -> bool: ...
+    def keep(self, tensors: dict[str, torch.Tensor]) -> None: ...
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
@@ -24,21 +32,41 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 
 
 @torch.no_grad()
-def fill(skeleton: Skeleton, seed: int, on_progress: Callable[[float], None], resuming: bool) -> None:
-    model, source = skeleton.module, skeleton.weights
-    assert source
+def fill(
+    skeleton: Skeleton,
+    seed: int,
+    on_progress: Callable[[float], None],
+    resuming: bool,
+    cache: FrozenCache | None,
+) -> None:
+    model = skeleton.module
     stored = model.state_dict().keys()
-    for name, buffer in model.named_buffers():
-        if name in stored:
-            buffer.copy_(source.read(layers.plain_name(name)))
-    weights = {name: each for name, each in model.named_parameters() if not (resuming and each.requires_grad)}
+    buffers = {name: each for name, each in model.named_buffers() if name in stored}
+    frozen = buffers | {name: each for name, each in model.named_parameters() if not each.requires_grad}
+    cached = cache is not None and cache.restore(frozen)
+    for name, buffer in () if cached else buffers.items():
+        buffer.copy_(skeleton.files.read(layers.plain_name(name)))
+    weights = {
+        name: each
+        for name, each in model.named_parameters()
+        if not (resuming if each.requires_grad else cached)
+    }
+    _read(skeleton, weights, seed, on_progress)
+    if cache and not cached:
+        cache.keep(frozen)
+
+
+def _read(
+    skeleton: Skeleton, weights: dict[str, nn.Parameter], seed: int, on_progress: Callable[[float], None]
+) -> None:
+    model = skeleton.module
     total, done = sum(each.numel() for each in weights.values()), 0
     for name, weight in weights.items():
         path, _, attribute = name.rpartition(".")
         if ".lora_" in name:
             whole = lora.first_value(layers.stored_name(name), weight.shape, seed)
         else:
-            whole = source.read(layers.plain_name(name))
+            whole = skeleton.files.read(layers.plain_name(name))
         if isinstance(layer := model.get_submodule(path), Nf4Linear):
             whole = layer.value_of(attribute, whole, weight.device)
         mine = tuple(slice(start, start + size) for start, size in zip(*place_of(weight), strict=True))

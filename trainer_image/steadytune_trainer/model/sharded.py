@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from steadytune_trainer.model.parallel.data_parallel import DataParallel
@@ -23,11 +25,20 @@ class ShardedModel:
     grid: Grid
     mesh: DeviceMesh
     precision: str
-    owned: set[str]
-    """Of the ranks that hold the same slice of a weight, one owns it: it alone counts it and saves it."""
     partial: list[nn.Parameter]
     """Those of which each tensor-parallel rank computes only a share of the gradient."""
     data_parallel: DataParallel
+
+    def owned_by(self, rank: int) -> set[str]:
+        """Of the ranks that hold the same slice of a weight, one owns it: it alone counts it and saves it."""
+        weights = self.trainable.values()
+        split = [
+            isinstance(each, DTensor) and "tensor" in (each.device_mesh.mesh_dim_names or ())
+            for each in weights
+        ]
+        return set(
+            compress(self.trainable, self.grid.owned_by(rank, [each.numel() for each in weights], split))
+        )
 
     def reshard(self) -> None:
         """Call it before the weights change, or the next pass may compute with the old ones."""

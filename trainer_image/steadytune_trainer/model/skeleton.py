@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -15,7 +16,7 @@ from steadytune.errors import BadInput
 from steadytune.spec import ALL_LINEAR, JobSpec, Quantization
 from steadytune_trainer.model import layers, lora
 from steadytune_trainer.model.base.tokenizer import load_config, unusable
-from steadytune_trainer.model.base.weights import BaseWeights
+from steadytune_trainer.model.base.weights import BaseWeights, untie
 from steadytune_trainer.model.parallel.tensor_plan import Splits, choose_splits
 from steadytune_trainer.runtime.grid import Grid
 
@@ -29,13 +30,17 @@ class Skeleton:
     """The layers that are trained in full beside the adapter."""
     quantized: list[str]
     splits: Splits
+    folder: Path
+    trust_code: bool
 
     @classmethod
-    def build(cls, folder: Path, spec: JobSpec, with_weights: bool) -> Self:
-        """`with_weights` also holds the model against the headers of its files."""
+    def build(cls, folder: Path, spec: JobSpec, with_weights: bool, untied: bool = False) -> Self:
+        """`with_weights` also holds the model against its files. Else `untied` tells what they say."""
         Grid.of(spec)
         model, quantization = bare_model(folder, spec.model.trust_remote_code), spec.model.quantization
         weights = BaseWeights(folder, model) if with_weights else None
+        if untied:
+            untie(model)
         if weights and spec.lora:
             model = deepcopy(model)
         problems = lora.problems(model, spec.lora) if spec.lora else []
@@ -54,7 +59,12 @@ class Skeleton:
         quantized = _quantized(model, quantization, extras) if quantization else []
         splits = choose_splits(model, spec.training.tensor_parallel)
         adapter = lora.add_adapter(model, spec.lora, extras) if spec.lora else None
-        return cls(model, weights, adapter, extras, quantized, splits)
+        return cls(model, weights, adapter, extras, quantized, splits, folder, spec.model.trust_remote_code)
+
+    @cached_property
+    def files(self) -> BaseWeights:
+        """Opened at the first use, as a restart from memory needs none of them."""
+        return self.weights or BaseWeights(self.folder, bare_model(self.folder, self.trust_code))
 
     @property
     def trains_only_adapter(self) -> bool:

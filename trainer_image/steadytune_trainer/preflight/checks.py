@@ -13,19 +13,21 @@ from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import advice, disk, end_token
 from steadytune_trainer.preflight.estimate import estimate
+from steadytune_trainer.preflight.tiers import TierPlan
 from steadytune_trainer.runtime import memory
 from steadytune_trainer.runtime.grid import Grid
 from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.tiers.plan import Tiers
 
 SAMPLED_EXAMPLES = 100
 
 
 def check(
     assignment: Assignment, skeleton: Skeleton, tokens: Tokens, fresh: bool, group: Group, link: Link
-) -> Grid:
-    """Collective. Returns the layout to use. Only a `fresh` start reads weights, or logs what it finds."""
+) -> tuple[Grid, Tiers]:
+    """Collective. Only a `fresh` start reads weights, or logs what it finds."""
     spec, on_gpu = assignment.launch.spec, group.device.type == "cuda"
     precision = precision_of(spec, group.device.type)
     if on_gpu and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -42,11 +44,14 @@ def check(
         )
     gpu = min(group.gather(torch.cuda.get_device_properties(group.device).total_memory)) if on_gpu else None
 
-    def on_leader() -> Grid:
-        host = memory.limit_bytes() * spec.workers_per_node // assignment.ranks_on_host
+    hosts = group.gather(memory.limit_bytes() * spec.workers_per_node // assignment.ranks_on_host)
+
+    def on_leader() -> tuple[Grid, Tiers]:
+        host = hosts[0]
         plan = advice.choose_layout(
             spec, gpu, lambda grid: estimate(skeleton, spec, grid, tokens.lengths, precision, on_gpu), host
         )
+        tiers = TierPlan.of(spec, plan, min(hosts))
         room = disk.room_bytes(assignment.run_folder, plan.checkpoint_bytes)
         found = advice.warnings(spec, skeleton, plan, advice.Capacity(gpu, host, room))
         found += filter(None, [_slow_precision(precision, group.device)])
@@ -66,11 +71,14 @@ def check(
                 trainable=plan.trainable,
                 parameters=plan.parameters,
                 checkpointBytes=plan.checkpoint_bytes,
+                hostBytes=tiers.host_bytes,
+                tierBytes=tiers.bytes_by_tier(tiers.tiers),
             )
             for message in found:
                 link.event("warning", message)
         link.set_trouble(Trouble.PLAN_WARNING, " ".join(found))
-        return plan.grid
+        link.set_trouble(Trouble.MEMORY_TIER_DROPPED, tiers.shortage())
+        return plan.grid, tiers.tiers
 
     return group.from_leader(on_leader)
 

@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 4096
 
 def warning(skeleton: Skeleton, examples: Iterable[Example]) -> str | None:
     head = skeleton.module.get_output_embeddings()
-    if not skeleton.weights or head is None or any(each.requires_grad for each in head.parameters()):
+    if head is None or any(each.requires_grad for each in head.parameters()):
         return None
     ends = Counter(
         [token for token, trained in zip(each.tokens, each.trained, strict=True) if trained][-1]
@@ -28,7 +28,7 @@ def warning(skeleton: Skeleton, examples: Iterable[Example]) -> str | None:
     if count <= ends.total() / 2:
         return None
     name = next(name for name, module in skeleton.module.named_modules() if module is head)
-    rows = skeleton.weights.read(layers.plain_name(f"{name}.weight"))
+    rows = skeleton.files.read(layers.plain_name(f"{name}.weight"))
     limit = NEAR * rows[:_ROWS_AT_ONCE].float().norm(dim=1).median()
     alike = sum(
         int(((part.float() - rows[token].float()).norm(dim=1) <= limit).sum())

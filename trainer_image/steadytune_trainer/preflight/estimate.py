@@ -45,8 +45,15 @@ class Estimate:
     export_bytes: int
     snapshot_bytes: int
     """Of one pod."""
-    host_bytes: int
-    """Of one pod, with its snapshots."""
+    frozen_bytes: int
+    """Of one pod."""
+    process_bytes: int
+    """The host memory of one pod's workers."""
+
+    @property
+    def host_bytes(self) -> int:
+        """The least that one pod needs for saves that do not block."""
+        return self.process_bytes + self.snapshot_bytes
 
     @property
     def gpu_bytes(self) -> int:
@@ -78,6 +85,7 @@ def estimate(
     whole = parameters * DTYPES.get(spec.export.precision, DTYPES[precision]).itemsize
     export = 4 * trainable + whole * spec.export.merge if spec.lora else whole
     snapshot = checkpoint // spec.nodes
+    frozen = sum(each.computing_bytes(grid, width) for each in weights if not each.trained)
     worker = 2 * PROCESS_BYTES + (CUDA_HOST_BYTES if on_gpu else memory.total)
     return Estimate(
         grid=grid,
@@ -93,7 +101,8 @@ def estimate(
         checkpoints_kept=_checkpoints_kept(spec, batches) if spec.checkpoint.enabled else int(saves),
         export_bytes=export * spec.export.enabled,
         snapshot_bytes=snapshot,
-        host_bytes=int(spec.workers_per_node * worker) + snapshot,
+        frozen_bytes=spec.workers_per_node * frozen // (1 if grid.resident else grid.shards),
+        process_bytes=int(spec.workers_per_node * worker),
     )
 
 

@@ -11,6 +11,7 @@ from pydantic.alias_generators import to_camel
 
 from steadytune.errors import BadInput
 from steadytune.records import Record
+from steadytune.snapshots import Source
 from steadytune.status import SaveTimings
 from steadytune.store import attempts
 from steadytune.store.folder import RunFolder
@@ -42,6 +43,7 @@ class Details(Record):
     attempt: Number | None = None
     step: Number | None = None
     total_steps: Number | None = None
+    source: str | None = None
     workers: list[object] = Field(default_factory=list)
     timings: SaveTimings = SaveTimings()
     kind: str = "Failure"
@@ -94,6 +96,12 @@ class Attempt:
     def first_step(self) -> int | None:
         """The step that it resumed from, if it got as far as training."""
         return start.details.step if (start := self.last("start")) else None
+
+    @property
+    def source(self) -> str | None:
+        """Where the state that it resumed from was, in words. Older logs do not say."""
+        start = self.last("start")
+        return next((each.describe() for each in Source if start and each == start.details.source), None)
 
     @property
     def last_sign(self) -> float:

@@ -133,6 +133,7 @@ def _attempts(history: History) -> Element | None:
             str(attempt.number),
             moment(attempt.began),
             str(len(start.details.workers) or "-") if start else "-",
+            attempt.source or "-",
             f"{first + 1:,} to {attempt.steps[-1].step:,}" if attempt.steps else "-",
             f"{len(attempt.all('commit')):,}",
             ending(attempt),
@@ -146,7 +147,7 @@ def _attempts(history: History) -> Element | None:
         return "Running" if attempt is history.attempts[-1] and history.state == "Running" else "Not recorded"
 
     numbers = {id(failure): number for number, (_, failure) in enumerate(history.failures, 1)}
-    heads = ("Attempt", "Began", "Ranks", "Steps", "Saves", "End")
+    heads = ("Attempt", "Began", "Ranks", "Resumed from", "Steps", "Saves", "End")
     return table(heads, map(row, history.attempts)) if history.attempts else None
 
 

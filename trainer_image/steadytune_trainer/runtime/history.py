@@ -6,6 +6,7 @@ from typing import Self
 
 from steadytune.protocol import RECENT
 from steadytune.records import Record
+from steadytune.snapshots import Source
 from steadytune.status import CheckpointStatus
 from steadytune.store.logs import Line
 
@@ -14,7 +15,8 @@ class History(Record):
     last_commit: CheckpointStatus | None = None
     first_start: float | None = None
     failures: list[float] = []
-    """When the most recent ones happened."""
+    """When the most recent ones happened, without those after which an attempt resumed from memory."""
+    last_start: float = 0
 
     @classmethod
     def of(cls, events: Iterable[Line]) -> Self:
@@ -24,11 +26,18 @@ class History(Record):
         return history
 
     def add(self, line: Line) -> None:
-        if line["type"] == "start" and self.first_start is None:
-            self.first_start = line["time"]
+        if line["type"] == "start":
+            if line.get("details", {}).get("source") in (Source.MEMORY, Source.PEER):
+                self.forgive()
+            self.first_start = line["time"] if self.first_start is None else self.first_start
+            self.last_start = line["time"]
         elif line["type"] == "failure":
             self.failures = [*self.failures, line["time"]][-RECENT:]
         self.last_commit = commit_in(line) or self.last_commit
+
+    def forgive(self) -> None:
+        """The failures since the last start have cost nothing that a save would have kept."""
+        self.failures = [time for time in self.failures if time < self.last_start]
 
 
 def commit_in(line: Line) -> CheckpointStatus | None:

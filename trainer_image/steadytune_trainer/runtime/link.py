@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from steadytune.protocol import Event, Outcome, Progress
-from steadytune.status import CheckpointStatus, Failure, Trouble
+from steadytune.status import Failure, Trouble
 from steadytune_trainer.runtime.clock import Clock
 from steadytune_trainer.runtime.stop import Stop
 from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS, Heartbeat, Update
@@ -69,11 +69,8 @@ class Link:
             else:
                 self.heartbeat.troubles.pop(trouble, None)
 
-    def event(
-        self, type_: str, message: str, checkpoint: CheckpointStatus | None = None, **details: Any
-    ) -> None:
-        event = Event(time=time.time(), type=type_, message=message, details=details)
-        self.send(event=event, checkpoint=checkpoint)
+    def event(self, type_: str, message: str, **details: Any) -> None:
+        self.send(event=Event(time=time.time(), type=type_, message=message, details=details))
 
     def begin_training(self, progress: Progress) -> None:
         """From now on `progress`, which the caller keeps up to date, is part of each heartbeat."""

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+from pydantic import Field
+
 from steadytune.protocol import Event, Launch, Outcome, Progress
 from steadytune.records import Record
+from steadytune.snapshots import SnapshotId
 from steadytune.status import CheckpointStatus, Failure, Message, Trouble
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
@@ -26,6 +29,9 @@ class Assignment(Record):
     ranks_on_host: int
     store_socket: int
     """The agent's listening socket, which rank 0 serves the c10d store on."""
+    agent_pid: int
+    peer_port: int
+    peer_secret: str = Field(repr=False)
     in_pod: bool = False
     history: History = History()
     """Empty except on the leader's node."""
@@ -59,7 +65,9 @@ class Update(Record):
     heartbeat: Heartbeat
     event: Event | None = None
     checkpoint: CheckpointStatus | None = None
-    """With a `commit` event, the new one. With `start`, the one resumed from."""
+    """With a `start` event, the one resumed from."""
+    origin: SnapshotId | None = None
+    """With `start`, the checkpoint or snapshot resumed from."""
     outcome: Outcome | None = None
     failure: Failure | None = None
     traceback: str | None = None

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from steadytune.records import Record, digest
+from steadytune.snapshots import SnapshotId
 from steadytune.spec import JobSpec
-from steadytune.status import CheckpointStatus, Message
+from steadytune.status import Message
 from steadytune.store import logs
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
@@ -22,7 +23,7 @@ class StartedAttempt(Record):
     """An attempt that has begun to train."""
 
     attempt: int
-    origin: CheckpointStatus | None
+    origin: SnapshotId | None
 
 
 class TrackerOrder(Record):

@@ -10,16 +10,16 @@ import torch
 import transformers
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from steadytune.protocol import Outcome, Progress
+from steadytune.protocol import Event, Outcome, Progress
 from steadytune.status import Trouble
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.contents import TokenizedData
 from steadytune.store.manifest import best_first
-from steadytune_trainer.checkpoint.checkpointer import Checkpointer
-from steadytune_trainer.checkpoint.policy import Failures, SavePolicy
-from steadytune_trainer.checkpoint.snapshot import ShardLayout
+from steadytune_trainer.checkpoint.agents import Agents
+from steadytune_trainer.checkpoint.frozen import FrozenWeights
+from steadytune_trainer.checkpoint.origin import Origin
 from steadytune_trainer.checkpoint.trial import try_saving
-from steadytune_trainer.checkpoint.verify import Origin, await_file
+from steadytune_trainer.checkpoint.verify import await_file
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.export.publish import publish
@@ -36,11 +36,14 @@ from steadytune_trainer.runtime.device import choose_device, memory_peaks, uuid_
 from steadytune_trainer.runtime.group import Group, choose_threads
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.tiers.plan import Tiers
+from steadytune_trainer.train.checkpointing import shard_layouts, start_checkpointer
 from steadytune_trainer.train.inputs import Inputs
 from steadytune_trainer.train.loop import Loop
 from steadytune_trainer.train.metrics import Metrics
 from steadytune_trainer.train.objectives.supervised import Supervised
 from steadytune_trainer.train.optimizer import Optimizer
+from steadytune_trainer.train.saving import Saving
 from steadytune_trainer.train.schedule import Schedule
 from steadytune_trainer.train.starting_point import StartingPoint
 from steadytune_trainer.train.trainer import Trainer
@@ -58,34 +61,42 @@ class _Attempt:
     def __init__(self, assignment: Assignment, link: Link) -> None:
         self._assignment, self._spec, self._link = assignment, assignment.launch.spec, link
         self._group = _connect(assignment, link)
+        self._agents = Agents(assignment, self._group)
         link.enter("preparing")
         self._inputs = Inputs(assignment, link)
         self._record = self._group.from_leader(self._inputs.prepare)
         self._tokens = self._open(self._record.train)
         self._schedule = Schedule(self._spec, Batches(len(self._tokens), self._spec))
         self._model: ShardedModel | None = None
+        self._tiers = Tiers()
 
     def run(self) -> Outcome:
         assignment, group, link = self._assignment, self._group, self._link
         start = StartingPoint.find(
-            assignment, self._record, self._schedule.batches, group, link, self._load_early
+            assignment, self._record, self._schedule.batches, self._agents, group, link, self._load_early
         )
         self._schedule.scores = list(start.scores)
         self._use_threads_of(start.own)
 
         last: Checkpoint | None
-        if start.own and self._schedule.is_over(start.step):  # Only the export is left: no model is loaded.
+        if start.own and self._only_the_export_is_left(start.own):
             self._begin(start, start.own.manifest.loop.precision)
             last = start.own.checkpoint
             group.sum(0)
         else:
             loop = self._set_up(start)
-            if not loop.run(from_other_run=not start.own and bool(self._spec.start_from)):
+            if not loop.run(start):
                 return Outcome.STOPPED
-            last = loop.checkpointer.committed
+            last = loop.saving.newest
         if group.is_leader:
             self._finish(last)
         return Outcome.FINISHED
+
+    def _only_the_export_is_left(self, origin: Origin) -> bool:
+        """Then no model is loaded."""
+        manifest = origin.manifest
+        schedule = Schedule(self._spec, self._schedule.batches, manifest.loop.scores)
+        return not origin.memory and schedule.is_over(manifest.step)
 
     def _use_threads_of(self, origin: Origin | None) -> None:
         threads = origin.manifest.threads if origin and origin.manifest.ranks == self._group.size else None
@@ -98,24 +109,36 @@ class _Attempt:
 
     @cached_property
     def _skeleton(self) -> Skeleton:
-        return Skeleton.build(self._base, self._spec, with_weights=True)
+        """Once a run has looked at the weights' files, it opens them only to read from them."""
+        record = self._record
+        skeleton = Skeleton.build(self._base, self._spec, record.untied is None, bool(record.untied))
+        record.untied = skeleton.weights.untied if skeleton.weights else record.untied
+        return skeleton
 
     def _load_early(self, unverified: Origin) -> None:
         """The base model is the same whichever checkpoint turns out to be intact."""
-        manifest = unverified.manifest
-        if not Schedule(self._spec, self._schedule.batches, manifest.loop.scores).is_over(manifest.step):
+        if not self._only_the_export_is_left(unverified):
             self._use_threads_of(unverified)
-            self._load_model(StartingPoint(own=unverified, step=manifest.step))
+            self._load_model(StartingPoint(own=unverified, step=unverified.manifest.step))
 
     def _load_model(self, start: StartingPoint) -> ShardedModel:
         """Collective. It leaves out the weights that the start will bring."""
         if self._model is None:
             group, link = self._group, self._link
             link.enter("loading", "Loading the base model.", step=start.step)
-            grid = checks.check(self._assignment, self._skeleton, self._tokens, not start.own, group, link)
+            grid, self._tiers = checks.check(
+                self._assignment, self._skeleton, self._tokens, not start.own, group, link
+            )
             show = link.show_progress("loading", "Loading the base model")
+            frozen = FrozenWeights(self._assignment, self._agents, self._record.fingerprints.recipe, link)
             self._model = build.sharded_model(
-                self._skeleton, self._spec, grid, group.arrange(grid), show, resuming=bool(start.source)
+                self._skeleton,
+                self._spec,
+                grid,
+                group.arrange(grid),
+                show,
+                bool(start.source),
+                frozen if self._tiers.base else None,
             )
         return self._model
 
@@ -123,11 +146,13 @@ class _Attempt:
         assignment, group, link = self._assignment, self._group, self._link
         spec, record, batches = self._spec, self._record, self._schedule.batches
         if spec.start_from and not start.own:
-            start = StartingPoint.from_other_run(assignment, record, batches, self._skeleton, group, link)
+            start = StartingPoint.from_other_run(
+                assignment, record, batches, self._skeleton, self._agents, group, link
+            )
         model = self._load_model(start)
         optimizer = Optimizer(model, spec, group)
         link.enter("loading", step=start.step)
-        start.restore(optimizer.state, link, model.grid, group.rank)
+        start.restore(optimizer.state, self._agents, link, model.grid, group.rank)
         if record.rows is None or record.shortcuts is None:
             link.enter("probing", "Checking which shortcuts this model allows.")
             probe = Probe(model, int(self._tokens.lengths.max()), group)
@@ -138,31 +163,17 @@ class _Attempt:
         trainer = Trainer(
             model, Supervised(), optimizer, start.loss_scale, spec, record.rows, batches, group, link, chunked
         )
-        layout = ShardLayout(
-            optimizer.state if spec.checkpoint.enabled else dict(model.trainable), optimizer.owned
-        )
+        layouts = shard_layouts(assignment, self._agents, self._tiers, model, optimizer)
         if not start.own and (spec.checkpoint.enabled or spec.export.enabled):
-            try_saving(layout, assignment.claim, spec.checkpoint.enabled, group, link)
+            try_saving(layouts[group.rank], assignment.claim, spec.checkpoint.enabled, group, link)
 
         metrics, progress = self._begin(start, model.precision, layout=model.grid.describe())
-        cost = start.own.manifest.timings if start.own else None
-        failures = Failures.of(assignment.history, time.time())
-        policy = SavePolicy(spec, cost, time.monotonic(), batches.steps_per_epoch, failures)
-        checkpointer = Checkpointer(assignment, record, layout, group.store, policy, metrics.sync, link)
-        held_out = self._open(record.eval) if record.eval else None
-        return Loop(
-            spec,
-            self._schedule,
-            trainer,
-            self._tokens,
-            held_out,
-            checkpointer,
-            policy,
-            metrics,
-            progress,
-            group,
-            link,
+        checkpointer = start_checkpointer(
+            assignment, record, self._agents, self._tiers, layouts, model.grid, start, batches, group, link
         )
+        saving = Saving(assignment, self._schedule, trainer, checkpointer, metrics, group, link)
+        held_out = self._open(record.eval) if record.eval else None
+        return Loop(self._schedule, trainer, self._tokens, held_out, saving, metrics, progress, group, link)
 
     def _open(self, data: TokenizedData) -> Tokens:
         return Tokens(await_file(self._assignment.run_folder / data.path, self._link))
@@ -172,10 +183,11 @@ class _Attempt:
         group, link, own = self._group, self._link, start.own
         if group.is_leader:
             self._inputs.commit(self._record, spare=own.checkpoint.path if own else None)
-        metrics = Metrics(self._assignment.claim, own.checkpoint if own else None, write=group.is_leader)
+        metrics = Metrics(self._assignment.claim, own, write=group.is_leader)
         total, pids = self._schedule.batches.total_steps, group.gather(os.getpid())
         transport, warning = group.transport()
         progress = self._progress = Progress(first_step=start.step, step=start.step, total_steps=total)
+        progress.source = own.source if own else None
         progress.eval_loss = start.scores[-1].loss if start.scores else None
         if group.is_leader:
             progress.data = self._record.train.summary
@@ -185,20 +197,27 @@ class _Attempt:
             begins = f"resumes from step {start.step}" if own else f"starts at step {start.step}"
             ranks = f"{group.size} {group.device.type.upper()} rank{'s' * (group.size > 1)}"
             ranks += f", with {transport}" if group.size > 1 and group.device.type == "cuda" else ""
-            link.event(
-                "start",
-                f"Attempt {self._assignment.attempt} {begins} of {total}, on {ranks}.",
-                own.checkpoint.status(own.manifest) if own else None,
-                attempt=self._assignment.attempt,
-                step=start.step,
-                totalSteps=total,
-                workers=[{"rank": rank, "pid": pid} for rank, pid in enumerate(pids)],
-                threads=torch.get_num_threads(),
-                transport=transport,
-                rows=self._record.rows,
-                shortcuts=self._record.shortcuts and self._record.shortcuts.plain(),
-                precision=str(DTYPES[precision]).removeprefix("torch."),
+            place = f" in {own.source.describe()}" if own and own.memory else ""
+            facts = {
+                "attempt": self._assignment.attempt,
+                "step": start.step,
+                "totalSteps": total,
+                **({"source": own.source} if own else {}),
+                "nodes": len(members := self._agents.members),
+                "agents": [{"node": node, "pid": member.pid} for node, member in enumerate(members)],
+                "workers": [{"rank": rank, "pid": pid} for rank, pid in enumerate(pids)],
+                "threads": torch.get_num_threads(),
+                "transport": transport,
+                "rows": self._record.rows,
+                "shortcuts": self._record.shortcuts and self._record.shortcuts.plain(),
+                "precision": str(DTYPES[precision]).removeprefix("torch."),
                 **details,
+            }
+            message = f"Attempt {self._assignment.attempt} {begins} of {total}{place}, on {ranks}."
+            link.send(
+                event=Event(time=time.time(), type="start", message=message, details=facts),
+                checkpoint=own.checkpoint.status(own.manifest) if own and not own.memory else None,
+                origin=own and own.snapshot,
             )
             self._mention_new_length(total)
             if warning:

@@ -49,6 +49,7 @@ class Inputs:
             eval=held_out,
             rows=stored and stored.rows,
             shortcuts=stored and stored.shortcuts,
+            untied=stored and stored.untied,
         )
 
     def _identify_model(self) -> BaseModelId:

@@ -17,13 +17,16 @@ class Optimizer:
         self._model, self._training, self._group = model, spec.training, group
         self.state: dict[str, torch.Tensor] = dict(model.trainable)
         """All tensors of a checkpoint. The optimizer's are made here, so that they can be loaded into."""
-        self.owned = set(model.owned)
-        """Those of which this rank saves its slice."""
+        self._owned = model.owned_by(group.rank)
         for name, weight in model.trainable.items():
             self.state[optimizer_key(name, "step")] = torch.zeros((), device=group.device)
             self.state |= {optimizer_key(name, part): torch.zeros_like(weight) for part in MOMENTS}
-            self.owned |= {optimizer_key(name, part) for part in MOMENTS if name in model.owned}
-            self.owned |= {optimizer_key(name, "step")} if group.is_leader else set()
+
+    def saved_by(self, rank: int) -> set[str]:
+        """The tensors of which that rank saves its slice."""
+        weights = self._model.owned_by(rank)
+        steps = {optimizer_key(name, "step") for name in self._model.trainable if rank == 0}
+        return weights | steps | {optimizer_key(name, part) for name in weights for part in MOMENTS}
 
     def _gradients(self) -> dict[str, torch.Tensor]:
         """A weight that text does not reach, as in a vision tower, has none."""
@@ -32,7 +35,7 @@ class Optimizer:
 
     def gradient_norm(self) -> float:
         """Collective."""
-        mine = [each for name, each in self._gradients().items() if name in self.owned and each.numel()]
+        mine = [each for name, each in self._gradients().items() if name in self._owned and each.numel()]
         norm = torch.nn.utils.get_total_norm(mine).item()
         return math.sqrt(self._group.sum(norm * norm)[0])
 

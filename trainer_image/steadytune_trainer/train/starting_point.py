@@ -1,4 +1,4 @@
-"""Where an attempt begins: at its run's newest checkpoint, at another run's, or at step 0."""
+"""Where an attempt begins: at its run's newest snapshot or checkpoint, at another run's, or at step 0."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,13 +9,15 @@ import torch
 
 from steadytune.errors import BadInput
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import LossScale, Score
+from steadytune.store.manifest import LossScale, Manifest, Score
 from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint import start_from
+from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.load import load_slices
+from steadytune_trainer.checkpoint.origin import Origin
 from steadytune_trainer.checkpoint.resume import Search
 from steadytune_trainer.checkpoint.state import OPTIMIZER_PREFIX
-from steadytune_trainer.checkpoint.verify import Origin, Verify, choose_together
+from steadytune_trainer.checkpoint.verify import Verify, choose_together
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime.grid import Grid
@@ -40,19 +42,24 @@ class StartingPoint:
         assignment: Assignment,
         record: RunRecord,
         batches: Batches,
+        agents: Agents,
         group: Group,
         link: Link,
         meanwhile: Callable[[Origin], None] = lambda _: None,
     ) -> Self:
-        """Collective. Of this run's own checkpoints. `meanwhile` is called while one is being verified."""
+        """Collective. Of this run's own states. `meanwhile` is called while one is being verified."""
         spec = record.spec
         link.enter("loading", "Looking for the newest checkpoint.")
-        search = Search(assignment, record, link)
+
+        def is_last(manifest: Manifest) -> bool:
+            return Schedule(spec, batches, manifest.loop.scores).ends_at(manifest.step)
+
+        search = Search(assignment, record, agents, is_last, link)
         if spec.checkpoint.enabled:
-            own = choose_together(search.newest, group, link, meanwhile)
+            own = choose_together(search.newest, agents, group, link, meanwhile)
         else:
             own = group.from_leader(search.awaiting_export)
-            if own and not Schedule(spec, batches, own.manifest.loop.scores).ends_at(own.manifest.step):
+            if own and not is_last(own.manifest):
                 own = None
         if own is None:
             return cls()
@@ -71,6 +78,7 @@ class StartingPoint:
         record: RunRecord,
         batches: Batches,
         skeleton: Skeleton,
+        agents: Agents,
         group: Group,
         link: Link,
     ) -> Self:
@@ -93,7 +101,7 @@ class StartingPoint:
             start_from.check_contents(record, other)
             return Origin(checkpoint, checkpoint.read_manifest())
 
-        origin = choose_together(choose, group, link)
+        origin = choose_together(choose, agents, group, link)
         step = origin.manifest.step if wanted.restore == "all" else 0
         start_from.check_length(step, batches.total_steps)
         if group.is_leader:
@@ -116,9 +124,11 @@ class StartingPoint:
     def loss_scale(self) -> LossScale | None:
         return self.source.manifest.loop.loss_scale if self.source and self.with_optimizer else None
 
-    def restore(self, state: dict[str, torch.Tensor], link: Link, grid: Grid, rank: int) -> None:
+    def restore(
+        self, state: dict[str, torch.Tensor], agents: Agents, link: Link, grid: Grid, rank: int
+    ) -> None:
         if source := self.source:
-            link.enter("loading", f"Loading the checkpoint at step {source.manifest.step}.")
+            link.enter("loading", f"Loading {source.describe()}.")
             wanted = [name for name in state if self.with_optimizer or not name.startswith(OPTIMIZER_PREFIX)]
             tensors = {name: state[name] for name in wanted}
-            load_slices(source.checkpoint, source.manifest, tensors, grid, rank, link.tick)
+            load_slices(source.shards(agents), source.manifest, tensors, grid, rank, link.tick)

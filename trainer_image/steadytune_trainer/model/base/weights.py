@@ -44,6 +44,7 @@ class BaseWeights:
     def __init__(self, folder: Path, model: PreTrainedModel) -> None:
         """Checks that the files hold all of `model`, which must have no adapter, now or later."""
         self.model, wanted = model, model.state_dict()
+        self.untied = False
         transforms = get_model_conversion_mapping(model)
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
@@ -121,6 +122,7 @@ class BaseWeights:
             one, *others = (self._convert(self._first[name])[name] for name in stored)
             if not all(one.dtype == other.dtype and torch.equal(one, other) for other in others):
                 untie(self.model)
+                self.untied = True
         return aliases
 
 

@@ -1,0 +1,126 @@
+"""What the policy does about the steps that are only in the agents' memory."""
+
+import pytest
+
+from steadytune.recovery import PodState
+from steadytune.recovery.snapshots import WAITING_SECONDS
+from steadytune.snapshots import Holding, SnapshotId, covered
+from steadytune.status import FailureKind, Phase
+from tests.core.recovery.simulation import World
+
+
+def world_at(step, **changes):
+    world = World(training={"maxSteps": 1000}, in_memory=True, **changes)
+    world.run_to_step(step)
+    return world
+
+
+def saved(world):
+    return [each.step for each in world.checkpoints]
+
+
+def test_shards_of_two_histories_never_make_a_whole():
+    def holding(attempt, step, *shards):
+        snapshot = SnapshotId(attempt=attempt, step=step)
+        return Holding(snapshot=snapshot, ranks=2, shards=shards, time="2026-01-01T00:00:00Z")
+
+    held = [
+        holding(1, 9, 0),
+        holding(2, 9, 1, 1, 5),
+        holding(1, 8, 0, 1),
+        holding(1, 8, 1),
+        holding(2, 3, 0, 1),
+    ]
+
+    assert [each.order for each in covered(held)] == [(2, 3), (1, 8)]
+    assert covered(held, copies=2) == []
+
+
+def test_the_status_follows_the_tiers():
+    world = world_at(5)
+    kept = world.status.latest_snapshot
+    assert (kept.step, kept.replicated_step, world.status.nodes) == (5, 5, 2)
+
+    world.fail(world.member(1))
+    world.run_to_step(7)
+    world.member(0).state = PodState.GONE
+    world.run_to_step(9)
+    assert world.status.totals.restores == {"memory": 1, "peer": 1}
+    assert world.steps_taken == list(range(1, 10))
+    assert saved(world) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "phase"),
+    [
+        ({"suspend": True}, Phase.SUSPENDED),
+        ({"activeDeadlineSeconds": 1}, Phase.FAILED),
+        ({"image": "other"}, Phase.RUNNING),
+    ],
+)
+def test_pods_stay_until_the_newest_snapshot_is_on_the_volume(change, phase):
+    world = world_at(5)
+    pods = list(world.status.pods)
+    world.edit(**change)
+    world.run_until(lambda: "from memory to the volume" in world.status.message)
+    world.restart_driver()
+    world.run_until(lambda: world.status.pods != pods)
+
+    assert saved(world) == [world.status.latest_checkpoint.step] == [world.steps_taken[-1]]
+    world.run_until(lambda: world.status.phase is phase)
+
+
+def test_a_job_that_gives_up_saves_first_and_counts_the_failure_once():
+    world = world_at(5, recovery={"maxRestarts": 0})
+    world.fail(world.member(1))
+    world.run_until(lambda: world.ended)
+
+    assert (saved(world), world.status.totals.failures) == ([5], {"Crash": 1})
+    assert world.status.latest_snapshot is None
+
+
+def test_a_write_that_fails_does_not_hold_the_pods_for_ever():
+    world = world_at(5)
+    world.volume_is_full = True
+    world.edit(suspend=True)
+    world.run_until(lambda: world.status.phase is Phase.SUSPENDED)
+
+    assert saved(world) == []
+
+
+def test_fewer_nodes_need_no_write_while_the_replicas_cover_the_rest():
+    world = world_at(5)
+    world.edit(nodes=1)
+    world.run_to_step(9)
+
+    assert (saved(world), world.steps_taken) == ([], list(range(1, 10)))
+
+
+def test_a_long_wait_for_a_node_is_used_to_write():
+    world = world_at(5)
+    world.no_capacity = True
+    world.member(0).state = PodState.GONE
+    world.run_until(lambda: saved(world))
+
+    assert (world.now - world.status.attempt.since).total_seconds() >= WAITING_SECONDS
+    world.drive()
+    assert world.status.latest_checkpoint.step == 5
+
+
+def test_a_new_highest_snapshot_resets_the_count_of_restarts():
+    world = world_at(2, recovery={"maxRestarts": 1})
+    for step in range(3, 9):
+        world.fail(world.member(1))
+        world.run_until(lambda step=step: world.status.latest_snapshot.step >= step)
+
+    assert (world.status.restarts, world.status.failures_in_a_row, saved(world)) == (6, 0, [])
+
+
+def test_coming_closer_to_an_error_that_repeats_is_no_progress():
+    world = world_at(2)
+    for _ in range(2):
+        world.fail(world.member(1), FailureKind.CRASH, repeatable=True)
+        world.member(1).report.failure.step = 50
+        world.run_until(lambda step=world.status.step: world.ended or world.status.step > step + 1)
+
+    assert "twice at the same step" in world.status.message

@@ -1,0 +1,67 @@
+"""The agents' tiers on threads of this process, each behind its real peer routes."""
+
+import socket
+
+from steadytune.snapshots import covered
+from steadytune.store.folder import RunFolder
+from steadytune_trainer.tiers import handover
+from steadytune_trainer.tiers.client import Peer
+from steadytune_trainer.tiers.messages import Address
+from steadytune_trainer.tiers.node import Node
+from steadytune_trainer.tiers.server import serve
+from tests.runs import PATIENCE_SECONDS, wait_for
+
+SECRET = "secret"
+
+
+class Nodes:
+    def __init__(self, path, on_event):
+        self._folder, self._on_event, self._nodes = RunFolder(path), on_event, {}
+
+    def __getitem__(self, index):
+        return self._nodes[index][0]
+
+    def address(self, index):
+        return Address(host="127.0.0.1", port=self._nodes[index][1].getsockname()[1])
+
+    def peer(self, index):
+        return Peer(self.address(index), SECRET, PATIENCE_SECONDS)
+
+    def run(self, attempt, spec):
+        """Those that are lost or new begin empty."""
+        for index in self._nodes.keys() - range(spec.nodes):
+            self.lose(index)
+        for index in range(spec.nodes):
+            if index not in self._nodes:
+                listener = socket.create_server(("127.0.0.1", 0))
+                self._nodes[index] = Node(self._folder, index, self._on_event), listener
+                serve(*self._nodes[index])
+            self[index].membership.secret = SECRET
+            self[index].membership.run(attempt, spec)
+
+    def end_attempt(self):
+        for index in self._nodes:
+            self[index].end_attempt()
+
+    def snapshots(self, copies=1):
+        return covered((each for index in self._nodes for each in self[index].inventory().holdings), copies)
+
+    def flush(self):
+        for snapshot in self.snapshots()[:1]:
+            handover.flush(self[0], snapshot, self[0].save, lambda _: None)
+
+    def lose(self, index):
+        node, listener = self._nodes.pop(index)
+        listener.shutdown(socket.SHUT_RDWR)
+        listener.close()
+        node.writer.abandon_unless(lambda _: False)
+        if commit := node._commit:
+            commit.give_up()
+        node.slots.close()
+
+    def close(self):
+        """No save is left to touch the folder later."""
+        for commit in filter(None, [self[index]._commit for index in self._nodes]):
+            wait_for(lambda commit=commit: commit.wait(1).over, "a save to end")
+        for index in list(self._nodes):
+            self.lose(index)

@@ -1,0 +1,48 @@
+"""The leader's look at a snapshot in the agents' memory: where its shards are, and whether it will do."""
+
+from steadytune.snapshots import SnapshotId, Source
+from steadytune.spec import JobSpec
+from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.folder import RunFolder
+from steadytune.store.manifest import Damaged, Manifest, best_first
+from steadytune_trainer.checkpoint.agents import Agents
+from steadytune_trainer.checkpoint.origin import InMemory, Origin
+from steadytune_trainer.tiers.messages import Copy, Kind, ShardId
+
+
+def open_snapshot(snapshot: SnapshotId, agents: Agents, folder: RunFolder, spec: JobSpec) -> Origin:
+    copies = [
+        _nearest(ShardId(snapshot=snapshot, rank=rank), agents) for rank in range(agents.ranks_of(snapshot))
+    ]
+    contents = agents.peer(copies[0][0]).contents(copies[0][1].note.shard)
+    in_place = len(copies) == spec.ranks and all(copy.kind is Kind.OWN for _, copy in copies)
+    checkpoint, owed = Checkpoint.of(folder, *snapshot.order), contents.owed
+    if owed and Checkpoint.of(folder, *owed.order).is_committed():
+        owed = None
+    if owed and owed not in agents.snapshots():
+        if _is_kept_for_good(owed.step, contents.manifest, spec):
+            raise Damaged(f"step {owed.step} must be saved, and its snapshot was lost during the write")
+        owed = None
+    # Until this attempt has a replica, a new node's shards exist only as replicas of this snapshot.
+    older = (each for each in agents.snapshots(copies=2) if each.order <= snapshot.order)
+    memory = InMemory(
+        copies=copies,
+        source=Source.MEMORY if in_place else Source.PEER,
+        metrics=contents.metrics,
+        saved=checkpoint.is_committed(),
+        writing=owed,
+        replicated=next(older, None) if in_place else snapshot,
+    )
+    return Origin(checkpoint, contents.manifest, memory)
+
+
+def _nearest(shard: ShardId, agents: Agents) -> tuple[int, Copy]:
+    found = ((node, member.inventory.copy_of(shard)) for node, member in enumerate(agents.members))
+    return min(((node, copy) for node, copy in found if copy), key=lambda pair: pair[1].kind is not Kind.OWN)
+
+
+def _is_kept_for_good(step: int, manifest: Manifest, spec: JobSpec) -> bool:
+    best = [score.step for score in best_first(manifest.loop.scores)[: spec.keep_best]]
+    return step in best or bool(
+        spec.checkpoint.keep_every_steps and step % spec.checkpoint.keep_every_steps == 0
+    )

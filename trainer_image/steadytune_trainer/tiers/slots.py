@@ -1,0 +1,190 @@
+"""The agent's memory. Each slot is a memfd: it outlives the workers, and always dies with the agent.
+
+The agent maps a slot only while it reads it. Otherwise the kernel would count the slots against the agent,
+and kill it before any worker when memory runs out.
+"""
+
+import itertools
+import mmap
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from steadytune.snapshots import SnapshotId
+from steadytune_trainer.runtime import memory
+from steadytune_trainer.tiers.messages import Begin, Budget, Copy, Kind, Reserve, Reserved, Sealed, ShardId
+
+BLOCK_BYTES = 32 << 20
+# A new slot may take so much of the memory that is free. Without a first one, training waits for each save.
+FIRST_SHARE, FURTHER_SHARE = 0.8, 0.5
+
+
+class Absent(LookupError):
+    """The node does not have that shard."""
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    descriptor: int
+    bytes: int
+    group: tuple[Kind, int, int]
+    """The kind, the rank and the number of ranks that it is for."""
+    shard: ShardId | None = None
+    sealed: Sealed | None = None
+    users: int = 0
+
+    @property
+    def kind(self) -> Kind:
+        return self.group[0]
+
+    @property
+    def path(self) -> str:
+        return f"/proc/{os.getpid()}/fd/{self.descriptor}"
+
+    @property
+    def age(self) -> tuple[int, int]:
+        return self.shard.snapshot.order if self.shard and self.sealed else (-1, 0)
+
+    def blocks(self) -> Iterator[memoryview]:
+        """Page-aligned. Each is unmapped when its last user lets go of it."""
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        for start in range(0, self.bytes, BLOCK_BYTES):
+            size = min(BLOCK_BYTES, self.bytes - start)
+            yield memoryview(mmap.mmap(self.descriptor, size, flags, mmap.PROT_READ, offset=start))
+
+
+class Slots:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        """Guards the slots, and the state of those who wait for them."""
+        self._slots: list[Slot] = []
+        self._numbers = itertools.count(1)
+        self._plan: Begin | None = None
+
+    def copies(self) -> list[Copy]:
+        with self.changed:
+            return [Copy(note=s.sealed.note, kind=s.kind, path=s.path) for s in self._slots if s.sealed]
+
+    def find(self, shard: ShardId, sealed: bool = True) -> Slot | None:
+        with self.changed:
+            return next((s for s in self._slots if s.shard == shard and bool(s.sealed) == sealed), None)
+
+    @contextmanager
+    def using(self, shard: ShardId, sealed: bool = True) -> Iterator[Slot]:
+        """Meanwhile the slot is neither reused nor freed."""
+        with self.changed:
+            if (slot := self.find(shard, sealed)) is None:
+                raise Absent(f"The shard of rank {shard.rank} at step {shard.snapshot.step} is not there.")
+            slot.users += 1
+        try:
+            yield slot
+        finally:
+            with self.changed:
+                slot.users -= 1
+
+    def reserve(self, request: Reserve) -> Reserved:
+        with self.changed:
+            if request.kind is Kind.OWN:
+                self._trim(request.budget)
+            if request.kind is not Kind.BASE and self.find(request.shard):
+                return Reserved(held=True, live=self._live())
+            slot, short = self._choose(request)
+            if slot is None:
+                return Reserved(short=short, live=self._live())
+            self.forget(request.shard)
+            slot.shard, slot.sealed = request.shard, None
+            return Reserved(path=slot.path, slot=slot.number, short=short, live=self._live())
+
+    def seal(self, sealed: Sealed) -> None:
+        with self.changed, self.using(sealed.note.shard, sealed=False) as slot:
+            if slot.bytes != sealed.note.bytes:
+                raise Absent("The slot has another size.")
+            slot.sealed = sealed
+            self.changed.notify_all()
+
+    def forget(self, shard: ShardId | None) -> None:
+        """Its slot stays, for another snapshot."""
+        with self.changed:
+            for slot in self._slots:
+                if slot.shard == shard:
+                    slot.shard = slot.sealed = None
+
+    def begin(self, plan: Begin) -> None:
+        """What is past the attempt's origin belongs to a history that has been left."""
+        with self.changed:
+            self._plan, newest = plan, plan.origin.order if plan.origin else (0, 0)
+            for slot in list(self._slots):
+                if slot.kind is Kind.BASE:
+                    if not (plan.base and slot.group[2] == plan.ranks):
+                        self._free(slot)
+                elif slot.age > newest:
+                    self.forget(slot.shard)
+
+    def close(self) -> None:
+        with self.changed:
+            for slot in list(self._slots):
+                self._free(slot)
+
+    def _choose(self, request: Reserve) -> tuple[Slot | None, bool]:
+        """A new slot while the plan has one, and else the oldest that is not needed."""
+        group, plan = (request.kind, request.shard.rank, request.ranks), self._plan
+        most, keep = _allowance(request.kind, request.budget)
+        if request.kind is Kind.REPLICA and not (plan and request.shard.rank in plan.replicas_of):
+            most = 0
+        free = _unneeded([slot for slot in self._slots if slot.group == group], keep)
+        for slot in [each for each in free if each.bytes != request.bytes]:
+            free.remove(slot)
+            self._free(slot)
+        count = sum(slot.group == group for slot in self._slots)
+        if not (not free if request.handover else count < most):
+            return next(iter(free), None), False
+        first = request.kind is Kind.OWN and not count
+        if request.bytes + self._untouched_bytes() > memory.available_bytes() * (
+            FIRST_SHARE if first else FURTHER_SHARE
+        ):
+            return next(iter(free), None), True
+        descriptor = os.memfd_create(f"steadytune-{request.kind}-{request.shard.rank}")
+        os.ftruncate(descriptor, request.bytes)
+        self._slots.append(Slot(next(self._numbers), descriptor, request.bytes, group))
+        return self._slots[-1], False
+
+    def _untouched_bytes(self) -> int:
+        """The kernel gives a slot its pages only as they are written."""
+        return sum(max(0, slot.bytes - 512 * os.fstat(slot.descriptor).st_blocks) for slot in self._slots)
+
+    def _trim(self, budget: Budget) -> None:
+        """Frees what an earlier layout, a handover or a larger plan has left."""
+        groups, plan = defaultdict(list), self._plan
+        for slot in self._slots:
+            groups[slot.group].append(slot)
+        for (kind, rank, ranks), slots in groups.items():
+            most, keep = _allowance(kind, budget)
+            planned = plan and ranks == plan.ranks and (kind is not Kind.REPLICA or rank in plan.replicas_of)
+            if kind is not Kind.BASE:
+                surplus = len(slots) - (most if planned else 0)
+                for slot in _unneeded(slots, keep)[: max(0, surplus)]:
+                    self._free(slot)
+
+    def _free(self, slot: Slot) -> None:
+        if not slot.users:
+            self._slots.remove(slot)
+            os.close(slot.descriptor)
+
+    def _live(self) -> list[int]:
+        return [slot.number for slot in self._slots]
+
+
+def _allowance(kind: Kind, budget: Budget) -> tuple[int, list[SnapshotId]]:
+    if kind is Kind.REPLICA:
+        return budget.replica_slots, budget.keep_replicas
+    return (budget.slots, budget.keep) if kind is Kind.OWN else (1, [])
+
+
+def _unneeded(slots: list[Slot], keep: list[SnapshotId]) -> list[Slot]:
+    """The oldest first."""
+    free = (slot for slot in slots if not (slot.users or (slot.shard and slot.shard.snapshot in keep)))
+    return sorted(free, key=lambda slot: slot.age)
