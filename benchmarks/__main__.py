@@ -20,8 +20,9 @@ import torch
 from benchmarks import chart
 from benchmarks.work import LLAMAS, Work
 
-ON_GPU = ["saves", "throughput"]
-ON_CPU = ["saves", "slow", "recovery", "throughput", "goodput", "scale"]
+ON_GPU = ["saves", "snapshots", "throughput"]
+ON_CPU = ["saves", "slow", "recovery", "throughput", "goodput", "scale", "snapshots"]
+ON_CPU += ["tiers", "tiers_goodput", "overhead", "soak"]
 MEASURES = [*ON_CPU, "job", "cluster"]
 
 
@@ -47,7 +48,7 @@ def parse():
     add("--model", type=Path, help="a model's folder in place of SmolLM2")
     add("--ranks", type=int, help="where a measure has several. Default: the GPUs, else 2")
     add("--rounds", type=int, default=5, help="samples of each figure. Default: 5")
-    add("--minutes", type=float, default=15, help="of goodput, for each trainer. Default: 15")
+    add("--minutes", type=float, default=15, help="of each run for goodput and overhead. Default: 15")
     add(
         "--search", action="store_true", help="throughput tries more of TRL's settings, with LoRA on one rank"
     )
@@ -98,7 +99,8 @@ def main():
     if options.chart:
         return chart.draw(results, options.chart)
     print(f"{machine()}. Medians, with the range in brackets.")
-    extras = {"throughput": {"search": options.search}, "goodput": {"minutes": options.minutes}}
+    extras = {name: {"minutes": options.minutes} for name in ("goodput", "tiers_goodput", "overhead")}
+    extras["throughput"] = {"search": options.search}
     faults = []
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         base = folder if options.keep else Path(scratch)
@@ -121,7 +123,7 @@ def main():
                 shutil.rmtree(work.home)
             stored.write_text(json.dumps(results, indent=1))
             text, findings = work.publish(results[name])
-            print(f"\n## {name.capitalize()}\n\n{text}\n", *findings, sep="\n", flush=True)
+            print(f"\n## {name.capitalize().replace('_', ' ')}\n\n{text}\n", *findings, sep="\n", flush=True)
             faults += [each.name for each in findings if each.kind == "check" and not each.met]
     return f"These checks failed: {'; '.join(faults)}." if faults else None
 

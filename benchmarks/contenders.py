@@ -113,6 +113,27 @@ class Contender:
         else:
             self.until(lambda: is_idle(IDLE_CORES))
 
+    def node_bytes(self):
+        """What each of our nodes holds: its processes' proportional shares, and its slots."""
+
+        def held(agent):
+            total = 0
+            for process in [agent, *agent.children()]:
+                lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+                sizes = {name: 1024 * int(size) for name, size, _ in map(str.split, lines[1:])}
+                total += sizes["Pss:"] - sizes["Pss_Shmem:"]
+            for descriptor in Path(f"/proc/{agent.pid}/fd").iterdir():
+                with suppress(FileNotFoundError):
+                    total += 512 * descriptor.stat().st_blocks * ("memfd:" in str(descriptor.readlink()))
+            return total
+
+        return [held(agent) for agent in self.agents()]
+
+    def agents(self):
+        return [
+            psutil.Process(each["pid"]) for each in Folder(self.home / "run").details("start", "agents")[-1]
+        ]
+
     def memory(self):
         """The sum of the ranks' peak resident bytes, and its other processes' proportional share."""
         ranks = {line["pid"] for line in self.turns.heard("done")}
@@ -123,12 +144,15 @@ class Contender:
         return peaks, sum(each.memory_full_info().pss for each in self.family() if each.pid not in ranks)
 
 
-def ours(home, spec, hook="stepwise", **environment):
+def ours(home, spec, hook="stepwise", mount=None, **environment):
+    """With a `mount`, only the job goes through it. We look at the folder behind it."""
     home.mkdir(parents=True)
+    if mount:
+        (home / "run").symlink_to(mount.backing / "run")
     job = tiny.write_job(home / "job.yaml", spec)
     environment["STEADYTUNE_BENCH_HOOK"] = f"benchmarks.inside.{hook}"
-    command = [COMMAND, "run", job, "--output", home / "run"]
-    return Contender(home, command, spec.get("processesPerNode", 1), environment)
+    command = [COMMAND, "run", job, "--output", (mount.path if mount else home) / "run"]
+    return Contender(home, command, spec.get("nodes", 1) * spec.get("processesPerNode", 1), environment)
 
 
 def peer(home, script, settings, ranks=1, restarts=0, **environment):

@@ -36,3 +36,17 @@ def bytes_per_second(folder):
     seconds = time.monotonic() - began
     path.unlink()
     return TRIAL_BYTES / seconds
+
+
+def throttle(bytes_per_second):
+    """From now on, this process's fsync returns no sooner than a server of that speed could have the file."""
+    sync, synced = os.fsync, {}
+
+    def slow_sync(descriptor):
+        began, stat = time.monotonic(), os.fstat(descriptor)
+        path = os.readlink(f"/proc/self/fd/{descriptor}")  # noqa: PTH115
+        new, synced[path] = stat.st_size - synced.get(path, 0), stat.st_size
+        sync(descriptor)
+        time.sleep(max(0, began + new / bytes_per_second - time.monotonic()))
+
+    os.fsync = slow_sync

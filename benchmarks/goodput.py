@@ -19,14 +19,15 @@ SECONDS_BETWEEN_KILLS = 60
 TRIAL_BATCH, GPU_TRIAL_BATCH, TOKENS = 8, 256, 140
 BRIEF_SECONDS, TOY_SECONDS = 15, 1
 MOST_ROWS = 4096
+HEADER = ["Trainer", "Useful", "Step", "Kills", "Saves", "Across a kill, from step to step"]
+HEADER += ["Lost to restarts", "To redone steps", "To slow steps and saves"]
 
 
 def measure(work, minutes=15):
     # A GPU would spend the small model's steps, and a small trial's, on launching kernels.
     size, trial = ("100m", GPU_TRIAL_BATCH) if work.on_gpu else ("small", TRIAL_BATCH)
     model = work.model_or(size) if work.brief else work.random_llama(size)
-    seconds, rng = 60 * minutes, random.Random(0)
-    kills = sorted(rng.uniform(0, seconds) for _ in range(max(1, round(seconds / SECONDS_BETWEEN_KILLS))))
+    kills = moments_of_kills(seconds := 60 * minutes)
 
     def ours(name, batch):
         rows = work.made_up_rows(model, batch * min(100, math.ceil(MOST_ROWS / batch)), TOKENS)
@@ -47,21 +48,26 @@ def measure(work, minutes=15):
     if work.brief:  # Ours alone, with one kill.
         seconds = BRIEF_SECONDS if work.on_gpu else TOY_SECONDS
         kills = [0.7 * seconds]
-    batch = trial if work.brief else _batch_for_a_second(ours("our trial", trial), trial)
+    batch = trial if work.brief else batch_for_a_second(ours("our trial", trial), trial)
     with ours("ours", batch) as contender:
         examples = None if work.brief else share_examples(contender)[0]
-        results = {OURS: _endure(contender, kills, seconds, rested=work.brief)}
+        results = {OURS: endure(contender, kills, seconds, rested=work.brief)}
         results[OURS]["saves"] = len(Folder(contender.home / "run").events("commit"))
     if work.brief:
         return results
     work.publish(results)
-    batch = _batch_for_a_second(peer("its trial", trial), trial)
+    batch = batch_for_a_second(peer("its trial", trial), trial)
     with peer("peer", batch, seconds_between_failures=SECONDS_BETWEEN_KILLS) as contender:
-        results[PEER] = _endure(contender, kills, seconds) | {"saves": len(contender.turns.heard("saved"))}
+        results[PEER] = endure(contender, kills, seconds) | {"saves": len(contender.turns.heard("saved"))}
     return results
 
 
-def _batch_for_a_second(trial, batch):
+def moments_of_kills(seconds):
+    rng = random.Random(0)
+    return sorted(rng.uniform(0, seconds) for _ in range(max(1, round(seconds / SECONDS_BETWEEN_KILLS))))
+
+
+def batch_for_a_second(trial, batch):
     """A kill costs half a step, so longer steps would count against the slower trainer."""
     with trial:
         trial.take_step(1)
@@ -69,7 +75,7 @@ def _batch_for_a_second(trial, batch):
         return max(1, round(batch / figures.median(trial.take_step(step)[0] for step in range(2, 7))))
 
 
-def _endure(contender, kills, seconds, rested=False):
+def endure(contender, kills, seconds, rested=False):
     """A kill that falls into a restart is held back until training goes on, so none wastes half a restart."""
     contender.take_step(1)  # Not timed: on a GPU it loads kernels for seconds.
     if rested:  # In so short a run, the standby worker would still be importing at the kill.
@@ -109,10 +115,8 @@ def losses(found):
     return sum(each - step for each in found["restarts"]), found["redone"] * step, found["slowSeconds"]
 
 
-def report(results, on_gpu):
-    header = ["Trainer", "Useful", "Step", "Kills", "Saves", "Across a kill, from step to step"]
-    header += ["Lost to restarts", "To redone steps", "To slow steps and saves"]
-    rows = [
+def rows_of(results):
+    return [
         [
             name,
             f"{useful(found):.1f}% of {found['seconds']:.0f} s",
@@ -124,14 +128,18 @@ def report(results, on_gpu):
         ]
         for name, found in results.items()
     ]
+
+
+def report(results, on_gpu):
+    rows = rows_of(results)
     if PEER not in results:
         ((_, share, step, kills, _, across, *_),) = rows
-        return figures.table(header, rows), [
+        return figures.table(HEADER, rows), [
             figures.figure(f"Useful time, with {counted(kills, 'kill')}", f"{share}, in steps of {step}"),
             figures.figure("Across a kill, from step to step", across),
         ]
     ours, theirs = useful(results[OURS]), useful(results[PEER])
-    return figures.table(header, rows), [
+    return figures.table(HEADER, rows), [
         figures.verdict("Percent useful", ours, 90),
         figures.verdict(
             "Lost time, as a share of the peer's", (100 - ours) / (100 - theirs), 0.25, at_most=True

@@ -21,8 +21,8 @@ ROUND = ["Ours", "TorchSave", "DcpAsync", "Ours", "Dcp", "DcpStager", "Ours", "D
 BRIEF_ROUND = ["Ours", "Ours", "Ours", "Raw", "DcpBackgroundStager"]
 MEASURES = ("blocked", "lost", "cpu", "durable")
 SIZES = ("1b", "400m", "100m")
-# At most: two of our checkpoints and a peer's, and in memory our snapshot, two stagers and a gathered copy.
-STATES_ON_DISK, STATES_IN_MEMORY = 3.5, 5
+# At most: two of our checkpoints and a peer's, and in memory three slots, two stagers and a gathered copy.
+STATES_ON_DISK, STATES_IN_MEMORY = 3.5, 7
 
 
 def measure(work):
@@ -51,7 +51,7 @@ def save_in_turn(work, name, model, ranks, settings, publish, **environment):
     batch, tokens = (32 * ranks, 1000) if work.on_gpu else (ranks, 16)
     data = work.made_up_rows(model, 64 * ranks, tokens)
     spec = job(model, data, batch, ranks, lora=False, checkpoint={"keepLast": 1})
-    settings = {"rounds": work.rounds} | settings
+    settings = {"rounds": work.rounds, "ranks": ranks} | settings
     environment["STEADYTUNE_BENCH_SETTINGS"] = json.dumps(settings)
     ways = {}
     with contenders.ours(work.home / name, spec, "saving", **environment) as ours:

@@ -1,36 +1,37 @@
 """The commit protocol at 512 ranks of Llama 70B, trained in full.
 
-The leader's code, the c10d store, the names, the shapes and the shards' headers are real. The ranks are
-connections from one process, and the shards are sparse files.
+The agents' code and routes, the names, the shapes and the shards' headers are real. The agents, of eight
+ranks each, are threads of one process, and the shards are sparse files.
 """
 
 import math
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from functools import partial
-from types import SimpleNamespace
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from transformers import AutoModelForCausalLM
 
 from benchmarks import figures
 from benchmarks.work import llama_config
 from steadytune.jobfile import parse_spec
+from steadytune.snapshots import SnapshotId
+from steadytune.status import SaveTimings
 from steadytune.store import checkpoints
 from steadytune.store.attempts import Claim
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
-from steadytune.store.manifest import LoopState, Shard, TensorInfo
+from steadytune.store.manifest import Manifest, TensorInfo
 from steadytune_trainer.checkpoint import load
-from steadytune_trainer.checkpoint.commit import Committer, Receipt, receipt_key
 from steadytune_trainer.checkpoint.header import Entry, shard_header
-from steadytune_trainer.checkpoint.policy import SavePolicy
-from steadytune_trainer.checkpoint.save import Save
+from steadytune_trainer.checkpoint.sources import ShardFile
 from steadytune_trainer.checkpoint.state import MOMENTS, optimizer_key
 from steadytune_trainer.runtime.grid import Grid
+from steadytune_trainer.tiers import messages as m
+from steadytune_trainer.tiers.shard_file import shard_name
+from tests.nodes import Nodes
 
 RANKS, BRIEF_RANKS = 512, 64
 NAMES = {
@@ -42,7 +43,7 @@ NAMES = {
 }
 
 
-def _tensors(size):
+def tensors(size):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(llama_config(size))
     shapes = {}
@@ -52,7 +53,7 @@ def _tensors(size):
     return shapes
 
 
-def _slices(shapes, rank, ranks):
+def slices(shapes, rank, ranks):
     """Shapes and offsets as FSDP cuts them. The step counts are on every rank, and the first saves them."""
     for name, shape in shapes.items():
         size = math.ceil(shape[0] / ranks) if shape else 0
@@ -63,13 +64,9 @@ def _slices(shapes, rank, ranks):
 
 
 def _shard(shapes, rank, ranks):
-    mine = [each for each in _slices(shapes, rank, ranks) if each[1] or rank == 0]
+    mine = [each for each in slices(shapes, rank, ranks) if each[1] or rank == 0]
     header = shard_header([Entry(n, torch.float32, s) for n, s, _ in mine], {n: at for n, _, at in mine})
-    items = sum(math.prod(shape) for _, shape, _ in mine)
-    shard = Shard(
-        name=f"shard-{rank:05}-of-{ranks:05}.safetensors", bytes=len(header) + 4 * items, xxh3="0" * 16
-    )
-    return header, Receipt(shard=shard, items=items)
+    return header, sum(math.prod(shape) for _, shape, _ in mine)
 
 
 def _timed(work):
@@ -80,51 +77,54 @@ def _timed(work):
 
 def measure(work):
     ranks = BRIEF_RANKS if work.brief else RANKS
-    shapes, folder = _tensors((work.brief and work.llama) or "70b"), RunFolder(work.home / "scale")
+    shapes, folder = tensors((work.brief and work.llama) or "70b"), RunFolder(work.home / "scale")
     shards = [_shard(shapes, rank, ranks) for rank in range(ranks)]
-    (claim := Claim(folder, 1)).take("job")
-    spec = parse_spec({"model": {"name": "m"}, "data": {"train": "d"}, "checkpoint": {"keepLast": 1}})
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    connections = [dist.TCPStore("127.0.0.1", store.port) for _ in range(ranks)]
-    committed_at = []
-    committer = Committer(
-        SimpleNamespace(claim=claim, ranks=ranks, launch=SimpleNamespace(spec=spec)),
-        SimpleNamespace(fingerprints=SimpleNamespace(recipe="0" * 16)),
-        {name: TensorInfo(shape=shape, dtype="float32") for name, shape in shapes.items()},
-        store,
-        SavePolicy(spec, None, 0),
-        lambda: None,
-        SimpleNamespace(
-            set_trouble=lambda *_: None, event=lambda *_, **__: committed_at.append(time.monotonic())
-        ),
-    )
+    Claim(folder, 1).take("job")
+    spec = {
+        "model": {"name": "m"},
+        "data": {"train": "d"},
+        "checkpoint": {"keepLast": 1},
+        "nodes": ranks // 8,
+    }
+    commits = []
+    (nodes := Nodes(folder.path, lambda event, _: commits.append(event))).run(1, parse_spec(spec))
+    addresses = [nodes.address(index) for index in range(spec["nodes"])]
+    nodes[0].membership.peers = addresses
+    infos = {name: TensorInfo(shape=shape, dtype="float32") for name, shape in shapes.items()}
     seconds = {name: [] for name in NAMES}
     for step in range(1, work.rounds + 2):
         (checkpoint := Checkpoint.of(folder, 1, step)).path.mkdir(parents=True)
-        for header, receipt in shards:
-            with (checkpoint.path / receipt.shard.name).open("wb") as file:
+        snapshot, now = SnapshotId(attempt=1, step=step), datetime.now(UTC)
+        facts = {"recipe": "0" * 16, "threads": 1, "timings": SaveTimings(), "files": [], "tensors": infos}
+        contents = m.Contents(manifest=Manifest(step=step, attempt=1, time=now, ranks=ranks, **facts))
+        for rank, (header, items) in enumerate(shards):
+            with (checkpoint.path / shard_name(rank, ranks)).open("wb") as file:
                 file.write(header)
-                file.truncate(receipt.shard.bytes)
+                file.truncate(size := len(header) + 4 * items)
                 file.flush()
                 os.fsync(file.fileno())
-        with ThreadPoolExecutor(1) as leader:
-            began = time.monotonic()
-            conclusion = leader.submit(committer.conclude, Save(step, checkpoint, LoopState(), began))
-            for rank, (_, receipt) in enumerate(shards):
-                connections[rank].set(receipt_key(step, rank), receipt.model_dump_json())
-            conclusion.result()
+            shard = m.ShardId(snapshot=snapshot, rank=rank)
+            note = m.Note(shard=shard, ranks=ranks, bytes=size, xxh3="0" * 16, time=now, items=items)
+            write = nodes[rank // 8].writer._record("save", shard)
+            write.receipt.note = note
+            write.streamed = m.Sealed(note=note, contents="" if rank else contents.model_dump_json())
+        began, state = time.time(), m.SaveState()
+        while not state.over:
+            state = nodes[0].save(m.Save(save="save", snapshot=snapshot, ranks=ranks))
+        assert state.checkpoint, state.error
         if step > 1:
-            seconds["commit"].append(committed_at[-1] - began)
-            seconds["prune"].append(time.monotonic() - committed_at[-1])
+            seconds["commit"].append(commits[-1].time - began)
+            seconds["prune"].append(time.time() - commits[-1].time)
             seconds["scan"].append(_timed(partial(checkpoints.latest, folder)))
             seconds["locate"].append(_locate(checkpoint, shapes, step * 101 % ranks, ranks))
+    nodes.close()
     assert checkpoints.latest(folder).step == step
     seconds["stock"].append(_timed(dcp.HuggingFaceStorageReader(str(checkpoint.path)).read_metadata))
     return {
         "ranks": ranks,
         "seconds": seconds,
         "tensors": len(shapes),
-        "bytes": sum(receipt.shard.bytes for _, receipt in shards),
+        "bytes": sum(len(header) + 4 * items for header, items in shards),
         "headerBytes": sum(len(header) for header, _ in shards),
         "manifestBytes": (checkpoint.path / checkpoints.MANIFEST).stat().st_size,
     }
@@ -132,12 +132,12 @@ def measure(work):
 
 def _locate(checkpoint, shapes, rank, ranks):
     """The targets are on the meta device, so no data is read."""
-    slices = {
-        name: (torch.empty(shape, device="meta"), at) for name, shape, at in _slices(shapes, rank, ranks)
+    targets = {
+        name: (torch.empty(shape, device="meta"), at) for name, shape, at in slices(shapes, rank, ranks)
     }
     began = time.monotonic()
     order = load.likeliest_first(checkpoint.read_manifest().files, rank, Grid(shards=ranks))
-    load.SliceReader(checkpoint.path / shard.name for shard in order).fill(slices)
+    load.SliceReader(ShardFile(checkpoint.path / shard.name) for shard in order).fill(targets)
     return time.monotonic() - began
 
 

@@ -11,6 +11,7 @@ SECONDS = {
     "tests": 170,
     "job": 90,
     "saves": 60,
+    "snapshots": 30,
     "throughput": 70,
     "recovery": 45,
     "goodput": 40,

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -25,10 +26,16 @@ class Mount:
 
         `write`, `rename`, `unlink`, `chmod`: [glob, error name], or [glob, "stuck"] to block.
         `no_direct`: refuse O_DIRECT. `unlisted`: a glob to leave out of listings.
+        `bytes_per_second`: the rate of reads, and that of writes. `cached`: a file is fetched only once.
         """
         draft = self._rules.with_suffix(".draft")
         draft.write_text(json.dumps(rules))
         draft.replace(self._rules)
+
+    def reads(self):
+        """The time, the path and the bytes of each read under the rule `bytes_per_second`."""
+        log = self._rules.with_name("reads.jsonl")
+        return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
     def struck(self):
         """The rules that have had an effect since this was last asked."""
@@ -80,6 +87,18 @@ def serve(backing, path, rules_file):
                 raise mfusepy.FuseOSError(getattr(errno, found[1]))
             time.sleep(0.05)
 
+    free_at, lock, fetched = {"read": 0, "write": 0}, threading.Lock(), set()
+
+    def pace(direction, path, size):
+        if rate := rule("bytes_per_second"):
+            with lock:
+                # A link does not save up its idle time, but the time between two requests is not idle.
+                free_at[direction] = until = max(free_at[direction], time.monotonic() - 0.02) + size / rate
+                if direction == "read":
+                    with Path(rules_file).with_name("reads.jsonl").open("a") as log:
+                        log.write(json.dumps([time.time(), path, size]) + "\n")
+            time.sleep(max(0, until - time.monotonic()))
+
     class Passthrough(mfusepy.Operations):
         use_ns = True
 
@@ -100,6 +119,7 @@ def serve(backing, path, rules_file):
 
         def open(self, path, fi):
             fi.fh = os.open(backing + path, fi.flags & ~os.O_DIRECT)
+            fi.keep_cache = bool(rule("cached")) and path in fetched
             return 0
 
         def create(self, path, mode, fi):
@@ -107,13 +127,18 @@ def serve(backing, path, rules_file):
             return 0
 
         def read(self, path, size, offset, fi):
-            return os.pread(fi.fh, size, offset)
+            data = os.pread(fi.fh, size, offset)
+            fetched.add(path)
+            pace("read", path, len(data))
+            return data
 
         def write(self, path, data, offset, fi):
             check("write", path)
             if fi.flags & os.O_DIRECT and rule("no_direct"):
                 note("no_direct")
                 raise mfusepy.FuseOSError(errno.EINVAL)
+            fetched.discard(path)
+            pace("write", path, len(data))
             return os.pwrite(fi.fh, data, offset)
 
         def release(self, path, fi):

@@ -23,9 +23,9 @@ from steadytune_trainer.agent.process import WORKER_VARIABLES
 from steadytune_trainer.runtime.history import History
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
-from tests.injected.sitecustomize import share_one_gpu
+from tests.injected.sitecustomize import hang_here, share_one_gpu
 from tests.nodes import SECRET, Nodes
-from tests.runs import PATIENCE_SECONDS, Folder, merged
+from tests.runs import PATIENCE_SECONDS, Folder, merged, wait_for
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.forked_imports"])
@@ -55,6 +55,8 @@ class _Link(Link):
                 self.stop.request()
             case "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
+            case "hang":
+                hang_here()
 
 
 def _work(assignment, listener, faults, prepare, device):
@@ -90,15 +92,15 @@ class Forked(Folder):
         self._context = _CONTEXT if device == "cpu" else multiprocessing.get_context("spawn")
         self.nodes = Nodes(self.path, partial(_log, self.path / "events.jsonl"))
 
-    def run(self, faults=None, prepare=None, in_place=False, **changes):
-        """One attempt. `faults` maps (phase, step) to "stop" or "kill" for the leader, and each rank first
-        calls `prepare`. Raises the job's BadInput.
+    def run(self, faults=None, prepare=None, in_place=False, kill_when=None, **changes):
+        """One attempt. `faults` maps (phase, step) to "stop", "kill" or "hang" for the leader, and each rank
+        first calls `prepare`. All are killed once `kill_when` holds. Raises the job's BadInput.
 
         Afterwards the nodes go, as a suspended job's do. With `in_place` they stay for the next attempt.
         """
         self.spec, faults = merged(self.spec, changes), faults or {}
         try:
-            self._attempt(faults, prepare)
+            self._attempt(faults, prepare, kill_when)
             if "stop" in faults.values() and not in_place:
                 self.nodes.flush()
         finally:
@@ -106,7 +108,7 @@ class Forked(Folder):
                 self.nodes.close()
         return self
 
-    def _attempt(self, faults, prepare):
+    def _attempt(self, faults, prepare, kill_when):
         spec, folder = parse_spec(self.spec), RunFolder(self.path)
         record.check_settings(folder, spec)
         claim = attempts.Claim(folder, attempts.last_number(folder) + 1)
@@ -127,16 +129,23 @@ class Forked(Folder):
                     self._context.Process(target=_work, args=(*arguments, self._device), daemon=True)
                 )
                 ranks[-1].start()
-        ended = wait([each.sentinel for each in ranks], PATIENCE_SECONDS)
-        for each in ranks:
-            each.kill()
-            each.join()
+        ended = partial(wait, [each.sentinel for each in ranks])
+        try:
+            if kill_when:
+                wait_for(lambda: ended(0) or kill_when(), "the moment to kill")
+            over = ended(0 if kill_when else PATIENCE_SECONDS)
+        finally:
+            for each in ranks:
+                each.kill()
+                each.join()
         self.nodes.end_attempt()
-        assert ended, "the attempt hangs"
+        assert over or kill_when, "the attempt hangs"
         errors = [path.read_text() for path in sorted(claim.path.glob("error-*"))]
         if any(each.exitcode == _BAD_INPUT for each in ranks):
             raise BadInput(errors[0])
-        if "kill" in faults.values():
+        if kill_when:
+            assert not over, errors or "it ended before the kill"
+        elif "kill" in faults.values():
             assert ranks[0].exitcode == -signal.SIGKILL, errors or "the kill never struck"
         else:
             assert ranks[0].exitcode == 0, errors[0] if errors else [each.exitcode for each in ranks]

@@ -44,7 +44,8 @@ class Nodes:
             self[index].end_attempt()
 
     def snapshots(self, copies=1):
-        return covered((each for index in self._nodes for each in self[index].inventory().holdings), copies)
+        nodes = [node for node, _ in self._nodes.values()]
+        return covered((each for node in nodes for each in node.inventory().holdings), copies)
 
     def flush(self):
         for snapshot in self.snapshots()[:1]:

@@ -40,15 +40,15 @@ class Saver:
 class Ours(Saver):
     def begin(self, step, folder):
         self._began, self._step = time.monotonic(), step
-        self.loop._save(step)
+        self.loop.saving._take(step, save=True)
 
     def is_busy(self):
-        if self.loop.checkpointer.is_busy():
+        if self.loop.saving.checkpointer.ledger.writing:
             return True
-        committed = self.loop.checkpointer.committed
-        if self.loop.group.is_leader and not (committed and committed.step == self._step):
+        committed = self.loop.saving.newest
+        if not (committed and committed.step == self._step):
             raise RuntimeError(f"The save of step {self._step} failed.")
-        self.durable_at = self._began + (committed.read_manifest().timings.commit_seconds if committed else 0)
+        self.durable_at = self._began + committed.read_manifest().timings.commit_seconds
         return False
 
 
@@ -133,21 +133,7 @@ class Raw(Saver):
 
     def _write(self, folder):
         folder.mkdir(exist_ok=True)
-        disk.write(folder / str(self.loop.group.rank), self.loop.checkpointer._writer._layout.file_bytes)
-
-
-def throttle(bytes_per_second):
-    """From now on, this rank's fsync returns no sooner than a server of that speed could have the file."""
-    sync, synced = os.fsync, {}
-
-    def slow_sync(descriptor):
-        began, stat = time.monotonic(), os.fstat(descriptor)
-        path = os.readlink(f"/proc/self/fd/{descriptor}")  # noqa: PTH115
-        new, synced[path] = stat.st_size - synced.get(path, 0), stat.st_size
-        sync(descriptor)
-        time.sleep(max(0, began + new / bytes_per_second - time.monotonic()))
-
-    os.fsync = slow_sync
+        disk.write(folder / str(self.loop.group.rank), self.loop.saving.checkpointer.layout.file_bytes)
 
 
 SAVERS = {

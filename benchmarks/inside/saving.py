@@ -5,23 +5,21 @@ import os
 import shutil
 import time
 
+import psutil
 import torch
 
+from benchmarks import disk
 from benchmarks.figures import in_rotation
 from benchmarks.inside import savers
 from benchmarks.turns import Turns
 from steadytune_trainer.train.loop import Loop
 
 
-def other_threads_seconds():
-    return time.process_time() - time.thread_time()
-
-
 class Schedule:
     def __init__(self, loop):
         self.loop, self.turns, self.step = loop, Turns(), 0
         self.saver, self.waited = None, 0.0
-        wait_for_ours = loop.checkpointer.wait_for_snapshot
+        wait_for_ours = loop.saving.checkpointer.wait_for_copy
 
         def before_optimizer():
             began = time.monotonic()
@@ -30,7 +28,19 @@ class Schedule:
                 self.saver.before_optimizer()
             self.waited += time.monotonic() - began
 
-        loop.checkpointer.wait_for_snapshot = before_optimizer
+        loop.saving.checkpointer.wait_for_copy = before_optimizer
+
+    def background_seconds(self):
+        """The CPU time of this rank's other threads, and its share of the agent's."""
+        agent = sum(psutil.Process().parent().cpu_times()[:2]) / self.loop.group.size
+        return time.process_time() - time.thread_time() + agent
+
+    def fill_slots(self):
+        """A slot's first snapshot allocates it."""
+        saving = self.loop.saving
+        for _ in range(saving.checkpointer.ledger.tiers.slots):
+            self.train()
+            saving._keep(self.step)
 
     def train(self):
         self.step += 1
@@ -41,23 +51,23 @@ class Schedule:
     def plain(self, seconds):
         """A step's mean seconds with no save, and the CPU seconds of its other threads."""
         self.train()  # Not timed: the disk and the kernel are still clearing away the last checkpoint.
-        began, cpu, first = time.monotonic(), other_threads_seconds(), self.step
+        began, cpu, first = time.monotonic(), self.background_seconds(), self.step
         while self.step == first or self.loop.group.any(time.monotonic() < began + seconds):
             self.train()
         steps = self.step - first
-        return (time.monotonic() - began) / steps, (other_threads_seconds() - cpu) / steps
+        return (time.monotonic() - began) / steps, (self.background_seconds() - cpu) / steps
 
     def save(self, saver):
         """Trains on until the save is over on all ranks."""
         group, folder = self.loop.group, self.turns.folder / f"peer-{self.step}"
         group.sum(0)
         self.saver, self.waited, first = saver, 0.0, self.step
-        began, cpu = time.monotonic(), other_threads_seconds()
+        began, cpu = time.monotonic(), self.background_seconds()
         saver.begin(self.step, folder)
         blocked = time.monotonic() - began
         while group.any(saver.is_busy()):
             self.train()
-        seconds, cpu = time.monotonic() - began, other_threads_seconds() - cpu
+        seconds, cpu = time.monotonic() - began, self.background_seconds() - cpu
         self.saver = None
         ranks = group.gather((blocked + self.waited, (saver.durable_at or began) - began, seconds, cpu))
         if group.is_leader:  # Not charged to the peers, although our own pruning is to us.
@@ -69,10 +79,10 @@ class Schedule:
         )
         return worst | {"steps": self.step - first}
 
-    def compare(self, ways, order, rounds, plain_seconds):
+    def compare(self, order, rounds, plain_seconds):
         """Plain steps are the yardstick, so they should last about as long as a save."""
-        size = self.loop.group.sum(self.loop.checkpointer._writer._layout.file_bytes)[0]
-        before = self.plain(plain_seconds)
+        size = self.loop.group.sum(self.loop.saving.checkpointer.layout.file_bytes)[0]
+        ways, before = {}, self.plain(plain_seconds)
         for turn in range(rounds):
             for name in in_rotation(order, turn):
                 if name not in ways:
@@ -90,15 +100,13 @@ class Schedule:
                     self.turns.say("saved", way=name, stepSeconds=step_seconds, bytes=size, **found)
 
 
-def run(loop, from_other_run):
+def run(loop, start):
     settings, schedule = json.loads(os.environ["STEADYTUNE_BENCH_SETTINGS"]), Schedule(loop)
-    schedule.train()
-    ways = {"Ours": savers.Ours(loop)}
-    schedule.save(ways["Ours"])  # Not timed: a first save allocates, and the standby workers are importing.
+    schedule.fill_slots()  # Meanwhile the standby workers are importing.
     schedule.turns.wait(1, loop.link.tick)
     if rate := settings.get("bytesPerSecond"):
-        savers.throttle(rate / loop.group.size)
-    schedule.compare(ways, settings["ways"], settings["rounds"], settings["plainSeconds"])
+        disk.throttle(rate / loop.group.size)
+    schedule.compare(settings["ways"], settings["rounds"], settings["plainSeconds"])
     schedule.turns.wait(2, loop.link.tick)
 
 

@@ -1,6 +1,7 @@
 """Runs a benchmark's `install()` in each worker of a real `steadytune run`, once its imports are done."""
 
 import importlib
+import json
 import os
 import sys
 
@@ -12,3 +13,9 @@ if "steadytune_trainer.worker" in sys.orig_argv:
         return wait(connection)
 
     Connection.wait_for_assignment = wait_for_assignment
+elif "steadytune_trainer.agent" in sys.orig_argv:  # It writes the shards, each on a thread.
+    settings = json.loads(os.environ.get("STEADYTUNE_BENCH_SETTINGS", "{}"))
+    if "bytesPerSecond" in settings:
+        from benchmarks import disk
+
+        disk.throttle(settings["bytesPerSecond"] / settings["ranks"])

@@ -29,12 +29,15 @@ def _checkpoints(plan: Plan, leader: Report | None, now: Progress | None) -> Non
     on_volume = leader.folder.checkpoint if leader and leader.folder else None
     # Without the leader's pod, another one commits.
     commits = [each for pod in plan.members if pod.report for each in pod.report.commits]
+    # A flush only moves steps that have been counted, and may follow the very failure that ends the job.
+    flushed = [pod.report.flush.snapshot.order for pod in plan.members if pod.report and pod.report.flush]
     for checkpoint in [*commits, *filter(None, [on_volume])]:
         if status.latest_checkpoint is None or checkpoint.order > status.latest_checkpoint.order:
             status.latest_checkpoint = checkpoint
             if status.attempt:  # Otherwise an earlier job left it.
                 plan.decision.commits.append(checkpoint)
-                status.failures_in_a_row = 0
+                if checkpoint.order not in flushed:
+                    status.failures_in_a_row = 0
     # Until the workers have looked, a volume that shows less than we know may only be slow.
     if now and now.source in (None, Source.VOLUME) and not commits:
         status.latest_checkpoint = on_volume

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from steadytune.status import CheckpointStatus
@@ -121,14 +122,23 @@ def awaiting_export(folder: RunFolder) -> list[Checkpoint]:
 
 
 def latest(folder: RunFolder) -> CheckpointStatus | None:
-    """The newest checkpoint that looks complete. Cheap enough to poll: it reads no shard."""
+    """The newest checkpoint that looks complete. Cheap enough to poll: it reads a manifest once."""
 
     def check(checkpoint: Checkpoint) -> CheckpointStatus:
         if damage := checkpoint.known_damage():
             raise Damaged(damage)
-        return checkpoint.status(checkpoint.read_manifest())
+        try:
+            stat = (checkpoint.path / MANIFEST).stat()
+        except FileNotFoundError:
+            raise Damaged(f"{MANIFEST} is missing") from None
+        return _status(checkpoint, (stat.st_ino, stat.st_size, stat.st_mtime_ns))
 
     return preference.first_intact(preference.candidates(places(folder)), check)
+
+
+@lru_cache(maxsize=1)
+def _status(checkpoint: Checkpoint, version: tuple[int, ...]) -> CheckpointStatus:
+    return checkpoint.status(checkpoint.read_manifest())
 
 
 def commit(

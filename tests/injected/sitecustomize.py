@@ -115,6 +115,10 @@ def strike(fault, link, marker):
             Optimizer.step = poison
         case "list-imports":  # Those since the worker stood by.
             marker.write_text("\n".join(sorted(sys.modules.keys() - link.standby_modules)))
+        case "patient":  # Each step waits for the replica of the one before.
+            from steadytune_trainer.checkpoint import checkpointer
+
+            checkpointer.BRIEF_SECONDS = 600
         case "no-pinning":
             refuse_pinning()
         case "room":  # The pod's limit leaves room for so many times its share of the state.

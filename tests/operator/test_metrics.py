@@ -77,6 +77,24 @@ def test_restarts_and_lost_time_go_to_their_causes():
     assert sum(lost.values()) / 2 + edited == pytest.approx(seen["time_seconds", "recovering"])
 
 
+def test_each_tier_shows_its_step_and_each_restore_its_source():
+    world = World(in_memory=True, training={"maxSteps": 30})
+    world.run_to_step(5)
+    world.edit(suspend=True)
+    world.run_until(lambda: world.status.phase is Phase.SUSPENDED)
+    assert nonzero(served(world), "tier_step") == {"volume": 7}
+    world.edit(suspend=False)
+    world.run_to_step(9)
+    world.fail(world.member(1))
+    world.run_to_step(12)
+
+    seen = served(world)
+    assert nonzero(seen, "tier_step") == {"memory": 12, "peer": 12, "volume": 7}
+    assert nonzero(seen, "tier_age_seconds").keys() == {"memory", "peer", "volume"}
+    assert nonzero(seen, "restores_total") == {"volume": 1, "memory": 1}
+    assert (seen["restores_total", "peer"], seen["steps_at_risk"]) == (0, 5)
+
+
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(["pass", "unstored", "away", "restart", "crash"]), max_size=30))
 def test_whatever_becomes_of_the_operator_each_save_counts_once_and_no_counter_falls(script):

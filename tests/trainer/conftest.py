@@ -1,6 +1,5 @@
 """Fixtures of the tests that train on forked ranks."""
 
-import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -69,15 +68,18 @@ def small_spec(once, model_of):
 
 @pytest.fixture
 def new_job(tmp_path, small_spec):
-    numbers = itertools.count()
+    jobs = []
 
     def make(*parts, **changes):
         spec = small_spec
         for part in (*parts, changes):
             spec = merged(spec, part)
-        return Forked(tmp_path / f"run-{next(numbers)}", spec)
+        jobs.append(Forked(tmp_path / f"run-{len(jobs)}", spec))
+        return jobs[-1]
 
-    return make
+    yield make
+    for job in jobs:
+        job.nodes.close()
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from steadytune.jobfile import parse_spec
 from steadytune.protocol import Action, FolderReport, Outcome, Progress, Report, WorkerReport, position
 from steadytune.recovery import Job, Pod, PodState, decide
+from steadytune.snapshots import Flush, Holding, SnapshotId, Source, covered
 from steadytune.status import CheckpointStatus, Failure, FailureKind, JobStatus, Phase, SaveTimings, TimeSplit
 from tests.runs import merged
 
@@ -49,8 +50,14 @@ class SimulatedPod:
         return self.alive and not (self.cut_off or self.unheard)
 
 
+def _whole(pods):
+    return covered(each for pod in pods if pod.alive and not pod.cut_off for each in pod.report.holdings)
+
+
 class World:
-    def __init__(self, **changes):
+    def __init__(self, in_memory=False, **changes):
+        """With `in_memory`, each step is a snapshot with a replica, and only the last is saved unasked."""
+        self.in_memory, self.volume_is_full, self.no_capacity = in_memory, False, False
         self.spec = merged(SPEC, changes)
         self.job = Job("uid", "job", parse_spec(self.spec))
         self.status = JobStatus()
@@ -144,6 +151,8 @@ class World:
 
     def _deliver(self, pod, order):
         report = pod.report
+        if pod.reachable and order.flush and not (report.flush and report.flush.snapshot == order.flush):
+            report.flush = Flush(snapshot=order.flush)
         if not pod.reachable or position(order.attempt, order.action) <= position(
             report.attempt, report.action
         ):
@@ -151,7 +160,8 @@ class World:
         if order.action is Action.RUN:
             self._check_start(order)
         if order.attempt != report.attempt:
-            report = pod.report = Report(store_port=1, attempt=order.attempt, leaving=report.leaving)
+            kept = {"leaving": report.leaving, "holdings": report.holdings}
+            report = pod.report = Report(store_port=1, attempt=order.attempt, **kept)
             pod.idle, pod.hung, pod.wants_stop = 0, False, report.leaving
         report.action = order.action
         if order.action is Action.RUN and not report.leaving:
@@ -185,8 +195,10 @@ class World:
                 self._train(number, crew, total)
         for pod in self.pods.values():
             report = pod.report
-            if pod.state is PodState.PENDING:
+            if pod.state is PodState.PENDING and not self.no_capacity:
                 pod.state = PodState.RUNNING
+            if pod.alive and report.flush and not report.flush.over:
+                self._flush(pod, report.flush)
             if pod.wants_stop and report.action in (Action.RUN, Action.STOP) and report.progress is None:
                 report.outcome = Outcome.STOPPED
             told = pod.heard and (pod.heard.outcome or pod.heard.failure or not pod.heard.running)
@@ -196,6 +208,28 @@ class World:
                 and (told or pod.idle > 20 or not report.running)
             ):
                 pod.state = PodState.GONE
+
+    def _flush(self, pod, flush):
+        flush = pod.report.flush = flush.model_copy(update={"fraction": flush.fraction + 0.25})
+        if flush.fraction == 1:
+            flush.over = True
+            if self.volume_is_full or flush.snapshot not in _whole(self.pods.values()):
+                flush.error = "It failed."
+            elif not self.checkpoints or self.checkpoints[-1].order < flush.snapshot.order:
+                self._commit(pod, *flush.snapshot.order)
+
+    def _commit(self, pod, attempt, step):
+        facts = {"path": "", "time": self.now, "bytes": 1, "timings": SaveTimings()}
+        self.checkpoints.append(CheckpointStatus(step=step, attempt=attempt, **facts))
+        pod.report.commits = [*pod.report.commits, self.checkpoints[-1]]
+
+    def _origin(self, crew):
+        saved = self.checkpoints[-1] if self.checkpoints else None
+        for snapshot in _whole(crew)[:1]:
+            if not saved or saved.order <= snapshot.order:
+                in_place = all(pod.report.holdings for pod in crew)
+                return snapshot.step, Source.MEMORY if in_place else Source.PEER
+        return (saved.step, Source.VOLUME) if saved else (0, None)
 
     def _train(self, number, crew, total):
         here = [pod for pod in crew if pod.alive and pod.report.running and pod.report.attempt == number]
@@ -218,8 +252,8 @@ class World:
     def _step(self, number, crew, total):
         self.claimed = number
         if number not in self.progress:
-            first = self.checkpoints[-1].step if self.checkpoints else 0
-            now = Progress(first_step=first, step=first, total_steps=total)
+            first, source = self._origin(crew)
+            now = Progress(first_step=first, step=first, total_steps=total, source=source)
         else:
             before = self.progress[number]
             spent = TimeSplit(training_seconds=before.time.training_seconds + 1)
@@ -227,10 +261,16 @@ class World:
             self.steps_taken.append(now.step)
         self.progress[number] = now
         stopping = any(pod.wants_stop for pod in crew)
-        if now.step > now.first_step and (stopping or now.step % 3 == 0 or now.step == total):
-            facts = {"path": "", "time": self.now, "bytes": 1, "timings": SaveTimings()}
-            self.checkpoints.append(CheckpointStatus(step=now.step, attempt=number, **facts))
-            crew[0].report.commits = [*crew[0].report.commits, self.checkpoints[-1]]
+        if now.step > now.first_step:
+            if now.step == total or (not self.in_memory and (stopping or now.step % 3 == 0)):
+                self._commit(crew[0], number, now.step)
+            facts = {
+                "snapshot": SnapshotId(attempt=number, step=now.step),
+                "ranks": len(crew),
+                "time": self.now,
+            }
+            for rank, pod in enumerate(crew if self.in_memory else []):
+                pod.report.holdings = [Holding(shards=[*{rank, (rank - 1) % len(crew)}], **facts)]
         for pod in crew:
             pod.report.progress = now
             pod.report.outcome = (

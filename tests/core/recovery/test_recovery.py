@@ -327,7 +327,7 @@ def test_random_histories(batch):
     """The world itself asserts that no two attempts are live and that no start is uncommitted."""
     for seed in range(500 * batch, 500 * (batch + 1)):
         rng = random.Random(seed)
-        world = World(nodes=rng.randint(1, 3), training={"maxSteps": 7})
+        world = World(in_memory=seed % 2, nodes=rng.randint(1, 3), training={"maxSteps": 7})
         for _ in range(rng.randint(5, 30)):
             world.tick()
             if rng.random() < 0.3:

@@ -85,6 +85,10 @@ class SavePolicy:
         """Only the leader's answer counts: it alone knows how the last save went."""
         return self._spec.enabled and (asked or now >= self._next)
 
+    @property
+    def is_automatic(self) -> bool:
+        return not (self._spec.every_steps or self._spec.every)
+
     def saved(self, began: float, cost: SaveTimings) -> None:
         self._next = began + self._interval(cost, began)
 
@@ -115,8 +119,12 @@ class SnapshotPolicy:
 
     def is_time(self, now: float) -> bool:
         """Only the leader's answer counts."""
+        return not self._every_steps and self.can_afford(now)
+
+    def can_afford(self, now: float) -> bool:
+        """A save begins with a snapshot and its replica, so an automatic one waits until that is cheap."""
         interval = (self._taking_seconds + self._sending_seconds) / BLOCKED_SHARE
-        return not self._every_steps and now >= self._began + interval
+        return bool(self._every_steps) or now >= self._began + interval
 
     def began(self, step: int, now: float) -> None:
         self._step, self._began = step, now

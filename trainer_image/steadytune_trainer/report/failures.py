@@ -42,8 +42,9 @@ def _cost(history: History, attempt: Attempt, failure: Event) -> str:
             lost = sum(step.step > resumed for step in attempt.steps)
             when = show_seconds(max(0, start.time - failure.happened))
             how = f"Training went on {when} later" if is_recovery(attempt, following) else "It was run again"
-            place = f" {'on' if start.details.source == 'volume' else 'in'} {following.source}"
-            return f"{how}, from step {resumed:,}{place if following.source else ''}, with {counted(lost, 'step')} to redo."
+            preposition = "on" if start.details.source == "volume" else "in"
+            place = f" {preposition} {following.source}" if following.source else ""
+            return f"{how}, from step {resumed:,}{place}, with {counted(lost, 'step')} to redo."
     return "Training has not gone on since."
 
 

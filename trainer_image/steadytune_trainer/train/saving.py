@@ -51,7 +51,9 @@ class Saving:
         if self._ledger.tiers.keeps and checkpointer.pace.is_due(step):
             checkpointer.catch_up()
         news = checkpointer.news()  # First, as whatever has ended sets the time of the next.
-        save = leads and checkpointer.policy.is_time(now, self._link.save_requested)
+        policy, asked = checkpointer.policy, self._link.save_requested
+        put_off = self._ledger.tiers.keeps and policy.is_automatic and not checkpointer.pace.can_afford(now)
+        save = leads and policy.is_time(now, asked) and (asked or not put_off)
         return [save, leads and checkpointer.pace.is_time(now), *news]
 
     def learn(self, sums: list[float]) -> None:

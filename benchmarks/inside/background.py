@@ -1,0 +1,28 @@
+"""Makes our trainer tell, for each step, its CPU time and whether any saving went on beside it."""
+
+import time
+
+import psutil
+
+from benchmarks.inside import stepwise
+from benchmarks.turns import Turns
+from steadytune_trainer.checkpoint.policy import SnapshotPolicy
+from steadytune_trainer.train.loop import Loop
+
+WARM_UP_STEPS = 8
+"""Each has a snapshot, so that every slot is allocated."""
+
+
+def install():
+    stepwise.install()
+    turns, train, is_time, agent = Turns(), Loop._train, SnapshotPolicy.is_time, psutil.Process().parent()
+
+    def accounted(loop, step):
+        ledger = loop.saving.checkpointer.ledger
+        saving = bool(ledger.taking or ledger.sending or ledger.writing)
+        result = train(loop, step)
+        turns.say("cost", step=step, saving=saving, cpu=time.process_time() + sum(agent.cpu_times()[:2]))
+        return result
+
+    Loop._train = accounted
+    SnapshotPolicy.is_time = lambda policy, now: policy._step < WARM_UP_STEPS or is_time(policy, now)
