@@ -87,7 +87,7 @@ def measure(work):
         "nodes": ranks // 8,
     }
     commits = []
-    (nodes := Nodes(folder.path, lambda event, _: commits.append(event))).run(1, parse_spec(spec))
+    (nodes := Nodes(lambda event, _: commits.append(event))).run(1, parse_spec(spec), folder.path)
     addresses = [nodes.address(index) for index in range(spec["nodes"])]
     nodes[0].membership.peers = addresses
     infos = {name: TensorInfo(shape=shape, dtype="float32") for name, shape in shapes.items()}

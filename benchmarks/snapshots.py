@@ -40,7 +40,7 @@ BUDGET = m.Budget(slots=1, replica_slots=1)
 
 
 def _nodes(home):
-    (nodes := Nodes(home, print)).run(1, parse_spec(SPEC))
+    (nodes := Nodes(print)).run(1, parse_spec(SPEC), home)
     nodes[0].begin(
         m.Begin(attempt=1, peers=[], ranks=1, replicas_of=[0], origin=None, writing=None, base=False)
     )

@@ -73,6 +73,14 @@ spec:
       type: integer
       jsonPath: .status.restarts
       priority: 0
+    - name: Snapshot
+      type: integer
+      jsonPath: .status.latestSnapshot.step
+      priority: 0
+    - name: Replica
+      type: integer
+      jsonPath: .status.latestSnapshot.replicatedStep
+      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -663,6 +671,29 @@ spec:
                     description: Also save every Nth step, and never delete those checkpoints.
                     maximum: 2147483648
                     exclusiveMaximum: true
+                  memory:
+                    type: object
+                    description: Snapshots in the pods' memory, from which a job restarts without waiting for the
+                      volume.
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: With `false`, every restart reads the newest checkpoint from the volume.
+                        default: true
+                      everySteps:
+                        type: integer
+                        minimum: 1
+                        description: 'Take a snapshot every N steps. Default: as often as costs under 1% of the
+                          time.'
+                        maximum: 2147483648
+                        exclusiveMaximum: true
+                      replicas:
+                        type: integer
+                        minimum: 0
+                        maximum: 8
+                        description: 'How many other nodes get a copy of each shard. Default: 1, if there is another
+                          node and room.'
+                    default: {}
                 x-kubernetes-validations:
                 - rule: '!(has(self.everySteps) && has(self.every))'
                   message: set everySteps or every, not both
@@ -935,7 +966,7 @@ spec:
                   maxRestarts:
                     type: integer
                     minimum: 0
-                    description: How many restarts in a row to allow after failures. A new checkpoint resets the
+                    description: How many restarts in a row to allow after failures. Keeping a new step resets the
                       count.
                     default: 5
                     maximum: 2147483648
@@ -1248,12 +1279,15 @@ spec:
                     type: boolean
                     description: Whether conversations were rendered by the built-in template, as the model has
                       none.
+              nodes:
+                type: integer
+                description: How many nodes are training now.
               restarts:
                 type: integer
                 description: The number of restarts, including those after a drain, a suspension or an edit.
               failuresInARow:
                 type: integer
-                description: Failures since the last new checkpoint that count toward `recovery.maxRestarts`.
+                description: Failures since the last progress that count toward `recovery.maxRestarts`.
               latestCheckpoint:
                 type: object
                 description: A committed checkpoint, as its manifest describes it.
@@ -1300,6 +1334,41 @@ spec:
                 - time
                 - bytes
                 - timings
+              latestSnapshot:
+                type: object
+                description: The newest snapshot that all ranks have in memory.
+                properties:
+                  step:
+                    type: integer
+                    description: The last step whose result it holds. A crashed worker goes on from here.
+                  attempt:
+                    type: integer
+                    description: The attempt that took it.
+                  time:
+                    type: string
+                    format: date-time
+                    description: When it was taken.
+                  seconds:
+                    type: number
+                    description: How long the last snapshot took to copy and hash.
+                  replicatedStep:
+                    type: integer
+                    description: The newest step that is also on other nodes. After a lost node, the job goes on
+                      from here.
+                  replicatedTime:
+                    type: string
+                    format: date-time
+                    description: When that one was taken.
+                  replicatedSeconds:
+                    type: number
+                    description: How long after its step the last replica was complete.
+                required:
+                - step
+                - attempt
+                - time
+              highestKeptStep:
+                type: integer
+                description: The highest step that has been in a snapshot. To pass it is progress, like a new checkpoint.
               saveRequest:
                 type: object
                 description: The last request by the annotation `steadytune.dev/save` that was answered.
@@ -1468,6 +1537,10 @@ spec:
                   restarts:
                     type: object
                     description: By cause.
+                    x-kubernetes-preserve-unknown-fields: true
+                  restores:
+                    type: object
+                    description: 'By the source of the state: memory, peer or volume.'
                     x-kubernetes-preserve-unknown-fields: true
                   lostWorkerSeconds:
                     type: object

@@ -32,7 +32,7 @@ _CONTEXT.set_forkserver_preload(["tests.forked_imports"])
 _BAD_INPUT = 2
 
 
-def _log(path, event, *_):
+def _log(path, event):
     with path.open("a") as file:
         file.write(json.dumps(event.plain()) + "\n")
 
@@ -90,7 +90,7 @@ class Forked(Folder):
         super().__init__(path)
         self.spec, self._root, self._device = spec, root or self.path.parent, device
         self._context = _CONTEXT if device == "cpu" else multiprocessing.get_context("spawn")
-        self.nodes = Nodes(self.path, partial(_log, self.path / "events.jsonl"))
+        self.nodes = Nodes(lambda event, _: _log(self.path / "events.jsonl", event))
 
     def run(self, faults=None, prepare=None, in_place=False, kill_when=None, **changes):
         """One attempt. `faults` maps (phase, step) to "stop", "kill" or "hang" for the leader, and each rank
@@ -112,7 +112,7 @@ class Forked(Folder):
         spec, folder = parse_spec(self.spec), RunFolder(self.path)
         record.check_settings(folder, spec)
         claim = attempts.Claim(folder, attempts.last_number(folder) + 1)
-        self.nodes.run(claim.number, spec)
+        self.nodes.run(claim.number, spec, self.path)
         claim.take("job")
         with socket.create_server(("127.0.0.1", 0)) as listener:
             launch = Launch(spec=spec, leader_address="127.0.0.1", store_port=listener.getsockname()[1])

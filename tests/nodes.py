@@ -15,8 +15,8 @@ SECRET = "secret"
 
 
 class Nodes:
-    def __init__(self, path, on_event):
-        self._folder, self._on_event, self._nodes = RunFolder(path), on_event, {}
+    def __init__(self, on_event):
+        self._on_event, self._nodes = on_event, {}
 
     def __getitem__(self, index):
         return self._nodes[index][0]
@@ -27,14 +27,14 @@ class Nodes:
     def peer(self, index):
         return Peer(self.address(index), SECRET, PATIENCE_SECONDS)
 
-    def run(self, attempt, spec):
+    def run(self, attempt, spec, path):
         """Those that are lost or new begin empty."""
         for index in self._nodes.keys() - range(spec.nodes):
             self.lose(index)
         for index in range(spec.nodes):
             if index not in self._nodes:
                 listener = socket.create_server(("127.0.0.1", 0))
-                self._nodes[index] = Node(self._folder, index, self._on_event), listener
+                self._nodes[index] = Node(RunFolder(path), index, self._on_event), listener
                 serve(*self._nodes[index])
             self[index].membership.secret = SECRET
             self[index].membership.run(attempt, spec)

@@ -44,7 +44,10 @@ def merged(base, changes):
 
 
 def tiny_spec(model, data, **changes):
-    """22 examples: three epochs of six steps, the last of each short, with several micro-batches in most."""
+    """22 examples: three epochs of six steps, the last of each short, with several micro-batches in most.
+
+    Only a save or a stop takes a snapshot, so the step that a job resumes from does not depend on the clock.
+    """
     spec = {
         "model": {"name": str(model)},
         "data": {"train": str(data)},
@@ -55,7 +58,7 @@ def tiny_spec(model, data, **changes):
             "learningRate": 0.003,
             "warmupSteps": 2,
         },
-        "checkpoint": {"everySteps": 4},
+        "checkpoint": {"everySteps": 4, "memory": {"everySteps": 10**6}},
         "nodes": 2,
     }
     return merged(spec, changes)
@@ -63,6 +66,11 @@ def tiny_spec(model, data, **changes):
 
 def parse_lines(text):
     return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
+
+
+def pick(events, *names):
+    found = [tuple(event["details"].get(name) for name in names) for event in events]
+    return [each[0] for each in found] if len(names) == 1 else found
 
 
 def steadytune(*arguments, **options):
@@ -85,8 +93,7 @@ class Folder:
         return [event for event in self._lines("events.jsonl") if event["type"] == type_]
 
     def details(self, type_, *names):
-        found = [tuple(event["details"].get(name) for name in names) for event in self.events(type_)]
-        return [each[0] for each in found] if len(names) == 1 else found
+        return pick(self.events(type_), *names)
 
     def metrics(self):
         return self._lines("metrics.jsonl")

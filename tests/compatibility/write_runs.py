@@ -20,7 +20,8 @@ from tests.runs import RECIPES, Run, merged, tiny_spec
 
 STOP_STEP = 9
 SPEC = merged(
-    tiny_spec("model", "train.jsonl"), {"data": {"eval": "eval.jsonl"}, "evaluation": {"everySteps": 4}}
+    tiny_spec("model", "train.jsonl", checkpoint={"memory": None}),
+    {"data": {"eval": "eval.jsonl"}, "evaluation": {"everySteps": 4}},
 )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests import tiny
 from tests.e2e.commands import wait_for
-from tests.runs import INJECTED, Folder, merged, parse_lines, tiny_spec
+from tests.runs import INJECTED, Folder, merged, parse_lines, pick, tiny_spec
 
 ENVIRONMENT = {"PYTHONPATH": "/mnt/volume/injected", "STEADYTUNE_TEST_FAULTS": "/mnt/volume/faults"}
 CONTAINER = {
@@ -108,9 +108,9 @@ class Job:
             if each["involvedObject"]["name"] == self.name
         ]
 
-    def details(self, type_, name):
+    def details(self, type_, *names):
         lines = parse_lines(self.workspace.shell(f"cat {self.folder}/events.jsonl || true"))
-        return [line["details"].get(name) for line in lines if line["type"] == type_]
+        return pick([line for line in lines if line["type"] == type_], *names)
 
     def add_fault(self, action, rank, step=0, phase="forward", **more):
         self._faults += 1

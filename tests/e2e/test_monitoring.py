@@ -103,13 +103,13 @@ def test_a_job_saves_and_fails_through_an_upgrade_and_an_uninstall(cluster, new_
 
         assert job.phase("Succeeded")["restarts"] == 1
         assert [each["metadata"]["uid"] for each in job.pods()] == [pod["metadata"]["uid"]]
-        assert job.details("start", "step") == [0, 2]
-        assert job.details("commit", "step") == list(range(1, last + 1))
+        assert job.details("start", "step") == [0, 4], "the step whose save failed was still in memory"
+        assert job.details("commit", "step") == [1, 2, *range(4, last + 1)]
         prometheus.until(ours("phase", ',phase="Succeeded"'), 1)
         for latency in ("blocked", "write", "commit"):
             took = [timings[f"{latency}Seconds"] for timings in job.details("commit", "timings")]
             counts = prometheus.numbers(ours(f"checkpoint_{latency}_seconds_count"))
-            assert (counts[-1], counts) == (last, sorted(counts)), "three operators kept one count"
+            assert (counts[-1], counts) == (last - 1, sorted(counts)), "three operators kept one count"
             assert prometheus.value(ours(f"checkpoint_{latency}_seconds_sum")) == pytest.approx(sum(took))
 
         panels = {

@@ -1,6 +1,7 @@
 """Jobs on a real cluster survive what happens to their workers, pods, nodes and operator."""
 
 import json
+import re
 from contextlib import contextmanager
 from datetime import datetime
 
@@ -26,6 +27,11 @@ def metrics(cluster, job):
     }
 
 
+def columns(job):
+    header, row = job.kubectl("get", "ftj").stdout.splitlines()
+    return {each[0].strip(): row[each.start() : each.end()].strip() for each in re.finditer(r"\S+ *", header)}
+
+
 @contextmanager
 def operator_down(cluster):
     cluster.kubectl("scale", OPERATOR, "--replicas=0", f"--namespace={SYSTEM_NAMESPACE}")
@@ -42,6 +48,7 @@ def test_a_killed_worker_and_a_deleted_pod_change_nothing(cluster, new_job, undi
     gates = [job.add_fault("gate", 0, step) for step in (7, 10)]
     job.apply().reach(gates[0])
     assert job.saved(4)["latestCheckpoint"]["path"] == "checkpoints/step-00000004-attempt-0001"
+    wait_for(lambda: columns(job).items() >= {"SNAPSHOT": "4", "REPLICA": "4"}.items(), "the tiers' steps")
     first_pods = job.members()
     job.signal_worker(1)
 
@@ -55,12 +62,12 @@ def test_a_killed_worker_and_a_deleted_pod_change_nothing(cluster, new_job, undi
 
     job.kubectl("wait", "finetunejob/tiny", "--for=condition=Succeeded", "--timeout=240s")
     status = job.status()
-    assert job.details("start", "step") == [0, 4, 10]
+    assert job.details("start", "step", "source") == [(0, None), (4, "memory"), (10, "peer")]
+    assert status["totals"]["restores"] == {"memory": 1, "peer": 1}
     assert status["lastFailure"] == failure, "a warned stop is no failure"
     job.fetch(tmp_path).assert_same_result(undisturbed)
 
-    header, row = (line.split() for line in job.kubectl("get", "ftj").stdout.splitlines())
-    shown = dict(zip(header, row, strict=True))
+    shown = columns(job)
     assert float(shown.pop("LOSS")) == pytest.approx(undisturbed.metrics()[-1]["loss"], abs=1e-3)
     assert shown.items() >= {"PHASE": "Succeeded", "STEP": "18", "CHECKPOINT": "18", "RESTARTS": "2"}.items()
     wall = datetime.fromisoformat(status["completionTime"]) - datetime.fromisoformat(status["startTime"])
@@ -73,7 +80,7 @@ def test_a_killed_worker_and_a_deleted_pod_change_nothing(cluster, new_job, undi
     assert "rank 1" in notices["Crash"]
     seen = metrics(cluster, job)
     for latency in ("blocked", "write", "commit"):
-        assert seen[f"checkpoint_{latency}_seconds_count", None] == len(job.details("commit", "step")) == 6
+        assert seen[f"checkpoint_{latency}_seconds_count", None] == len(job.details("commit", "step")) == 5
     assert (seen["failures_total", "Crash"], seen["recovery_seconds_count", None]) == (1, 1)
 
     wait_for(lambda: [pod["status"]["phase"] for pod in job.pods()] == ["Succeeded"] * 2, "the pods to exit")
@@ -115,6 +122,31 @@ def test_a_partitioned_node_and_a_dead_one_are_left_behind(cluster, new_job, und
 
     assert (status["restarts"], status["lastFailure"]["kind"]) == (2, "NodeLost")
     assert job.details("start", "step") == [0, 4, 12]
+    job.fetch(tmp_path).assert_same_result(undisturbed)
+
+
+def test_a_dead_node_is_restored_from_a_peer_without_a_checkpoint(cluster, new_job, undisturbed, tmp_path):
+    if not cluster.is_lab:
+        pytest.skip("only the lab's nodes can be killed")
+    job = new_job(
+        podTemplate={"spec": {"affinity": OFF_THE_OPERATORS_NODE}},
+        checkpoint={"everySteps": None, "memory": {"everySteps": 1}},
+    )
+    writes = [job.add_fault("gate", rank, 1, phase="write") for rank in (0, 1)]
+    gates = [job.add_fault("gate", 0, step) for step in (9, 14)]
+    job.apply().reach(gates[0])
+    kept = job.until(lambda status: status.get("latestSnapshot", {}).get("step") == 8, "step 8")[
+        "latestSnapshot"
+    ]
+    cluster.node("kill", job.members()[0]["spec"]["nodeName"])
+    job.reach(gates[1])
+
+    ((step, source),) = job.details("start", "step", "source")[1:]
+    assert (source, job.details("commit", "step")) == ("peer", [])
+    assert step >= kept["replicatedStep"]
+    for gate in (*writes, gates[1]):
+        job.open(gate)
+    job.phase("Succeeded")
     job.fetch(tmp_path).assert_same_result(undisturbed)
 
 

@@ -69,11 +69,12 @@ def test_70b_is_planned_from_its_configuration_alone(from_config):
 
     assert plan["parameters"] == plan["trainableParameters"] == 70_553_706_496
     assert plan["checkpointBytes"] == pytest.approx(12 * 70_553_706_496, rel=1e-4)
-    weights, tokenizer, gpu, host = plan["warnings"]
+    weights, tokenizer, gpu, host, tiers = plan["warnings"]
     assert "has no .safetensors weights" in weights
     assert "has no tokenizer" in tokenizer
     assert re.match(r"This may not fit: each GPU needs about 1\d\d\.\d GB and has 85.9 GB", gpu)
     assert host.startswith("Training will wait for each save")
+    assert "no room for these, each with the limit that it needs: snapshots to restart from (3." in tiers
 
 
 @pytest.mark.parametrize(("gpu_memory", "replicas"), [("80Gi", 4), ("24Gi", 1)])
@@ -117,13 +118,19 @@ def test_a_disk_that_is_too_small_for_the_retention(from_config, tmp_path):
     )
 
 
+TOO_LITTLE_MEMORY = {
+    "resources": {"limits": {"memory": "100Mi"}},
+    "checkpoint": {"memory": {"enabled": False}},
+}
+
+
 @pytest.mark.parametrize(
     ("architecture", "changes", "message"),
     [
         ("llama", {"training": {"warmupSteps": 4}}, "The warm-up takes 4 steps and the run has 4"),
         ("llama", {"nodes": 6}, "A step has 5 examples for 6 ranks"),
         ("llama", {"evaluation": {"earlyStopPatience": 1}}, "2 evaluations, too few for a patience of 1"),
-        ("llama", {"resources": {"limits": {"memory": "100Mi"}}}, "This may not fit: each pod needs"),
+        ("llama", TOO_LITTLE_MEMORY, "This may not fit: each pod needs"),
         (
             "gemma",
             {"training": {"tensorParallel": 2}, "nodes": 2},

@@ -37,9 +37,9 @@ def test_the_story_of_a_run(tmp_path):
         "Failures": "1",
     }
     assert [row[2:] for row in page.rows("Timeline")] == [
-        ["2", "1 to 7", "1", "Hang"],
-        ["2", "5 to 12", "2", "Stopped"],
-        ["2", "13 to 20", "2", "Finished"],
+        ["2", "-", "1 to 7", "1", "Hang"],
+        ["2", "-", "5 to 12", "2", "Stopped"],
+        ["2", "-", "13 to 20", "2", "Finished"],
     ]
     assert "attempt 1, rank 1, step 8" in page.text("Failures")
     assert "went on 45.0 s later, from step 4, with 3 steps to redo" in page.text("Failures")

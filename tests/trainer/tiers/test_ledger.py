@@ -24,12 +24,12 @@ class Cluster:
         self.nodes, self.step, self.put_off = [Slots() for _ in range(NODES)], 0, 0
         self.begin(Ledger(self.tiers, attempt=1))
 
-    def begin(self, ledger):
+    def begin(self, ledger, origin=None):
         self.ledger, self.taking, self.sending, self.unsent = ledger, {}, {}, False
         facts = {"attempt": ledger.attempt, "peers": [], "ranks": NODES, "base": False}
         for index, node in enumerate(self.nodes):
             sources = [(index - 1) % NODES]
-            node.begin(m.Begin(replicas_of=sources, origin=ledger.whole, writing=ledger.writing, **facts))
+            node.begin(m.Begin(replicas_of=sources, origin=origin, writing=ledger.writing, **facts))
 
     def whole(self, without=None, copies=1):
         nodes = [node for index, node in enumerate(self.nodes) if index != without]
@@ -89,7 +89,9 @@ class Cluster:
             return self.begin(Ledger(self.tiers, self.ledger.attempt + 1))
         writing = self.ledger.writing if self.ledger.writing in found else None
         replicated, self.step = next(iter(self.whole(copies=2)), None), found[0].step
-        return self.begin(Ledger(self.tiers, self.ledger.attempt + 1, found[0], replicated, writing))
+        return self.begin(
+            Ledger(self.tiers, self.ledger.attempt + 1, found[0], replicated, writing), found[0]
+        )
 
 
 @pytest.mark.parametrize("seed", range(5))

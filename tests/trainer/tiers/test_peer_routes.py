@@ -30,8 +30,8 @@ def reservation(**changes):
 @pytest.fixture
 def nodes(tmp_path):
     """The first holds a shard, and the second expects its replicas."""
-    nodes = Nodes(tmp_path, lambda *_: None)
-    nodes.run(2, parse_spec({"model": {"name": "m"}, "data": {"train": "d"}, "nodes": 2}))
+    nodes = Nodes(lambda *_: None)
+    nodes.run(2, parse_spec({"model": {"name": "m"}, "data": {"train": "d"}, "nodes": 2}), tmp_path)
     facts = {"attempt": 2, "ranks": 2, "origin": None, "writing": None, "base": False}
     for index in (0, 1):
         nodes.peer(index).begin(

@@ -11,9 +11,9 @@ from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.checkpoint import checkpointer
 from steadytune_trainer.model.base import weights
-from steadytune_trainer.runtime import memory
 from steadytune_trainer.tiers import client, writer
 from steadytune_trainer.tiers.messages import Kind
+from steadytune_trainer.tiers.slots import Slots
 from tests import tiny
 from tests.runs import Folder, wait_for
 
@@ -98,7 +98,7 @@ def test_a_restart_in_place_reads_no_weights_and_a_new_node_reads_from_a_peer(
 )
 def test_a_snapshot_is_resharded_as_its_checkpoint_is(new_job, layout):
     from_memory, from_volume = crash_after(new_job(SPEC), 3), new_job(SPEC).run({("forward", 3): "stop"})
-    from_memory.nodes.lose(0)
+    from_memory.nodes.lose(1)
 
     from_memory.run(**layout).assert_same_result(from_volume.run(**layout))
     assert (starts(from_memory)[1], starts(from_volume)[1]) == ((3, "peer"), (3, "volume"))
@@ -211,19 +211,15 @@ def test_a_node_that_was_cut_off_commits_nothing(new_job, monkeypatch):
 
 
 def test_memory_that_runs_short_drops_a_tier_and_nothing_else(new_job, undisturbed, monkeypatch):
-    job = new_job(SPEC)
+    longer = {"training": {"epochs": 6}}
+    whole = undisturbed("longer", longer)
+    monkeypatch.setattr(Slots, "_untouched_bytes", lambda slots: 1 << 60 if len(slots._slots) >= 4 else 0)
+    job = new_job(SPEC, longer).run(prepare=patient, in_place=True)
 
-    def available():
-        slots = max(len(job.nodes[node].slots._slots) for node in (0, 1))
-        return 0 if slots >= 3 else 1 << 40
-
-    monkeypatch.setattr(memory, "available_bytes", available)
-    job.run(prepare=patient, in_place=True)
-
-    assert {len(job.nodes[node].slots._slots) for node in (0, 1)} <= {2, 3}
-    assert job.nodes.snapshots(copies=2) == []
-    assert job.nodes.snapshots()[0].step == 6
-    job.assert_same_result(undisturbed("full"))
+    for node in (0, 1):
+        kept = {(each.kind, each.note.shard.snapshot.step) for each in job.nodes[node].inventory().copies}
+        assert kept == {(Kind.OWN, step) for step in (10, 11, 12)}
+    job.assert_same_result(whole)
 
 
 def test_without_the_memory_tier_a_restart_reads_the_volume(new_job):

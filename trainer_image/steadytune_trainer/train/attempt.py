@@ -84,6 +84,16 @@ class _Attempt:
             last = start.own.checkpoint
             group.sum(0)
         else:
+            if self._spec.start_from and not start.own:
+                start = StartingPoint.from_other_run(
+                    assignment,
+                    self._record,
+                    self._schedule.batches,
+                    self._skeleton,
+                    self._agents,
+                    group,
+                    link,
+                )
             loop = self._set_up(start)
             if not loop.run(start):
                 return Outcome.STOPPED
@@ -145,10 +155,6 @@ class _Attempt:
     def _set_up(self, start: StartingPoint) -> Loop:
         assignment, group, link = self._assignment, self._group, self._link
         spec, record, batches = self._spec, self._record, self._schedule.batches
-        if spec.start_from and not start.own:
-            start = StartingPoint.from_other_run(
-                assignment, record, batches, self._skeleton, self._agents, group, link
-            )
         model = self._load_model(start)
         optimizer = Optimizer(model, spec, group)
         link.enter("loading", step=start.step)
