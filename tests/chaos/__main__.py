@@ -1,6 +1,7 @@
 """`make chaos`: a seeded random mix of faults, after which the state must be that of an undisturbed run."""
 
 import argparse
+import itertools
 import random
 import statistics
 import tempfile
@@ -8,11 +9,31 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.chaos.campaign import RECIPES, compare, disturb
+from tests.chaos.campaign import RECIPES, VOLUMES, compare, disturb, shuffled
 from tests.chaos.local import LocalTarget
+
+REFERENCE = {"checkpoint": {"everySteps": 20, "memory": {"enabled": False}}}
+
+
+def names_of(target, words):
+    names = [name for name in dir(target) if name.startswith("fault_") and name != "fault_resize"]
+    chosen = [name for name in names if any(word.replace(" ", "_") in name for word in words or [""])]
+    if not chosen:
+        raise SystemExit(f"No fault has such a name. Choose from: {', '.join(names)}")
+    return chosen
+
+
+def with_resizes(deck):
+    while True:
+        yield "fault_resize"
+        yield from itertools.islice(deck, 5)
 
 
 def targets(options, stack, home):
+    if options.gluster:
+        from tests.chaos.gluster import GlusterTarget
+
+        return GlusterTarget.factory(home)
     if not options.cluster:
         return LocalTarget.factory(home)
     from tests.chaos.cluster import ClusterTarget
@@ -30,35 +51,48 @@ def main():
     parser.add_argument(
         "--cluster", action="store_true", help="on the lab cluster, not with `steadytune run`"
     )
+    parser.add_argument(
+        "--gluster", action="store_true", help="on GlusterFS, with a mount for each node; it needs root"
+    )
+    parser.add_argument(
+        "--only", nargs="+", default=[], metavar="WORDS", help="the faults with these in their names"
+    )
     options = parser.parse_args()
+    if options.gluster:
+        from tests.chaos.gluster import isolate
+
+        isolate()
 
     home = Path(tempfile.mkdtemp(prefix="steadytune-chaos-"))
     print(f"Run folders are kept in {home}.", flush=True)
-    rng, results, runs = random.Random(options.seed), [], defaultdict(list)
+    rng, results, runs, deck = random.Random(options.seed), [], defaultdict(list), None
     with ExitStack() as stack:
         open_target = targets(options, stack, home)
         for number, done in enumerate(range(0, options.faults, options.per_run)):
-            recipe = list(RECIPES)[number % len(RECIPES)]
-            with open_target(RECIPES[recipe] | {"nodes": options.nodes}) as target:
+            recipe, volume = list(RECIPES)[number % len(RECIPES)], list(VOLUMES)[number % len(VOLUMES)]
+            print(f"Run {number}: {recipe}, on the {volume} volume.", flush=True)
+            with open_target(RECIPES[recipe] | {"nodes": options.nodes}, VOLUMES[volume]) as target:
+                deck = deck or shuffled(names_of(target, options.only), rng)
+                count = min(options.per_run, options.faults - done)
                 results += disturb(
-                    target, rng, min(options.per_run, options.faults - done), recipe == "resized"
+                    target, rng, with_resizes(deck) if recipe == "resized" else deck, count, volume == "slow"
                 )
                 runs[recipe].append(target.keep())
         for recipe, folders in runs.items():
-            with open_target(RECIPES[recipe] | {"nodes": options.nodes}) as target:
+            with open_target(RECIPES[recipe] | {"nodes": options.nodes}, REFERENCE) as target:
                 compare(folders, target, exact=recipe != "resized")
 
     print(f"\n{len(results)} faults in {sum(map(len, runs.values()))} runs, each named rightly.")
-    print("Seconds from the fault until the next step was done, as median (least-most):")
+    print("Seconds until the next step was done, as median (least-most), and the most steps lost:")
     groups = defaultdict(list)
     for result in results:
-        groups[result.name, "" if result.rested else ", right after a restart"].append(result.seconds)
-    for (name, when), times in sorted(groups.items()):
-        known = [each for each in times if each is not None]
+        groups[result.name, "" if result.rested else ", right after a restart"].append(result)
+    for (name, when), group in sorted(groups.items()):
+        known = [each.seconds for each in group if each.source]
         figures = (
             f"{statistics.median(known):5.1f} ({min(known):.1f}-{max(known):.1f})" if known else "no restart"
         )
-        print(f"  {name + when:52} {len(times):3} x  {figures}")
+        print(f"  {name + when:60} {len(group):3} x  {figures:20} {max(each.lost for each in group)}")
 
 
 main()

@@ -4,8 +4,10 @@ import itertools
 import shutil
 import time
 from contextlib import contextmanager
+from functools import reduce
 
-from tests.chaos.campaign import ENDLESS, Expected, Target, build_inputs
+from tests.chaos.campaign import ENDLESS, build_inputs
+from tests.chaos.target import Expected, Target
 from tests.e2e.cluster import SYSTEM_NAMESPACE
 from tests.e2e.jobs import OFF_THE_OPERATORS_NODE, Job
 from tests.runs import INJECTED, Faults, Folder, merged, wait_for
@@ -30,11 +32,11 @@ class ClusterTarget(Target):
         shutil.copytree(INJECTED, inputs / "injected")
 
         @contextmanager
-        def open_target(recipe):
+        def open_target(*parts):
             with cluster.workspace() as workspace:
                 workspace.put(inputs, ".")
                 job = Job(cluster, workspace, podTemplate={"spec": {"affinity": OFF_THE_OPERATORS_NODE}})
-                job.spec = merged(merged(job.spec, ENDLESS), recipe)
+                job.spec = reduce(merged, [ENDLESS, *parts], job.spec)
                 try:
                     yield ClusterTarget(job, home / str(next(numbers)))
                 except AssertionError:
@@ -76,37 +78,67 @@ class ClusterTarget(Target):
         self.mark()
         return pod["metadata"]["name"], pod["spec"]["nodeName"]
 
-    def _lose_node(self, rng, harm, repair):
-        _, node = self._any_pod(rng)
-        self.cluster.node(harm, node)
-        self._repairs.append(lambda: self.cluster.node(repair, node))
-        return Expected({"kind": "NodeLost", "node": node})
+    def said(self):
+        return str(self.job.status()["conditions"])
 
-    def fault_killed_node(self, rng):
-        return self._lose_node(rng, "kill", "start")
+    def run_python(self, rank, *arguments):
+        self.job.kubectl("exec", self.job.status()["pods"][rank], "--", "python", "-c", *arguments)
+
+    @contextmanager
+    def paused(self):
+        self.job.apply(suspend=True).phase("Suspended")
+        yield
+        self.job.apply(suspend=False)
+
+    def _lose_nodes(self, ranks, harm, repair):
+        members = self.job.members()
+        nodes = {members[rank]["spec"]["nodeName"] for rank in ranks}
+        self.mark()
+        for node in nodes:
+            self.cluster.node(harm, node)
+            self._repairs.append(lambda node=node: self.cluster.node(repair, node))
+        expected = self.lost_node(node=min(nodes))
+        lost = {rank for rank, pod in enumerate(members) if pod["spec"]["nodeName"] in nodes}
+        if len(lost) == self.ranks:
+            expected.source, expected.failures = "volume", range(1, self.ranks + 1)
+        while len(nodes) > 1 and self._repairs:  # The lab has no others for the new pods.
+            self._repairs.pop()()
+        return expected
+
+    def kill_node(self, *ranks):
+        return self._lose_nodes(ranks, "kill", "start")
 
     def fault_partitioned_node(self, rng):
-        return self._lose_node(rng, "cut", "heal")
+        """It comes back after the restart, with its old snapshots."""
+        return self._lose_nodes([rng.randrange(self.ranks)], "cut", "heal")
 
     def fault_deleted_pod(self, rng):
         self.job.kubectl("delete", "pod", self._any_pod(rng)[0], "--wait=false")
-        return Expected(warned=True)
+        return self.drained_node()
+
+    def fault_deleted_pod_while_the_operator_is_down(self, rng):
+        with self.cluster.operator_down():
+            self.job.kubectl("delete", "pod", self._any_pod(rng)[0])
+        return self.drained_node()
+
+    def fault_killed_worker_while_the_operator_is_down(self, rng):
+        with self.cluster.operator_down():
+            return self.fault_killed_worker(rng)
 
     def fault_drained_node(self, rng):
         _, node = self._any_pod(rng)
         self.cluster.kubectl("drain", node, "--pod-selector=steadytune.dev/job", "--delete-emptydir-data")
         self._repairs.append(lambda: self.cluster.kubectl("uncordon", node))
-        return Expected(warned=True)
+        return self.drained_node()
 
     def fault_suspend(self, rng):
-        self.job.apply(suspend=True).phase("Suspended")
-        self.job.apply(suspend=False)
-        return Expected(warned=True)
+        with self.paused():
+            return Expected(source="volume", most_lost=0)
 
     def fault_resize(self, rng):
         self.ranks = rng.choice([each for each in (1, 2, 3) if each != self.ranks])
         self.job.apply(nodes=self.ranks)
-        return Expected(warned=True)
+        return Expected(source=None, most_lost=0)
 
     def fault_operator_killed_during_a_restart(self, rng):
         expected = self.fault_killed_worker(rng)
@@ -123,4 +155,4 @@ class ClusterTarget(Target):
         gate.unlink()
         step = self.step
         self.job.until(lambda status: status["step"] > step, "the operator was back")
-        return Expected(restarts=False)
+        return Expected(restarts=0)

@@ -2,14 +2,23 @@
 
 import itertools
 import signal
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 
 import psutil
 
 from tests import faultfs
-from tests.chaos.campaign import ENDLESS, Expected, Target, build_inputs
+from tests.chaos.campaign import ENDLESS, build_inputs
+from tests.chaos.target import Expected, Target
 from tests.runs import Folder, Run, merged, tiny_spec
+
+
+def spec_of(inputs, parts):
+    spec = reduce(merged, [ENDLESS, *parts], tiny_spec("model", inputs / "rows.jsonl"))
+    return spec | {"model": {"name": str(inputs / spec["model"]["name"])}}
 
 
 class LocalTarget(Target):
@@ -22,10 +31,8 @@ class LocalTarget(Target):
         inputs, numbers = build_inputs(home / "inputs"), itertools.count()
 
         @contextmanager
-        def open_target(recipe):
-            place = home / str(next(numbers))
-            spec = merged(merged(tiny_spec("model", inputs / "rows.jsonl"), ENDLESS), recipe)
-            spec["model"] = {"name": str(inputs / spec["model"]["name"])}
+        def open_target(*parts):
+            place, spec = home / str(next(numbers)), spec_of(inputs, parts)
             with ExitStack() as stack:
                 if faultfs.available():
                     mount = stack.enter_context(faultfs.mounted(place))
@@ -73,30 +80,56 @@ class LocalTarget(Target):
         self.mark()
         worker.send_signal(signal.Signals[f"SIG{name}"])
 
-    def fault_killed_node(self, rng):
-        rank = rng.randrange(self.ranks)
-        self.run.worker(rank).parent().kill()
-        return Expected({"kind": "NodeLost", "rank": rank})
+    def said(self):
+        return self.run.stderr
+
+    def run_python(self, rank, *arguments):
+        subprocess.run([sys.executable, "-c", *arguments], check=True)
+
+    def kill_node(self, *ranks):
+        for agent in [self.run.worker(rank).parent() for rank in ranks]:
+            agent.kill()
+        return self.lost_node(rank=ranks[0])
+
+    @contextmanager
+    def paused(self, **changes):
+        self.run.process.send_signal(signal.SIGINT)
+        self.run.finish(130)
+        yield
+        self.run.start(**changes)
 
     def fault_silent_node(self, rng):
         rank = rng.randrange(self.ranks)
         worker = self.run.worker(rank)
         for process in (worker.parent(), worker):
             process.suspend()
-        return Expected({"kind": "NodeLost", "rank": rank})
+        return self.lost_node(rank=rank)
 
     def fault_drained_node(self, rng):
         self.run.worker(rng.randrange(self.ranks)).parent().terminate()
-        return Expected(warned=True)
+        return self.drained_node()
+
+    def fault_drained_node_without_a_driver(self, rng):
+        agent, driver = (
+            self.run.worker(rng.randrange(self.ranks)).parent(),
+            psutil.Process(self.run.process.pid),
+        )
+        driver.suspend()
+        agent.terminate()
+        self.until(lambda: agent.status() == psutil.STATUS_ZOMBIE, "the agent left")
+        driver.resume()
+        expected = self.drained_node()
+        if self.ranks == 1:  # Nobody is left to tell that it had a warning.
+            expected.failure, expected.failures = {"kind": "NodeLost"}, (0, 1)
+        return expected
 
     def fault_terminated_worker(self, rng):
         self.signal_worker(rng.randrange(self.ranks), "TERM")
-        return Expected(warned=True)
+        return Expected(most_lost=0)
 
     def fault_ctrl_c(self, rng, **changes):
-        self.run.process.send_signal(signal.SIGINT)
-        self.run.finish(130).start(**changes)
-        return Expected(warned=True)
+        with self.paused(**changes):
+            return Expected(source="volume", most_lost=0)
 
     def fault_resize(self, rng):
         self.ranks = rng.choice([each for each in (1, 2, 3) if each != self.ranks])
@@ -105,7 +138,7 @@ class LocalTarget(Target):
     def fault_killed_command(self, rng):
         self.run.kill()
         self.run.start()
-        return Expected()
+        return Expected(source="volume")
 
 
 class FuseTarget(LocalTarget):
@@ -123,7 +156,7 @@ class FuseTarget(LocalTarget):
         self.mount.set()
         step = self.step
         self.until(lambda: max([0, *self.folder.details("commit", "step")[-1:]]) > step, "saves worked again")
-        return Expected(restarts=False)
+        return Expected(restarts=0)
 
     def fault_full_disk(self, rng):
         return self._break_writes("*", "ENOSPC", "No space left on device")

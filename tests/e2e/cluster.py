@@ -168,6 +168,17 @@ class Cluster(ABC):
     def make_volume(self, namespace: str, claim: str, access_modes: Sequence[str], mode: int) -> Volume:
         """Make a bound claim whose root folder has the permissions `mode`."""
 
+    @contextmanager
+    def operator_down(self) -> Iterator[None]:
+        where = f"--namespace={SYSTEM_NAMESPACE}"
+        self.kubectl("scale", OPERATOR, "--replicas=0", where)
+        try:
+            wait_for(lambda: not self.get("pods", namespace=SYSTEM_NAMESPACE), "the operator to be gone")
+            yield
+        finally:
+            self.kubectl("scale", OPERATOR, "--replicas=1", where)
+            self.kubectl("rollout", "status", OPERATOR, where)
+
     @abstractmethod
     def node(self, action: NodeAction, name: str) -> None:
         """Kill, start, cut off or heal a node of the lab. `start` and `heal` wait until it is Ready."""

@@ -2,13 +2,11 @@
 
 import json
 import re
-from contextlib import contextmanager
 from datetime import datetime
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.e2e.cluster import OPERATOR, SYSTEM_NAMESPACE
 from tests.e2e.commands import wait_for
 from tests.e2e.jobs import OFF_THE_OPERATORS_NODE, SPEC
 
@@ -30,17 +28,6 @@ def metrics(cluster, job):
 def columns(job):
     header, row = job.kubectl("get", "ftj").stdout.splitlines()
     return {each[0].strip(): row[each.start() : each.end()].strip() for each in re.finditer(r"\S+ *", header)}
-
-
-@contextmanager
-def operator_down(cluster):
-    cluster.kubectl("scale", OPERATOR, "--replicas=0", f"--namespace={SYSTEM_NAMESPACE}")
-    try:
-        wait_for(lambda: not cluster.get("pods", namespace=SYSTEM_NAMESPACE), "the operator to be gone")
-        yield
-    finally:
-        cluster.kubectl("scale", OPERATOR, "--replicas=1", f"--namespace={SYSTEM_NAMESPACE}")
-        cluster.kubectl("rollout", "status", OPERATOR, f"--namespace={SYSTEM_NAMESPACE}")
 
 
 def test_a_killed_worker_and_a_deleted_pod_change_nothing(cluster, new_job, undisturbed, tmp_path):
@@ -169,12 +156,12 @@ def test_the_operator_may_be_away(cluster, new_job, undisturbed, tmp_path):
     gates = [job.add_fault("gate", 1, step) for step in (2, 10, 14)]
     job.apply().reach(gates[0])
 
-    with operator_down(cluster):
+    with cluster.operator_down():
         job.open(gates[0])
         job.reach(gates[1])
     assert job.saved(8)["restarts"] == 0
 
-    with operator_down(cluster):
+    with cluster.operator_down():
         pod = job.status()["pods"][1]
         eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}})
         path = f"/api/v1/namespaces/{job.workspace.namespace}/pods/{pod}/eviction"
@@ -183,7 +170,7 @@ def test_the_operator_may_be_away(cluster, new_job, undisturbed, tmp_path):
     job.reach(gates[2])
     assert "lastFailure" not in job.saved(12)
 
-    with operator_down(cluster):
+    with cluster.operator_down():
         job.signal_worker(0)
     status = job.phase("Succeeded")
 
@@ -195,7 +182,7 @@ def test_the_operator_may_be_away(cluster, new_job, undisturbed, tmp_path):
     assert job.details("start", "step") == [0, 10, 12]
     job.fetch(tmp_path).assert_same_result(undisturbed)
 
-    with operator_down(cluster):
+    with cluster.operator_down():
         job.kubectl("delete", "finetunejob/tiny", "--timeout=60s")
         wait_for(lambda: not job.pods(), "the pods to go without the operator")
 

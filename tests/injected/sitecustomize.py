@@ -11,6 +11,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -153,6 +154,13 @@ def due(folder, rank, phase, step):
         yield fault, marker
 
 
+def use_own_mount(mounts):
+    """From here on, this node and its workers see the volume through the mount with their index."""
+    index, new_mount_namespace = json.loads(os.environ["STEADYTUNE_AGENT"])["index"], 0x20000
+    assert ctypes.CDLL(None).unshare(new_mount_namespace) == 0
+    subprocess.run(["mount", "--bind", mounts / str(index), mounts / "driver"], check=True)
+
+
 def install_in_agent(folder):
     from steadytune_trainer.runtime import memory
     from steadytune_trainer.tiers.client import Peer
@@ -162,8 +170,8 @@ def install_in_agent(folder):
     def strike_agent(phase, rank, step):
         for fault, marker in due(folder, rank, phase, step):
             match fault["action"]:
-                case "kill":  # Its workers follow it.
-                    os.kill(os.getpid(), signal.SIGKILL)
+                case "kill":  # A container's first process cannot signal itself. Its workers follow it.
+                    os._exit(128 + signal.SIGKILL)
                 case "gate":
                     while marker.exists():
                         time.sleep(0.02)
@@ -228,4 +236,6 @@ if "STEADYTUNE_TEST_FAULTS" in os.environ:
     if "steadytune_trainer.worker" in sys.orig_argv:
         install(Path(os.environ["STEADYTUNE_TEST_FAULTS"]))
     elif any(each.endswith(("steadytune_trainer.agent", "steadytune-agent")) for each in sys.orig_argv):
+        if "STEADYTUNE_TEST_MOUNTS" in os.environ:
+            use_own_mount(Path(os.environ["STEADYTUNE_TEST_MOUNTS"]))
         install_in_agent(Path(os.environ["STEADYTUNE_TEST_FAULTS"]))

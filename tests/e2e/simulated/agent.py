@@ -29,6 +29,7 @@ class SimulatedAgent:
         first = config.index * config.workers
         self.state.workers = [WorkerReport(rank=first + place, pid=1) for place in range(config.workers)]
         self.exit_code = asyncio.get_running_loop().create_future()
+        self.memory = SimpleNamespace(trust=lambda token: None)
         self.orders = []
         """Those that it took, each with the monotonic time."""
         self.saves_asked = self.false_answers = 0

@@ -1,0 +1,212 @@
+"""The faults that a job can be dealt wherever it runs, and what each must lead to."""
+
+import time
+from dataclasses import dataclass
+
+from tests import tiny
+
+PHASES = ("forward", "backward", "optimizing")
+# Run beside an agent, with its pid and a rank. It flips a bit in each of that rank's own snapshots.
+FLIP = """
+import glob, os, sys
+for path in glob.glob(f"/proc/{sys.argv[1]}/fd/*"):
+    if os.path.isfile(path) and os.path.realpath(path).startswith(f"/memfd:steadytune-own-{sys.argv[2]} "):
+        slot = os.open(path, os.O_RDWR)
+        place = os.fstat(slot).st_size - 6
+        os.pwrite(slot, bytes([os.pread(slot, 1, place)[0] ^ 1]), place)
+"""
+
+
+@dataclass
+class Expected:
+    """What a fault must lead to."""
+
+    failure: dict | None = None
+    """Facts that the new failure events must hold."""
+    failures: tuple = (1,)
+    """How many of them there may be."""
+    restarts: int = 1
+    source: str | None = "memory"
+    """Of the last restart."""
+    most_lost: int | None = 1
+    """Of the finished steps. From the volume, it is those since the last commit, unless this is 0."""
+    damaged_step: int | None = None
+    damaged_in_memory: bool = False
+    falls_back: bool = False
+    """To a checkpoint before the last."""
+
+
+class Target:
+    """A running job. Each method whose name starts with `fault_` deals a fault and returns an `Expected`, or
+    None if the job has too few nodes for that fault.
+    """
+
+    folder = faults = ranks = None
+
+    def until(self, condition, what):
+        raise NotImplementedError
+
+    @property
+    def step(self):
+        return max([0, *(line["step"] for line in self.folder.metrics()[-1:])])
+
+    def mark(self):
+        """Notes the moment of the fault."""
+        self.struck_at = time.time()
+
+    def hold(self, steps_ahead=1):
+        gate = self.faults.add("gate", 0, step=self.step + steps_ahead)
+        self.until(lambda: gate.exists() and gate.read_text(), "the gate was reached")
+        return gate
+
+    def lost_node(self, **facts):
+        return Expected({"kind": "NodeLost", **facts}, source=self._without_a_node, most_lost=2)
+
+    def drained_node(self):
+        return Expected(source=self._without_a_node, most_lost=0)
+
+    @property
+    def _without_a_node(self):
+        return "peer" if self.ranks > 1 else "volume"
+
+    def _struck(self, marker):
+        self.until(marker.exists, f"fault {marker.name} struck")
+        self.struck_at = marker.stat().st_mtime
+
+    def _inject(self, rng, action, kind):
+        # Past any earlier failure's step: the same error at the same step twice rightly ends a job.
+        earlier = max([0, *filter(None, self.folder.details("failure", "step"))])
+        rank, phase = rng.randrange(self.ranks), rng.choice(PHASES)
+        marker = self.faults.add(action, rank, max(earlier, self.step) + 1, phase)
+        step = int(self.until(lambda: marker.exists() and marker.read_text(), f"{action} struck"))
+        self.struck_at = marker.stat().st_mtime
+        return Expected({"kind": kind, "rank": rank, "phase": phase, "step": step})
+
+    def fault_exception(self, rng):
+        return self._inject(rng, rng.choice(["raise", "cuda-error"]), "Crash")
+
+    def fault_segfault(self, rng):
+        return self._inject(rng, "segfault", "Crash")
+
+    def fault_out_of_memory(self, rng):
+        return self._inject(rng, "gpu-memory", "OutOfMemory")
+
+    def fault_hung_rank(self, rng):
+        return self._inject(rng, "hang", "Hang")
+
+    def fault_frozen_rank(self, rng):
+        rank = rng.randrange(self.ranks)
+        self.signal_worker(rank, "STOP")
+        return Expected({"kind": "Hang", "rank": rank})
+
+    def fault_killed_worker(self, rng):
+        rank = rng.randrange(self.ranks)
+        self.signal_worker(rank, "KILL")
+        return Expected({"kind": "Crash", "rank": rank})
+
+    def fault_killed_during_the_copy(self, rng):
+        rank = rng.randrange(self.ranks)
+        marker = self.faults.add("kill-in-copy", rank, self.step + 1, "optimizing")
+        self._struck(marker.with_suffix(".copying"))
+        return Expected({"kind": "Crash", "rank": rank})
+
+    def fault_killed_during_the_restore(self, rng):
+        marker = self.faults.add("kill-in-restore", rng.randrange(self.ranks), phase="loading")
+        self.fault_killed_worker(rng)
+        self._struck(marker)
+        return Expected({"kind": "Crash"}, failures=(2,))
+
+    def _kill_agent_in(self, rng, phase):
+        rank = rng.randrange(self.ranks)
+        self._struck(self.faults.add("kill", rank, phase=phase))
+        return self.lost_node(rank=rank)
+
+    def fault_node_killed_during_the_send(self, rng):
+        return self._kill_agent_in(rng, "send") if self.ranks > 1 else None
+
+    def fault_node_killed_during_the_write(self, rng):
+        return self._kill_agent_in(rng, "write")
+
+    def fault_worker_killed_during_the_write(self, rng):
+        self._struck(gate := self.faults.add("gate", rng.randrange(self.ranks), phase="write"))
+        expected, starts = self.fault_killed_worker(rng), len(self.folder.events("start"))
+        self.until(lambda: len(self.folder.events("start")) > starts, "the restart")
+        gate.unlink()
+        return expected
+
+    def fault_killed_node(self, rng):
+        return self.kill_node(rng.randrange(self.ranks))
+
+    def fault_killed_leaders_node(self, rng):
+        return self.kill_node(0)
+
+    def fault_killed_node_and_its_holder(self, rng):
+        if self.ranks == 1:
+            return None
+        rank = rng.randrange(self.ranks)
+        self.kill_node(rank, (rank + 1) % self.ranks)
+        return Expected({"kind": "NodeLost"}, source="volume", failures=(1, 2))
+
+    def fault_second_node_before_the_new_replica(self, rng):
+        """The first one's replacement goes too, or the only node that has its shard."""
+        if self.ranks == 1:
+            return None
+        first, starts = rng.randrange(self.ranks), len(self.folder.events("start"))
+        held = self.hold()
+        gates = [
+            self.faults.add("gate", each, int(held.read_text()) + 1, "send") for each in range(self.ranks)
+        ]
+        self.kill_node(first)
+        held.unlink()
+        self.until(lambda: len(self.folder.events("start")) > starts, "the first restart")
+        self.mend()
+        self._struck(gates[first])
+        second = (first + rng.randrange(2)) % self.ranks
+        spared = self.kill_node(second).source == "peer" and second == first
+        for gate in gates:
+            gate.with_suffix(".json").unlink(missing_ok=True)
+            gate.unlink(missing_ok=True)
+        source = "peer" if spared else "volume"
+        return Expected({"kind": "NodeLost"}, source=source, failures=(2, 3), restarts=2, most_lost=None)
+
+    def fault_flipped_byte_in_memory(self, rng):
+        gate, rank = self.hold(steps_ahead=4), rng.randrange(self.ranks)
+        self.rest()
+        agent = self.folder.details("start", "agents")[-1][rank]["pid"]
+        self.run_python(rank, FLIP, str(agent), str(rank))
+        expected = self.fault_killed_worker(rng)
+        gate.unlink()
+        expected.source, expected.damaged_in_memory = self._without_a_node, True
+        return expected
+
+    def fault_room_for_one_slot(self, rng):
+        """The attempt after a first kill has only that, and a second kill ends it."""
+        room = self.faults.add("room", 0, phase="loading", states=1.5)
+        attempt = self.folder.details("start", "attempt")[-1]
+        self.fault_killed_worker(rng)
+        self.until(lambda: self.folder.details("start", "attempt")[-1] > attempt, "the first restart")
+        resumed = self.step
+        self.until(
+            lambda: self.folder.details("commit", "step")[-1] > resumed + 2, "a save from the one slot"
+        )
+        assert room.exists()
+        assert "no room for these" in self.said()
+        self.fault_killed_worker(rng)
+        return Expected({"kind": "Crash"}, source="volume", failures=(2,), restarts=2)
+
+    def fault_damaged_checkpoint(self, rng):
+        """In a pause, as memory would otherwise hide it."""
+        self.until(lambda: len(self.folder.checkpoints()) > 1, "a second checkpoint")
+        with self.paused():
+            newest = max(self.folder.checkpoints(), key=lambda path: path.name.split("-")[::-1])
+            victim = rng.choice(sorted(newest.iterdir()))
+            match rng.randrange(3):
+                case 0:
+                    tiny.flip_bit(victim, -6)
+                case 1:
+                    victim.write_bytes(victim.read_bytes()[:-9])
+                case 2:
+                    victim.unlink()
+        # Without its manifest, it never was a checkpoint.
+        damaged = int(newest.name.split("-")[1]) if (newest / "manifest.json").exists() else None
+        return Expected(source="volume", damaged_step=damaged, falls_back=True)
