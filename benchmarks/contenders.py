@@ -21,6 +21,7 @@ PATIENCE_SECONDS = 1800
 IDLE_CORES = 0.15
 # The threads of CUDA and NCCL poll even when there is nothing to do, so a GPU's trainer may never look idle.
 GPU_IDLE_CORES, GPU_SETTLE_SECONDS = 0.5, 20
+TORCHRUN = "torch.distributed.run"
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
@@ -155,13 +156,14 @@ def ours(home, spec, hook="stepwise", mount=None, **environment):
     return Contender(home, command, spec.get("nodes", 1) * spec.get("processesPerNode", 1), environment)
 
 
-def peer(home, script, settings, ranks=1, restarts=0, **environment):
+def peer(home, script, settings, ranks=1, restarts=0, runner=TORCHRUN, **environment):
     """Under torchrun if it needs it, with as many threads for each rank as ours has."""
     home.mkdir(parents=True)
     launcher = []
     if ranks > 1 or restarts:
+        launcher = ["-m", runner, f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
+    if launcher and runner == TORCHRUN:
         endpoint = f"127.0.0.1:{free_port()}"
-        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
         # Without these, its restarts hang.
         launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--local-addr=127.0.0.1"]
         environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"

@@ -10,6 +10,8 @@ from tests.runs import Folder, merged
 
 OURS, WITHOUT, DCP = "steadytune", "steadytune without memory tiers", "torchrun and DCP `async_save`"
 PEERS = (WITHOUT, DCP)
+DLROVER = "DLRover's flash checkpoint"
+"""A further peer, where it is installed."""
 
 
 @contextmanager
@@ -48,8 +50,12 @@ def peer(who, home, spec, examples, bytes_per_second, **environment):
             return contenders.ours(home, without, mount=mount, **environment)
         ranks = spec.get("nodes", 1)
         settings = {"model": spec["model"]["name"], "examples": examples, "volume": str(mount.path)}
-        settings |= {"batch": spec["training"]["batchSize"] // ranks, "in_background": True}
-        return contenders.peer(home, "fsdp_dcp", settings, ranks, restarts=1000, **environment)
+        settings |= {
+            "batch": spec["training"]["batchSize"] // ranks,
+            "saver": "DcpAsync" if who == DCP else "DlRover",
+        }
+        runner = contenders.TORCHRUN if who == DCP else "dlrover.trainer.torch.main"
+        return contenders.peer(home, "fsdp_dcp", settings, ranks, 1000, runner, **environment)
 
     with _volume(home, start, bytes_per_second, cached=True) as (contender, _):
         yield contender

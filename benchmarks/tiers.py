@@ -5,11 +5,12 @@ import random
 import threading
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 
 import psutil
 
 from benchmarks import contenders, figures, slow_volume
-from benchmarks.slow_volume import OURS, PEERS
+from benchmarks.slow_volume import DLROVER, OURS, PEERS
 from benchmarks.work import examples_of, job
 from tests.runs import Folder
 
@@ -47,7 +48,7 @@ def measure(work):
             _train_up_to_a_fault(unthrottled, rng)
             record(UNTHROTTLED, WORKER, _cost(unthrottled, WORKER, turn % NODES))
     samples = math.ceil(work.rounds / 3)  # Each takes minutes.
-    for number, who in enumerate(PEERS):
+    for number, who in enumerate([*PEERS, *[DLROVER] * bool(find_spec("dlrover"))]):
         with slow_volume.peer(
             who, work.home / f"peer {number}", spec, examples_of(ours), BYTES_PER_SECOND
         ) as peer:
@@ -151,7 +152,7 @@ def report(results, on_gpu):
         if steps := samples(OURS, fault, "steps"):
             found.append(figures.verdict(f"{fault}, most steps lost", max(steps), most, at_most=True))
     ours = figures.median(samples(OURS, WORKER, "seconds"))
-    for who in PEERS:
+    for who in (*PEERS, DLROVER):
         if theirs := samples(who, WORKER, "seconds"):
             found.append(figures.verdict(f"Times faster than {who}", figures.median(theirs) / ours, 20))
     if fast := samples(UNTHROTTLED, WORKER, "seconds"):

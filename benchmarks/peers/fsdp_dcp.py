@@ -1,7 +1,4 @@
-"""The least that resumes under torchrun: FSDP2, AdamW, and DCP. Its settings are JSON.
-
-It saves after each step or, in the background, as soon as the last save is over.
-"""
+"""The least that resumes after a restart: FSDP2, AdamW and a saver. Its settings are JSON."""
 
 import json
 import os
@@ -19,7 +16,72 @@ from transformers import AutoModelForCausalLM
 from benchmarks.turns import Turns, await_json
 
 
-def main(model, examples, batch=1, volume=None, in_background=False):
+class Dcp:
+    """It saves after each step."""
+
+    def __init__(self, folder, turns):
+        self.folder, self.turns = folder, turns
+
+    def newest(self):
+        """Its step, and a reader."""
+        step = max((int(path.parent.name) for path in self.folder.glob("*/.metadata")), default=0)
+        return step, dcp.FileSystemReader(self.folder / str(step))
+
+    def save(self, step, state):
+        dcp.save(state(), checkpoint_id=self.folder / str(step))
+        self.committed(step)
+
+    def committed(self, step):
+        if dist.get_rank() == 0:
+            self.turns.say("saved", step=step)
+            for older in [path for path in self.folder.iterdir() if int(path.name) < step]:
+                shutil.rmtree(older, ignore_errors=True)
+
+
+class DcpAsync(Dcp):
+    """It saves in the background, as soon as the last save is over."""
+
+    def __init__(self, folder, turns):
+        super().__init__(folder, turns)
+        self.group, self.pending = dist.new_group(backend="gloo"), None
+
+    def save(self, step, state):
+        if self.pending:
+            dist.all_reduce(busy := torch.tensor(float(not self.pending.done())))
+            if busy:
+                return
+            self.pending.result()
+        self.pending = dcp.async_save(
+            state(), checkpoint_id=self.folder / str(step), process_group=self.group
+        )
+        self.pending.add_done_callback(lambda done: done.exception() or self.committed(step))
+
+
+class DlRover(Dcp):
+    """A flash checkpoint after each step. It asks for none on the volume, as a write would hold them up."""
+
+    def __init__(self, folder, turns):
+        from dlrover.python.common.storage import PosixDiskStorage
+        from dlrover.trainer.torch.flash_checkpoint.fsdp_engine import FsdpCheckpointEngine
+
+        super().__init__(folder, turns)
+        self.engine = FsdpCheckpointEngine(str(folder), PosixDiskStorage())
+
+    def newest(self):
+        if reader := self.engine.load():
+            dcp.load(found := {"step": torch.tensor(0)}, storage_reader=reader)
+        return int(found["step"]) if reader else 0, reader
+
+    def save(self, step, state):
+        paths = {"model_states": str(self.folder / str(step))}
+        if self.engine.save_to_memory(step, state() | {"step": torch.tensor(step)}, paths):
+            self.turns.say("saved", step=step)
+
+
+SAVERS = {each.__name__: each for each in (Dcp, DcpAsync, DlRover)}
+
+
+def main(model, examples, batch=1, volume=None, saver="Dcp"):
     turns, on_gpu = Turns(), torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
@@ -34,21 +96,10 @@ def main(model, examples, batch=1, volume=None, in_background=False):
     def state():
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
-    def committed(step):
-        if dist.get_rank() == 0:
-            turns.say("saved", step=step)
-            for older in [path for path in saved.iterdir() if int(path.name) < step]:
-                shutil.rmtree(older, ignore_errors=True)
-
-    def is_saving():
-        dist.all_reduce(busy := torch.tensor(float(not pending.done())))
-        return busy.item() > 0
-
-    saved, pending = Path(volume or turns.folder) / "saved", None
-    background = dist.new_group(backend="gloo") if in_background else None
-    step = max((int(path.parent.name) for path in saved.glob("*/.metadata")), default=0)
+    saver = SAVERS[saver](Path(volume or turns.folder) / "saved", turns)
+    step, reader = saver.newest()
     if step:
-        dcp.load(loaded := state(), checkpoint_id=saved / str(step))
+        dcp.load(loaded := state(), storage_reader=reader)
         set_state_dict(
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )
@@ -62,14 +113,7 @@ def main(model, examples, batch=1, volume=None, in_background=False):
         optimizer.step()
         optimizer.zero_grad()
         turns.done(step)
-        if not in_background:
-            dcp.save(state(), checkpoint_id=saved / str(step))
-            committed(step)
-        elif not (pending and is_saving()):
-            if pending:
-                pending.result()
-            pending = dcp.async_save(state(), checkpoint_id=saved / str(step), process_group=background)
-            pending.add_done_callback(lambda done, step=step: done.exception() or committed(step))
+        saver.save(step, state)
 
 
 main(**json.loads(sys.argv[1]))

@@ -1,5 +1,6 @@
 """Running a command, and waiting for a condition."""
 
+import re
 import shlex
 import subprocess
 import time
@@ -46,3 +47,9 @@ def run(
 
 def within(namespace: str | None) -> list[str]:
     return [f"--namespace={namespace}"] if namespace else []
+
+
+def columns(table: str) -> dict[str, str]:
+    """The one row that `kubectl get` printed. Some of its cells may be empty."""
+    header, row = table.splitlines()
+    return {each[0].strip(): row[each.start() :].split("  ")[0] for each in re.finditer(r"\S+", header)}

@@ -1,13 +1,12 @@
 """Jobs on a real cluster survive what happens to their workers, pods, nodes and operator."""
 
 import json
-import re
 from datetime import datetime
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.e2e.commands import wait_for
+from tests.e2e.commands import columns, wait_for
 from tests.e2e.jobs import OFF_THE_OPERATORS_NODE, SPEC
 
 
@@ -25,17 +24,13 @@ def metrics(cluster, job):
     }
 
 
-def columns(job):
-    header, row = job.kubectl("get", "ftj").stdout.splitlines()
-    return {each[0].strip(): row[each.start() : each.end()].strip() for each in re.finditer(r"\S+ *", header)}
-
-
 def test_a_killed_worker_and_a_deleted_pod_change_nothing(cluster, new_job, undisturbed, tmp_path):
     job = new_job()
     gates = [job.add_fault("gate", 0, step) for step in (7, 10)]
     job.apply().reach(gates[0])
     assert job.saved(4)["latestCheckpoint"]["path"] == "checkpoints/step-00000004-attempt-0001"
-    wait_for(lambda: columns(job).items() >= {"SNAPSHOT": "4", "REPLICA": "4"}.items(), "the tiers' steps")
+    tiers = {"SNAPSHOT": "4", "REPLICA": "4"}.items()
+    wait_for(lambda: columns(job.kubectl("get", "ftj").stdout).items() >= tiers, "the tiers' steps")
     first_pods = job.members()
     job.signal_worker(1)
 
@@ -54,7 +49,7 @@ def test_a_killed_worker_and_a_deleted_pod_change_nothing(cluster, new_job, undi
     assert status["lastFailure"] == failure, "a warned stop is no failure"
     job.fetch(tmp_path).assert_same_result(undisturbed)
 
-    shown = columns(job)
+    shown = columns(job.kubectl("get", "ftj").stdout)
     assert float(shown.pop("LOSS")) == pytest.approx(undisturbed.metrics()[-1]["loss"], abs=1e-3)
     assert shown.items() >= {"PHASE": "Succeeded", "STEP": "18", "CHECKPOINT": "18", "RESTARTS": "2"}.items()
     wall = datetime.fromisoformat(status["completionTime"]) - datetime.fromisoformat(status["startTime"])

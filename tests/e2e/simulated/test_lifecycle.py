@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from steadytune.status import Trouble
 from steadytune_operator.kube import core
+from tests.e2e.commands import columns
 
 RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
@@ -14,9 +15,8 @@ def test_kubectl_shows_the_job_and_a_few_events_tell_its_story(nodes, new_job):
     nodes.do(job.agent(1).fail)
     job.until(lambda status: status["restarts"] and status.get("timeLeft"), "it had a pace")
 
-    header, row = (line.split() for line in job.kubectl("get", "ftj").splitlines())
-    shown = dict(zip(header, row, strict=True))
-    assert " ".join(header) == "NAME PHASE STEP TOTAL LOSS LEFT CHECKPOINT SAVED RESTARTS AGE"
+    shown = columns(job.kubectl("get", "ftj"))
+    assert " ".join(shown) == "NAME PHASE STEP TOTAL LOSS LEFT CHECKPOINT SAVED RESTARTS SNAPSHOT REPLICA AGE"
     assert (shown["TOTAL"], shown["RESTARTS"], shown["LEFT"][-1], shown["SAVED"][-1]) == (
         "100000",
         "1",
