@@ -162,7 +162,9 @@ def peer(home, script, settings, ranks=1, restarts=0, runner=TORCHRUN, **environ
     launcher = []
     if ranks > 1 or restarts:
         launcher = ["-m", runner, f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
-    if launcher and runner == TORCHRUN:
+    if runner != TORCHRUN:
+        launcher += ["--nnodes=1"]
+    elif launcher:
         endpoint = f"127.0.0.1:{free_port()}"
         # Without these, its restarts hang.
         launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--local-addr=127.0.0.1"]

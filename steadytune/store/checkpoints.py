@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 from steadytune.status import CheckpointStatus
@@ -121,24 +120,17 @@ def awaiting_export(folder: RunFolder) -> list[Checkpoint]:
     return [Checkpoint(int(path.parts[-3]), int(path.name.rpartition("-")[2]), path) for path in paths]
 
 
-def latest(folder: RunFolder) -> CheckpointStatus | None:
-    """The newest checkpoint that looks complete. Cheap enough to poll: it reads a manifest once."""
+def latest(folder: RunFolder, known: CheckpointStatus | None = None) -> CheckpointStatus | None:
+    """The newest checkpoint that looks complete. It reads no shard, and not the manifest of a `known` one."""
 
     def check(checkpoint: Checkpoint) -> CheckpointStatus:
         if damage := checkpoint.known_damage():
             raise Damaged(damage)
-        try:
-            stat = (checkpoint.path / MANIFEST).stat()
-        except FileNotFoundError:
-            raise Damaged(f"{MANIFEST} is missing") from None
-        return _status(checkpoint, (stat.st_ino, stat.st_size, stat.st_mtime_ns))
+        if known and known.order == (checkpoint.attempt, checkpoint.step) and checkpoint.is_committed():
+            return known
+        return checkpoint.status(checkpoint.read_manifest())
 
     return preference.first_intact(preference.candidates(places(folder)), check)
-
-
-@lru_cache(maxsize=1)
-def _status(checkpoint: Checkpoint, version: tuple[int, ...]) -> CheckpointStatus:
-    return checkpoint.status(checkpoint.read_manifest())
 
 
 def commit(

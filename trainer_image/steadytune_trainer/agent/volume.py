@@ -8,7 +8,7 @@ from steadytune import paths
 from steadytune.errors import BadInput
 from steadytune.protocol import AgentConfig, Event, FolderReport
 from steadytune.spec import JobSpec
-from steadytune.status import Failure
+from steadytune.status import CheckpointStatus, Failure
 from steadytune.store import attempts, checkpoints, files, logs, record
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
@@ -28,7 +28,7 @@ class Volume:
         self._events: logs.Log | None = None
         self._logged_failures: set[object] = set()
 
-    def inspect(self, try_writing: bool) -> FolderReport:
+    def inspect(self, try_writing: bool, known: CheckpointStatus | None = None) -> FolderReport:
         try:
             if self._hold is None:
                 if self._root:
@@ -41,7 +41,7 @@ class Volume:
                 finally:
                     probe.unlink(missing_ok=True)
             return FolderReport(
-                last_attempt=attempts.last_number(self.folder), checkpoint=checkpoints.latest(self.folder)
+                last_attempt=attempts.last_number(self.folder), checkpoint=checkpoints.latest(self.folder, known)
             )
         except BadInput as error:
             return FolderReport(obstacle=str(error), fatal=not isinstance(error, FolderBusy))
