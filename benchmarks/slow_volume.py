@@ -1,17 +1,21 @@
 """Our trainer and its peers on a volume whose reads and writes are throttled."""
 
 import shutil
-from contextlib import contextmanager
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from benchmarks import contenders
 from benchmarks.work import share_examples
 from tests import faultfs
-from tests.runs import Folder, merged
+from tests.runs import Folder, free_port, merged
 
 OURS, WITHOUT, DCP = "steadytune", "steadytune without memory tiers", "torchrun and DCP `async_save`"
 PEERS = (WITHOUT, DCP)
 DLROVER = "DLRover's flash checkpoint"
 """A further peer, where it is installed."""
+SHARED_MEMORY = Path("/dev/shm")
 
 
 @contextmanager
@@ -57,8 +61,25 @@ def peer(who, home, spec, examples, bytes_per_second, **environment):
         runner = contenders.TORCHRUN if who == DCP else "dlrover.trainer.torch.main"
         return contenders.peer(home, "fsdp_dcp", settings, ranks, 1000, runner, **environment)
 
-    with _volume(home, start, bytes_per_second, cached=True) as (contender, _):
-        yield contender
+    with ExitStack() as stack:
+        if who == DLROVER:
+            environment["DLROVER_MASTER_ADDR"] = _start_dlrovers_master(stack)
+        yield stack.enter_context(_volume(home, start, bytes_per_second, cached=True))[0]
+
+
+def _start_dlrovers_master(stack):
+    """With torch 2.13, its launcher fails to start one."""
+    port = free_port()
+    options = [f"--port={port}", "--node_num=1", "--job_name=bench", "--platform=local"]
+    command = [sys.executable, "-m", "dlrover.python.master.main", *options]
+    master = stack.enter_context(
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
+    )
+    stack.callback(master.kill)
+    # Its snapshots outlive it.
+    others = set(SHARED_MEMORY.glob("*_ckpt_shm_*"))
+    stack.callback(lambda: [path.unlink() for path in set(SHARED_MEMORY.glob("*_ckpt_shm_*")) - others])
+    return f"127.0.0.1:{port}"
 
 
 def saves_of(contender):

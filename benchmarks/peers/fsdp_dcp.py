@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -65,6 +66,9 @@ class DlRover(Dcp):
         from dlrover.trainer.torch.flash_checkpoint.fsdp_engine import FsdpCheckpointEngine
 
         super().__init__(folder, turns)
+        # It expects the first rank to save the tensors that are not sharded, as older versions of torch did.
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+        dcp.save_state_dict = partial(dcp.save_state_dict, planner=planner)
         self.engine = FsdpCheckpointEngine(str(folder), PosixDiskStorage())
 
     def newest(self):

@@ -153,10 +153,9 @@ class Target:
             return None
         first, starts = rng.randrange(self.ranks), len(self.folder.events("start"))
         held = self.hold()
-        gates = [
-            self.faults.add("gate", each, int(held.read_text()) + 1, "send") for each in range(self.ranks)
-        ]
+        self.rest()
         self.kill_node(first)
+        gates = [self.faults.add("gate", each, phase="send") for each in range(self.ranks)]
         held.unlink()
         self.until(lambda: len(self.folder.events("start")) > starts, "the first restart")
         self.mend()

@@ -41,7 +41,8 @@ class Volume:
                 finally:
                     probe.unlink(missing_ok=True)
             return FolderReport(
-                last_attempt=attempts.last_number(self.folder), checkpoint=checkpoints.latest(self.folder, known)
+                last_attempt=attempts.last_number(self.folder),
+                checkpoint=checkpoints.latest(self.folder, known),
             )
         except BadInput as error:
             return FolderReport(obstacle=str(error), fatal=not isinstance(error, FolderBusy))
