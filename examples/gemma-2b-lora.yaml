@@ -23,4 +23,4 @@ spec:
   export: {merge: true}
   storage: {claimName: training-data}
   resources:
-    limits: {nvidia.com/gpu: 4, memory: 32Gi}
+    limits: {nvidia.com/gpu: 4, memory: 40Gi}

@@ -20,4 +20,4 @@ spec:
   storage: {claimName: training-data}
   nodes: 2
   resources:
-    limits: {nvidia.com/gpu: 8, memory: 128Gi}
+    limits: {nvidia.com/gpu: 8, memory: 200Gi}

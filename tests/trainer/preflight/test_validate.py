@@ -74,7 +74,8 @@ def test_70b_is_planned_from_its_configuration_alone(from_config):
     assert "has no tokenizer" in tokenizer
     assert re.match(r"This may not fit: each GPU needs about 1\d\d\.\d GB and has 85.9 GB", gpu)
     assert host.startswith("Training will wait for each save")
-    assert "no room for these, each with the limit that it needs: snapshots to restart from (3." in tiers
+    (limit,) = re.findall(r"the limit that it needs: snapshots to restart from \((\d+Gi)\)", tiers)
+    assert len(from_config(gpus(1, 8, memory=limit))["warnings"]) == 3, "that limit is enough"
 
 
 @pytest.mark.parametrize(("gpu_memory", "replicas"), [("80Gi", 4), ("24Gi", 1)])

@@ -1,7 +1,7 @@
 """Which memory tiers a job gets, what they take, and what a fault will then cost."""
 
 from dataclasses import dataclass, replace
-from math import inf
+from math import ceil, inf
 from typing import Self
 
 from steadytune.spec import JobSpec
@@ -66,7 +66,7 @@ class TierPlan:
             needs.append(("the frozen weights", replace(wanted, base=True)))
         if not needs:
             return None
-        listed = "; ".join(f"{what} ({show_bytes(self.limit_for(each))})" for what, each in needs)
+        listed = "; ".join(f"{what} ({ceil(self.limit_for(each) / 2**30)}Gi)" for what, each in needs)
         return (
             f"A pod's memory has no room for these, each with the limit that it needs: {listed}. "
             f"{tiers.describe()} Raise spec.resources.limits.memory."
