@@ -1,6 +1,7 @@
 """What an agent's tiers know of the job: its current attempt, its peers, and its right to the run folder."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -17,6 +18,8 @@ from steadytune_trainer.tiers.messages import Address, Inventory
 ORDER_SECONDS = 5
 # A node that leaves has only seconds, so it cannot wait for a dead one.
 SURVEY_SECONDS = 3
+# A start makes many small requests, each of which would queue behind a write. So long, writes wait for it.
+RIGHT_OF_WAY_SECONDS = 30
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Membership:
     running: bool = False
     """Whether its workers may still take a snapshot."""
     leaving: bool = False
+    _starting_since: float | None = None
     peers: list[Address] = field(default_factory=list)
     """By node index, this one included."""
     _spec: JobSpec | None = None
@@ -37,7 +41,16 @@ class Membership:
     def run(self, attempt: int, spec: JobSpec) -> None:
         with self._ordered:
             self.attempt, self._spec, self.running = attempt, spec, True
+            self._starting_since = time.monotonic()
             self._ordered.notify_all()
+
+    def begin(self, peers: list[Address]) -> None:
+        self.peers, self._starting_since = peers, None
+
+    @property
+    def is_starting(self) -> bool:
+        since = self._starting_since
+        return self.running and since is not None and time.monotonic() - since < RIGHT_OF_WAY_SECONDS
 
     @property
     def spec(self) -> JobSpec:

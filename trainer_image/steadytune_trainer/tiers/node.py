@@ -31,7 +31,7 @@ class Node:
     def begin(self, request: m.Begin) -> None:
         """A write that the attempt does not know of would hold slots that it counts on."""
         self._check_attempt(request.attempt)
-        self.membership.peers = request.peers
+        self.membership.begin(request.peers)
         if (commit := self._commit) and commit.request.snapshot != request.writing:
             commit.give_up()
         self.writer.abandon_unless(lambda snapshot: snapshot == request.writing)

@@ -2,7 +2,9 @@
 
 import errno
 import fcntl
+import math
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +17,22 @@ from steadytune.store.manifest import Shard
 # Through the page cache, syncing as we go keeps the last sync short enough to tell from a stuck one.
 SYNC_BYTES = 256 << 20
 PAGE_BYTES = 4096
+FIRST_WRITE_BYTES, BRIEF_SECONDS = 64 << 10, 0.05
+
+
+class WriteSize:
+    """The least that keeps the volume busy. On a slow link, every other request queues behind a write."""
+
+    def __init__(self) -> None:
+        self.bytes = FIRST_WRITE_BYTES
+        self._quickest = self._quickest_half = math.inf
+
+    def took(self, size: int, seconds: float) -> None:
+        """It doubles while a write is brief, or while the latency is over a fifth of its time."""
+        if size == self.bytes:
+            self._quickest = min(self._quickest, seconds)
+            if self._quickest < max(BRIEF_SECONDS, 1.8 * self._quickest_half):
+                self.bytes, self._quickest_half, self._quickest = 2 * size, self._quickest, math.inf
 
 
 def shard_name(rank: int, ranks: int) -> str:
@@ -24,7 +42,7 @@ def shard_name(rank: int, ranks: int) -> str:
 def write_shard(path: Path, blocks: Iterable[memoryview], on_progress: Callable[[int], None]) -> Shard:
     """Returns once it is durable. The blocks should be page-aligned, and all but the last whole pages."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    hasher, size, synced = xxhash.xxh3_64(), 0, 0
+    hasher, piece, size, synced = xxhash.xxh3_64(), WriteSize(), 0, 0
     # A new file, as a node that was cut off may still be writing to the old one.
     path.unlink(missing_ok=True)
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
@@ -34,14 +52,16 @@ def write_shard(path: Path, blocks: Iterable[memoryview], on_progress: Callable[
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
         for block in blocks:
             hasher.update(block)
-            pages = len(block) - len(block) % PAGE_BYTES
-            _write(descriptor, block[:pages], size)
-            _write(descriptor, block[pages:], size + pages)
-            size += len(block)
-            if size - synced >= SYNC_BYTES:
-                os.fsync(descriptor)
-                synced = size
-            on_progress(size)
+            rest = block
+            while rest:
+                began, length = time.monotonic(), min(piece.bytes, len(rest) & -PAGE_BYTES or len(rest))
+                _write(descriptor, rest[:length], size)
+                piece.took(length, time.monotonic() - began)
+                rest, size = rest[length:], size + length
+                if size - synced >= SYNC_BYTES:
+                    os.fsync(descriptor)
+                    synced = size
+                on_progress(size)
         os.fsync(descriptor)
     except OSError as error:
         error.filename = error.filename or str(path)

@@ -17,7 +17,7 @@ from steadytune_trainer.tiers.membership import Membership
 from steadytune_trainer.tiers.shard_file import shard_name, write_shard
 from steadytune_trainer.tiers.slots import BLOCK_BYTES, Absent, Slot, Slots
 
-POLL_SECONDS = 0.5
+POLL_SECONDS, GIVE_WAY_SECONDS = 0.5, 0.05
 
 
 class _Abandoned(Exception):
@@ -180,6 +180,9 @@ class Writer:
     def _write(self, write: _Write, path: Path, blocks: Iterator[memoryview], size: int) -> str:
         def on_progress(written: int) -> None:
             write.advanced_at, write.receipt.fraction = time.monotonic(), written / size
+            while self._membership.is_starting and not write.abandoned:
+                time.sleep(GIVE_WAY_SECONDS)
+                write.advanced_at = time.monotonic()
             if write.abandoned:
                 raise _Abandoned
 
