@@ -123,10 +123,12 @@ class Contender:
                 lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
                 sizes = {name: 1024 * int(size) for name, size, _ in map(str.split, lines[1:])}
                 total += sizes["Pss:"] - sizes["Pss_Shmem:"]
+            slots = {}  # One that is being sent or written is open twice.
             for descriptor in Path(f"/proc/{agent.pid}/fd").iterdir():
                 with suppress(FileNotFoundError):
-                    total += 512 * descriptor.stat().st_blocks * ("memfd:" in str(descriptor.readlink()))
-            return total
+                    if "memfd:" in str(descriptor.readlink()):
+                        slots[stat.st_ino] = 512 * (stat := descriptor.stat()).st_blocks
+            return total + sum(slots.values())
 
         return [held(agent) for agent in self.agents()]
 

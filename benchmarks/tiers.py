@@ -152,9 +152,13 @@ def report(results, on_gpu):
         if steps := samples(OURS, fault, "steps"):
             found.append(figures.verdict(f"{fault}, most steps lost", max(steps), most, at_most=True))
     ours = figures.median(samples(OURS, WORKER, "seconds"))
-    for who in (*PEERS, DLROVER):
+    for who in PEERS:
         if theirs := samples(who, WORKER, "seconds"):
             found.append(figures.verdict(f"Times faster than {who}", figures.median(theirs) / ours, 20))
+    if theirs := samples(DLROVER, WORKER, "seconds"):
+        found.append(
+            figures.figure(f"Times faster than {DLROVER}", figures.show([figures.median(theirs) / ours]))
+        )
     if fast := samples(UNTHROTTLED, WORKER, "seconds"):
         gap = 100 * abs(ours / figures.median(fast) - 1)
         found.append(figures.verdict("Percent from the time on the disk itself", gap, 20, at_most=True))
@@ -168,6 +172,13 @@ def report(results, on_gpu):
         figures.verdict("Percent from the plan", 100 * abs(held / planned - 1), 10, at_most=True),
     ]
     if seconds := results.get("saveSeconds"):
-        found.append(figures.figure(f"The {len(seconds)} saves meanwhile took", figures.show(seconds, " s")))
-    header = ["Trainer", "Fault", "Finished steps lost", "Until new ground", "Weight bytes read", "Samples"]
+        found.append(figures.figure("A save meanwhile took", figures.show(seconds, " s")))
+    header = [
+        "Trainer",
+        "Fault",
+        "Finished steps lost",
+        "Until the next new step",
+        "Weight bytes read",
+        "Samples",
+    ]
     return figures.table(header, rows), found

@@ -24,6 +24,22 @@ def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
 
+def test_a_restart_in_place_reads_no_weights_and_no_checkpoint(new_run, base_spec, mount):
+    shutil.copytree(base_spec["model"]["name"], mount.backing / "model")
+    run = new_run(nodes=1, lora={}, model={"name": str(mount.path / "model")}, mount=mount)
+    gates = [run.faults.add("gate", 0, step) for step in (6, 7)]
+    run.start().reach(gates[0])
+    run.committed(4)
+    mount.set(bytes_per_second=1e9)
+    run.worker(0).kill()
+    run.reach(gates[1])
+
+    assert run.details("start", "step", "source")[1] == (4, "memory")
+    read = {path for _, path, _ in mount.reads()}
+    assert "/run/run.json" in read
+    assert [path for path in read if path.endswith(".safetensors") or "/checkpoints/" in path] == []
+
+
 def test_damaged_checkpoints_are_skipped_with_a_warning(new_run, undisturbed):
     damages = {
         2: (lambda path: tiny.flip_bit(path / SHARD), "does not match its hash"),

@@ -69,8 +69,9 @@ class Volume:
         return self._all_saves(heard or SaveTotals(), lines)
 
     def _all_saves(self, heard: SaveTotals, lines: list[logs.Line]) -> SaveTotals:
+        logged = list(filter(None, map(commit_in, lines)))
         # A leader may have died between a manifest and its line in the log.
-        commits = filter(None, [checkpoints.latest(self.folder), *map(commit_in, lines)])
+        commits = filter(None, [checkpoints.latest(self.folder, logged[-1] if logged else None), *logged])
         saves = heard.model_copy(deep=True)
         saves.catch_up(commits, [line["time"] for line in lines if line["type"] == "saveFailed"])
         return saves
