@@ -57,6 +57,9 @@ def main():
     parser.add_argument(
         "--only", nargs="+", default=[], metavar="WORDS", help="the faults with these in their names"
     )
+    parser.add_argument(
+        "--recipes", nargs="+", choices=RECIPES, default=list(RECIPES), help="of the runs, in turn"
+    )
     options = parser.parse_args()
     if options.gluster:
         from tests.chaos.gluster import isolate
@@ -69,7 +72,9 @@ def main():
     with ExitStack() as stack:
         open_target = targets(options, stack, home)
         for number, done in enumerate(range(0, options.faults, options.per_run)):
-            recipe, volume = list(RECIPES)[number % len(RECIPES)], list(VOLUMES)[number % len(VOLUMES)]
+            # Every other run is slow, and each recipe meets both volumes.
+            recipe = options.recipes[(number + 1) // 2 % len(options.recipes)]
+            volume = list(VOLUMES)[number % len(VOLUMES)]
             print(f"Run {number}: {recipe}, on the {volume} volume.", flush=True)
             with open_target(RECIPES[recipe] | {"nodes": options.nodes}, VOLUMES[volume]) as target:
                 deck = deck or shuffled(names_of(target, options.only), rng)
