@@ -5,6 +5,7 @@ import itertools
 import random
 import statistics
 import tempfile
+import traceback
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
@@ -69,6 +70,7 @@ def main():
     home = Path(tempfile.mkdtemp(prefix="steadytune-chaos-"))
     print(f"Run folders are kept in {home}.", flush=True)
     rng, results, runs, deck = random.Random(options.seed), [], defaultdict(list), None
+    failed = []
     with ExitStack() as stack:
         open_target = targets(options, stack, home)
         for number, done in enumerate(range(0, options.faults, options.per_run)):
@@ -76,13 +78,16 @@ def main():
             recipe = options.recipes[(number + 1) // 2 % len(options.recipes)]
             volume = list(VOLUMES)[number % len(VOLUMES)]
             print(f"Run {number}: {recipe}, on the {volume} volume.", flush=True)
-            with open_target(RECIPES[recipe] | {"nodes": options.nodes}, VOLUMES[volume]) as target:
-                deck = deck or shuffled(names_of(target, options.only), rng)
-                count = min(options.per_run, options.faults - done)
-                results += disturb(
-                    target, rng, with_resizes(deck) if recipe == "resized" else deck, count, volume == "slow"
-                )
-                runs[recipe].append(target.keep())
+            try:
+                with open_target(RECIPES[recipe] | {"nodes": options.nodes}, VOLUMES[volume]) as target:
+                    deck = deck or shuffled(names_of(target, options.only), rng)
+                    faults = with_resizes(deck) if recipe == "resized" else deck
+                    count = min(options.per_run, options.faults - done)
+                    results += disturb(target, rng, faults, count, volume == "slow")
+                    runs[recipe].append(target.keep())
+            except AssertionError:  # The other runs may show more.
+                traceback.print_exc()
+                failed.append(str(number))
         for recipe, folders in runs.items():
             with open_target(RECIPES[recipe] | {"nodes": options.nodes}, REFERENCE) as target:
                 compare(folders, target, exact=recipe != "resized")
@@ -98,6 +103,7 @@ def main():
             f"{statistics.median(known):5.1f} ({min(known):.1f}-{max(known):.1f})" if known else "no restart"
         )
         print(f"  {name + when:60} {len(group):3} x  {figures:20} {max(each.lost for each in group)}")
+    return f"These runs failed, and are not counted above: {', '.join(failed)}." if failed else None
 
 
-main()
+raise SystemExit(main())

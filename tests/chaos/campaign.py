@@ -81,6 +81,7 @@ def _deal(target, rng, name):
         return folder.events(type_)[before[type_] :]
 
     target.mark()
+    pods = target.pods()
     if (expected := getattr(target, name)(rng)) is None:
         return None
     result = Result(name.removeprefix("fault_").replace("_", " "), rested)
@@ -92,6 +93,8 @@ def _deal(target, rng, name):
         finished = max([folder.details("start", "step")[-2], *(line["step"] for line in previous.metrics())])
         result.seconds, result.lost = line["time"] - target.struck_at, finished - step
     target.mend()
+    if expected.source == "memory" and target.pods() != pods:  # Its node has failed too often.
+        expected.source, expected.most_lost = "peer", 2 * expected.most_lost
 
     assert len(new("start")) == expected.restarts, (name, new("start"))
     assert len(new("failure")) in (expected.failures if expected.failure else (0,)), (name, new("failure"))

@@ -78,6 +78,9 @@ class ClusterTarget(Target):
         self.mark()
         return pod["metadata"]["name"], pod["spec"]["nodeName"]
 
+    def pods(self):
+        return self.job.status()["pods"]
+
     def said(self):
         return str(self.job.status()["conditions"])
 
@@ -127,9 +130,10 @@ class ClusterTarget(Target):
 
     def fault_drained_node(self, rng):
         _, node = self._any_pod(rng)
+        all_leave = {pod["spec"]["nodeName"] for pod in self.job.members()} == {node}
         self.cluster.kubectl("drain", node, "--pod-selector=steadytune.dev/job", "--delete-emptydir-data")
         self._repairs.append(lambda: self.cluster.kubectl("uncordon", node))
-        return self.drained_node()
+        return Expected(source="volume", most_lost=0) if all_leave else self.drained_node()
 
     def fault_suspend(self, rng):
         with self.paused():

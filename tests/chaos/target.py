@@ -50,6 +50,9 @@ class Target:
     def step(self):
         return max([0, *(line["step"] for line in self.folder.metrics()[-1:])])
 
+    def pods(self):
+        """Their names, where a pod may move."""
+
     def mark(self):
         """Notes the moment of the fault."""
         self.struck_at = time.time()
