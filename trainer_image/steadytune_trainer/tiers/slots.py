@@ -4,6 +4,7 @@ The agent maps a slot only while it reads it. Otherwise the kernel would count t
 and kill it before any worker when memory runs out.
 """
 
+import ctypes
 import itertools
 import mmap
 import os
@@ -147,7 +148,7 @@ class Slots:
             FIRST_SHARE if first else FURTHER_SHARE
         ):
             return next(iter(free), None), True
-        descriptor = os.memfd_create(f"steadytune-{request.kind}-{request.shard.rank}")
+        descriptor = _memfd(f"steadytune-{request.kind}-{request.shard.rank}")
         os.ftruncate(descriptor, request.bytes)
         self._slots.append(Slot(next(self._numbers), descriptor, request.bytes, group))
         return self._slots[-1], False
@@ -176,6 +177,15 @@ class Slots:
 
     def _live(self) -> list[int]:
         return [slot.number for slot in self._slots]
+
+
+def _memfd(name: str) -> int:
+    """The builds of Python from conda lack `os.memfd_create`."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _allowance(kind: Kind, budget: Budget) -> tuple[int, list[SnapshotId]]:
