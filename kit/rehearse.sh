@@ -21,7 +21,7 @@ rehearse() {
 
 status=0
 rehearse tests tests exactness >"$folder/tests.txt" 2>&1 &
-rehearse measures job saves throughput recovery goodput slow scale || status=$?
+rehearse measures job saves snapshots throughput recovery goodput slow scale || status=$?
 wait $! || status=$?
 cat "$folder/tests.txt"
 exit "$status"

@@ -80,6 +80,8 @@ def _explain_exit(status: Object, ended: Object, disrupted: bool) -> tuple[Failu
             FailureKind.CRASH,
             f"The kubelet ended the pod ({status['reason']}): {status.get('message', '')}",
         )
+    if ended.get("reason") == "Unknown":  # containerd's word for a container that it finds gone.
+        return FailureKind.NODE_LOST, "The pod's node or its container runtime restarted."
     code = ended.get("exitCode")
     if code in (137, 143):
         return (

@@ -161,6 +161,7 @@ def exited(**facts):
     [
         (exited(exitCode=137, reason="OOMKilled"), "OutOfMemory", "limits.memory"),
         (exited(exitCode=137, reason="Error"), "NodeLost", "signal 9"),
+        (exited(exitCode=255, reason="Unknown", message="its last lines"), "NodeLost", "restarted"),
         (
             exited(exitCode=128, message="no steadytune-agent in $PATH"),
             "Crash",
