@@ -22,7 +22,9 @@ class FolderWatch:
             known = self.report
             doubted = known is None or known.obstacle is not None
             if doubted or self._is_leader:
-                found = await asyncio.to_thread(self._volume.inspect, doubted, known and known.checkpoint)
+                found = await asyncio.to_thread(
+                    self._volume.inspect, doubted, known.checkpoint if known else None
+                )
                 if self.report is known and found != known:  # Else a commit has overtaken this scan.
                     self.report = found
                     self._on_change()
