@@ -105,6 +105,7 @@ def _deal(target, rng, name):
     assert any(tier for tier, _ in damage) == expected.damaged_in_memory, (name, damage)
     if expected.restarts:
         assert expected.source in (None, result.source), (expected, start)
+        assert step >= expected.least_step, (expected, start)
         if expected.source == "volume" and expected.most_lost != 0:
             assert step >= committed or expected.falls_back, f"{name} lost the checkpoint of step {committed}"
         elif expected.most_lost is not None:

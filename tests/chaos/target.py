@@ -30,6 +30,8 @@ class Expected:
     """Of the last restart."""
     most_lost: int | None = 1
     """Of the finished steps. From the volume, it is those since the last commit, unless this is 0."""
+    least_step: int = 0
+    """That it may resume from."""
     damaged_step: int | None = None
     damaged_in_memory: bool = False
     falls_back: bool = False
@@ -168,8 +170,16 @@ class Target:
         for gate in gates:
             gate.with_suffix(".json").unlink(missing_ok=True)
             gate.unlink(missing_ok=True)
-        source = "peer" if spared else "volume"
-        return Expected({"kind": "NodeLost"}, source=source, failures=(2, 3), restarts=2, most_lost=None)
+        # A checkpoint may have overtaken the snapshot that the peer still has.
+        source, origin = None if spared else "volume", self.folder.details("start", "step")[starts]
+        return Expected(
+            {"kind": "NodeLost"},
+            source=source,
+            failures=(2, 3),
+            restarts=2,
+            most_lost=None,
+            least_step=origin * spared,
+        )
 
     def fault_flipped_byte_in_memory(self, rng):
         gate, rank = self.hold(steps_ahead=4), rng.randrange(self.ranks)
