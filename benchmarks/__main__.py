@@ -23,7 +23,7 @@ from benchmarks.work import LLAMAS, Work
 ON_GPU = ["saves", "snapshots", "throughput"]
 ON_CPU = ["saves", "slow", "recovery", "throughput", "goodput", "scale", "snapshots"]
 ON_CPU += ["tiers", "tiers_goodput", "overhead", "soak", "spares", "compiled_restart"]
-MEASURES = [*ON_CPU, "job", "preference", "preference_learning", "cluster", "elastic"]
+MEASURES = [*ON_CPU, "job", "preference", "preference_learning", "fp8_loss", "cluster", "elastic"]
 
 
 def parse():
@@ -33,13 +33,13 @@ def parse():
         "measures",
         nargs="*",
         help=f"Default: {' '.join(ON_CPU)}; with a GPU, {' '.join(ON_GPU)}. "
-        "Also job, through a kill; preference and preference_learning, which need --data; "
+        "Also job, through a kill; preference, preference_learning and fp8_loss, which need --data; "
         "and cluster and elastic, on the lab",
     )
     add(
         "--data",
         type=Path,
-        help="rows for throughput, job and preference, such as GSM8K's test.jsonl. Default: made-up rows",
+        help="rows for the measures that take them, such as GSM8K's test.jsonl. Default: made-up rows",
     )
     add(
         "--llama",
@@ -53,6 +53,7 @@ def parse():
     add("--search", action="store_true", help="throughput and preference try more of TRL's settings")
     add("--method", choices=["LoRA", "QLoRA", "Full"], help="throughput measures only this, on one rank")
     add("--unsloth", type=Path, help="the Python of an environment with Unsloth, as a peer for throughput")
+    add("--only", metavar="PATTERN", help="throughput leaves out the trainers whose names do not match")
     add("--brief", action="store_true", help="few samples and peers, for about a minute a measure on a GPU")
     add(
         "--folder",
@@ -105,7 +106,8 @@ def main():
     extras = {name: {"minutes": options.minutes} for name in ("goodput", "tiers_goodput", "overhead")}
     extras["preference"] = {"search": options.search}
     unsloth = options.unsloth and str(options.unsloth.absolute())
-    extras["throughput"] = {"search": options.search, "method": options.method, "unsloth": unsloth}
+    extras["throughput"] = {name: getattr(options, name) for name in ("search", "method", "only")}
+    extras["throughput"]["unsloth"] = unsloth
     faults = []
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         base = folder if options.keep else Path(scratch)

@@ -10,7 +10,8 @@ EAGER, COMPILED = "Eager", "Compiled"
 
 
 def measure(work):
-    model, ranks = work.model_or("1b"), work.ranks
+    # Each saves after every step, so a GPU's model is one whose saves take seconds.
+    model, ranks = work.model_or("100m"), work.ranks
     data = work.made_up_rows(model, 64 * ranks, 16)
     spec = job(model, data, ranks, ranks, lora=False, checkpoint={"everySteps": 1, "keepLast": 1})
     results = {EAGER: [], COMPILED: []}
@@ -21,7 +22,7 @@ def measure(work):
             )
             for name in results
         }
-        for name, seconds in recovery.in_turn(trainers, work.rounds):
+        for name, seconds in recovery.in_turn(trainers, 3 if work.brief else work.rounds):
             results[name].append(seconds)
         compiles = Folder(trainers[COMPILED].home / "run").details("compile", "graphs", "reused", "seconds")
     return {"seconds": results, "compiles": compiles}

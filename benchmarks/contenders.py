@@ -30,11 +30,11 @@ class GaveOut(SystemExit):
 
 
 class Contender:
-    """A context manager, which ends all that it started."""
+    """A context manager, which ends all that it started. One that is `held` imports, but loads no model."""
 
-    def __init__(self, home, command, ranks, environment):
+    def __init__(self, home, command, ranks, environment, held=False):
         self.home, self.ranks, self.turns = home, ranks, turns.Turns(home)
-        self.turns.allow(0)
+        self.turns.allow(-held)
         self._kills = 0
         path = os.pathsep.join(
             filter(None, [str(HERE / "inside"), str(HERE.parent), os.getenv("PYTHONPATH")])
@@ -147,7 +147,7 @@ class Contender:
         return peaks, sum(each.memory_full_info().pss for each in self.family() if each.pid not in ranks)
 
 
-def ours(home, spec, hook="stepwise", mount=None, **environment):
+def ours(home, spec, hook="stepwise", mount=None, held=False, **environment):
     """With a `mount`, only the job goes through it. We look at the folder behind it."""
     home.mkdir(parents=True)
     if mount:
@@ -155,10 +155,12 @@ def ours(home, spec, hook="stepwise", mount=None, **environment):
     job = tiny.write_job(home / "job.yaml", spec)
     environment["STEADYTUNE_BENCH_HOOK"] = f"benchmarks.inside.{hook}"
     command = [COMMAND, "run", job, "--output", (mount.path if mount else home) / "run"]
-    return Contender(home, command, spec.get("nodes", 1) * spec.get("processesPerNode", 1), environment)
+    return Contender(home, command, spec.get("nodes", 1) * spec.get("processesPerNode", 1), environment, held)
 
 
-def peer(home, script, settings, ranks=1, restarts=0, runner=TORCHRUN, python=None, **environment):
+def peer(
+    home, script, settings, ranks=1, restarts=0, runner=TORCHRUN, python=None, held=False, **environment
+):
     """Under torchrun if it needs it, with as many threads for each rank as ours has."""
     home.mkdir(parents=True)
     if python:  # In the kit, other packages lie beside ours, and would hide that Python's own.
@@ -187,4 +189,4 @@ def peer(home, script, settings, ranks=1, restarts=0, runner=TORCHRUN, python=No
         f"benchmarks.peers.{script}",
         json.dumps(settings),
     ]
-    return Contender(home, command, ranks, environment)
+    return Contender(home, command, ranks, environment, held)

@@ -51,8 +51,7 @@ def measure(work, search=False):
     for method, rate in (("LoRA", 1e-5), ("Full", 1e-6)):
         race = DpoRace(work, method, 1, failures, BATCH, rate)
         starters = race.ours(False, False) | race.peers(search, None)
-        for heat in [[name] for name in starters] if work.on_gpu else [list(starters)]:
-            *_, results[method] = race.run({name: starters[name] for name in heat})
+        *_, results[method] = race.run(starters, one_by_one=work.on_gpu)
     if failures:
         raise contenders.GaveOut("\n".join(map(str, failures)))
     return results

@@ -3,7 +3,9 @@
 A CPU's speed drifts, so there all trainers are alive at once and take each step in turn.
 """
 
+import importlib.util
 import math
+import re
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,6 +16,7 @@ from benchmarks import contenders, figures
 from benchmarks.throughput_peers import DEFAULTS, UNSLOTH, trl_settings, unsloth_settings
 from benchmarks.work import EXAMPLES, job, share_examples
 from steadytune_trainer.model.kernels import onednn
+from steadytune_trainer.preflight.compilation import FP8_CAPABILITY
 from tests.runs import Folder, merged
 
 BATCH = 8
@@ -21,22 +24,23 @@ GPU_BATCH, GPU_TOKENS = 32, 500
 GPU_WARM_STEPS = 3
 """Not timed. A first step allocates, and on a GPU the next few still compile kernels for new lengths."""
 OURS, STOCK = "steadytune", "steadytune, on torch's own matrix products"
-COMPILED = "steadytune, compiled"
+COMPILED, FP8 = "steadytune, compiled", "steadytune, in FP8"
 FIRST_LOSS_TOLERANCE = 0.02
 
 
-def measure(work, search=False, method=None, unsloth=None):
+def measure(work, search=False, method=None, unsloth=None, only=None):
     cases = [("LoRA", 1), ("Full", 1)] + [("LoRA", work.ranks)] * (work.ranks > 1)
     results, failures = {}, []
     for trained, ranks in [(method, 1)] if method else cases[:1] if search or work.brief else cases:
         race = Race(work, trained, ranks, failures)
         starters = race.ours(search, compiled=bool(method) or not (search or work.brief))
         starters |= race.peers(search, unsloth)
-        # On a GPU, and with all of TRL's settings, they would not fit the memory at once.
-        for heat in [[name] for name in starters] if work.on_gpu or search else [list(starters)]:
-            for case in race.run({name: starters[name] for name in heat}):
-                results[f"{trained}, {ranks} rank{'s' * (ranks > 1)}"] = case
-                work.publish(results)
+        starters = {
+            name: each for name, each in starters.items() if name == OURS or re.search(only or "", name)
+        }
+        for case in race.run(starters, one_by_one=work.on_gpu or search):
+            results[f"{trained}, {ranks} rank{'s' * (ranks > 1)}"] = case
+            work.publish(results)
     if failures:
         raise contenders.GaveOut("\n".join(map(str, failures)))
     return results
@@ -60,6 +64,8 @@ class Race:
         found = {OURS: self._our_starter("ours", spec)}
         if compiled:
             found[COMPILED] = self._our_starter("compiled", merged(spec, {"training": {"compile": True}}))
+        if compiled and self._method != "QLoRA" and has_fp8():
+            found[FP8] = self._our_starter("fp8", merged(spec, {"training": {"compile": True, "fp8": True}}))
         if onednn.is_faster_on_onednn() and not (work.on_gpu or search or work.brief):
             found[STOCK] = self._our_starter("stock", spec, "stock_products")
         return found
@@ -77,7 +83,7 @@ class Race:
         changes = {
             "model": {"quantization": {}} if self._method == "QLoRA" else {},
             "data": {"split": f"train[:{count}]"},
-            "training": {"learningRate": self._rate},
+            "training": {"learningRate": self._rate, "compile": False},
             "checkpoint": {"enabled": False},
         }
         return merged(job(self._model, data, self._batch, self._ranks, self._method != "Full"), changes)
@@ -94,11 +100,21 @@ class Race:
         }
         return partial(contenders.peer, self._home / name, script, settings, self._ranks, python=python)
 
-    def run(self, starters):
-        """Yields the results so far."""
+    def run(self, starters, one_by_one):
+        """Yields the results so far. `one_by_one` is for trainers that would not fit the memory at once."""
+        with ExitStack() as stack:
+            alive = {name: stack.enter_context(start(held=True)) for name, start in starters.items()}
+            for name in list(alive):
+                with self._turn_of(name, alive) as trainer:
+                    trainer.all_ranks("waiting", 0)
+            for heat in [[name] for name in alive] if one_by_one else [list(alive)]:
+                yield from self._run_heat({name: alive[name] for name in heat})
+
+    def _run_heat(self, alive):
         timed = range(self._warm + 1, self._warm + self._work.rounds + 1)
         with ExitStack() as stack:
-            alive = {name: stack.enter_context(start()) for name, start in starters.items()}
+            for trainer in alive.values():
+                stack.enter_context(trainer).turns.allow(0)
             self._lengths = self._lengths or share_examples(alive[OURS])[1]
             for name in list(alive):
                 with self._turn_of(name, alive) as trainer:
@@ -122,7 +138,7 @@ class Race:
         try:
             yield alive[name]
         except contenders.GaveOut as failure:
-            if name in (OURS, COMPILED, STOCK):
+            if name.startswith(OURS):
                 raise
             del alive[name]
             self._results.pop(name, None)
@@ -138,12 +154,17 @@ class Race:
         found["tokensPerSecond"].append(tokens / seconds)
         found.setdefault("examplesPerSecond", []).append(self._batch / seconds)
         found["devicePeak"] = line["devicePeak"]
-        if name in (OURS, COMPILED):
+        if name in (OURS, COMPILED, FP8):
             found.setdefault("flopsPerSecond", []).append(line["flopsPerSecond"])
             found.setdefault("matrixRate", []).append(self._ranks * _matrix_rate(trainer))
         if not self._work.on_gpu:
             found["ranksPeak"], found["otherProcesses"] = trainer.memory()
         figures.progress(f"{self._home.name}: {name}: {tokens / seconds:.0f} tokens/s")
+
+
+def has_fp8():
+    on_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= FP8_CAPABILITY
+    return on_gpu and bool(importlib.util.find_spec("torchao"))
 
 
 def _learning(trainer, last):
@@ -203,6 +224,9 @@ def _of_compiled(work, case, on_gpu):
     yield figures.verdict(f"{work}, compiled against eager", figures.median(gains), 1)
     text = f"{work}, compiled, percent of the matrix rate of {rate / 1e9:,.0f} GFLOP/s"
     yield figures.verdict(text, share, 50 if on_gpu else 90)
+    if FP8 in case:
+        faster = [eager / fp8 for eager, fp8 in zip(ratio(case, COMPILED), ratio(case, FP8), strict=False)]
+        yield figures.verdict(f"{work}, FP8 against compiled bf16", figures.median(faster), 1)
     for family, target in {"TRL": 1.3 if on_gpu else 2, UNSLOTH: 1}.items():
         if peer := best_peer(case, family):
             leads = [gain * lead for gain, lead in zip(gains, ratio(case, peer), strict=False)]

@@ -1,7 +1,7 @@
 """Lets several live trainers take their steps in turn, so that a machine's changing speed hits all alike.
 
 A trainer stands before each step until the file `allowed` holds that step's number, and appends a line to
-`log.jsonl` for all that it does.
+`log.jsonl` for all that it does. Step 0 is loading the model.
 """
 
 import json

@@ -18,7 +18,8 @@ PROJECT = [
     *("benchmarks", "examples", "kit", "tests", "pyproject.toml", "LICENSE"),
 ]
 # Those for other makers' GPUs and other CUDA versions are three quarters of all the wheels.
-UNUSED = re.compile(r"bitsandbytes/libbitsandbytes_(?!cpu|cuda13)")
+# FP8 needs none of torchao's own kernels.
+UNUSED = re.compile(r"bitsandbytes/libbitsandbytes_(?!cpu|cuda13)|torchao/_C")
 MAIN = "from kit.command import main\n\nraise SystemExit(main())\n"
 
 

@@ -37,10 +37,10 @@ class Results:
         cards = ", ".join(f"{each['name']} ({each['bytes'] / 2**30:.0f} GiB)" for each in facts.pop("gpus"))
         lines = [cards or "A rehearsal on the CPU, whose figures say nothing about a GPU."]
         lines += [", ".join(f"{name} {value}" for name, value in facts.items()), ""]
-        lines.append(f"{'Part':<12}{'Result':<11}{'Seconds':>7}  Findings")
+        lines.append(f"{'Part':<18}{'Result':<11}{'Seconds':>7}  Findings")
         for name, part in self._parts.items():
             seconds = f"{part['seconds']:.0f}" if "seconds" in part else ""
-            start = f"{name:<12}{part['outcome']:<11}{seconds:>7}"
+            start = f"{name:<18}{part['outcome']:<11}{seconds:>7}"
             for finding in list(map(_show, part.get("findings", []))) or [""]:
                 lines.append(f"{start}  {finding}".rstrip()[:WIDTH])
                 start = " " * len(start)

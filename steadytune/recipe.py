@@ -18,7 +18,12 @@ FREE = {
 }
 SECTIONS = ("model", "lora", "data", "training", "startFrom", "preference")
 # At these values they count as unset, so that a recipe from before them keeps its fingerprint.
-_NEUTRAL = {"spec.training.epsilon": 1e-8, "spec.lora.rslora": False, "spec.lora.dora": False}
+_NEUTRAL = {
+    "spec.training.epsilon": 1e-8,
+    "spec.training.fp8": False,
+    "spec.lora.rslora": False,
+    "spec.lora.dora": False,
+}
 
 
 def is_setting(section: str, field: str) -> bool:

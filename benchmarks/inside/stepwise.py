@@ -15,3 +15,4 @@ def install():
         return result
 
     Loop._train = in_turn
+    turns.wait(0)

@@ -24,4 +24,5 @@ def main(model, examples, method, options):
     ).train()
 
 
+trl_sft.turns.wait(0)
 main(**json.loads(sys.argv[1]))

@@ -108,4 +108,5 @@ def main(model, examples, method, options, seconds_between_failures=None):
 
 
 if __name__ == "__main__":
+    turns.wait(0)
     main(**json.loads(sys.argv[1]))

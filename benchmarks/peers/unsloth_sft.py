@@ -22,4 +22,5 @@ def main(model, examples, method, options):
     trl_sft.train(adapted, examples, options, processing_class=tokenizer)
 
 
+trl_sft.turns.wait(0)
 main(**json.loads(sys.argv[1]))

@@ -45,9 +45,10 @@ def test_the_order_is_part_of_the_format():
     st.integers(1, 5),
     st.integers(1, 120),
     st.sampled_from(["packed", "padded", "single"]),
+    st.booleans(),
 )
-def test_split(lengths, ranks, budget, rows):
-    shares = split(np.arange(len(lengths)), np.array(lengths), ranks, budget, rows)
+def test_split(lengths, ranks, budget, rows, even):
+    shares = split(np.arange(len(lengths)), np.array(lengths), ranks, budget, rows, even)
     micro_batches = [batch for share in shares for batch in share]
 
     assert sorted(index for batch in micro_batches for index in batch) == list(range(len(lengths)))
@@ -59,3 +60,13 @@ def test_split(lengths, ranks, budget, rows):
         sizes = [lengths[index] for index in batch]
         assert rows != "single"
         assert (sum(sizes) if rows == "packed" else max(sizes) * len(sizes)) <= budget
+
+
+def test_even_passes_are_as_few_and_leave_no_small_one():
+    lengths = np.array([500] * 34)
+
+    def sizes(even):
+        (share,) = split(np.arange(len(lengths)), lengths, 1, 8192, "packed", even)
+        return [lengths[each].sum() for each in share]
+
+    assert (sizes(even=False), sizes(even=True)) == ([8000, 8000, 1000], [6000, 5500, 5500])

@@ -26,7 +26,7 @@ from steadytune_trainer.data.tokens.survey import Survey, describe_lengths, surv
 from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight import advice, disk
+from steadytune_trainer.preflight import advice, compilation, disk
 from steadytune_trainer.preflight.fitting import Fitting, with_passes
 from steadytune_trainer.preflight.node_counts import NodeCounts
 from steadytune_trainer.preflight.tiers import TierPlan
@@ -80,19 +80,14 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
     tiers = TierPlan.of(spec, plan, capacity.host)
     counts = NodeCounts.of(spec, lack_of_memory)
     warnings += filter(None, [tiers.shortage(), counts.warning()])
+    compiled = compilation.is_wanted(spec, plan, lengths)
     if json:
-        print(
-            json_format.dumps(
-                _facts(spec, tiers, counts, train, held_out, warnings) | passes.model_dump(exclude={"ranks"}),
-                indent=1,
-            )
-        )
+        chosen = passes.model_dump(exclude={"ranks"}) | {"compiled": compiled}
+        print(json_format.dumps(_facts(spec, tiers, counts, train, held_out, warnings) | chosen, indent=1))
     else:
-        print(
-            _describe(
-                spec, tiers, advice.describe_passes(passes, fitting.blocks), counts, capacity, train, held_out
-            )
-        )
+        a_pass = advice.describe_passes(passes, fitting.blocks) + ", compiled" * compiled
+        a_pass += ", with products in FP8" * spec.training.fp8
+        print(_describe(spec, tiers, a_pass, counts, capacity, train, held_out))
     sys.stdout.flush()
     for warning in warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)

@@ -60,21 +60,34 @@ def token_budget(spec: JobSpec, resident_on_cpu: bool) -> int:
     return min(most, CPU_TOKENS) if resident_on_cpu else most
 
 
-def split(indices: Indices, lengths: Indices, ranks: int, budget: int, rows: Rows) -> list[list[MicroBatch]]:
+def split(
+    indices: Indices, lengths: Indices, ranks: int, budget: int, rows: Rows, even: bool = False
+) -> list[list[MicroBatch]]:
     """Each rank's micro-batches: equally many for all, empty if need be, or collectives would hang.
 
     A micro-batch stays within `budget` tokens, padding included, unless it is a single example.
+    With `even`, packed ones are of one size where they can be: a small one would leave a GPU idle.
     """
     length = {int(index): int(lengths[index]) for index in indices}
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for index in sorted(map(int, indices), key=lambda each: -length[each]):  # A mix may repeat one.
-        load, rank = loads[0]
-        shares[rank].append(index)
-        heapq.heapreplace(loads, (load + length[index], rank))
+    longest_first = sorted(map(int, indices), key=lambda each: -length[each])  # A mix may repeat one.
+    shares = _share_out(longest_first, length, ranks)
     packed = [_pack(share, length, 0 if rows == "single" else budget, rows == "padded") for share in shares]
     most = max(map(len, packed))
+    for rank, share in enumerate(shares if even and rows == "packed" else []):
+        evened = _share_out(share, length, most)
+        if all(len(batch) == 1 or sum(map(length.__getitem__, batch)) <= budget for batch in evened):
+            packed[rank] = evened
     return [batches + [[] for _ in range(most - len(batches))] for batches in packed]
+
+
+def _share_out(longest_first: list[int], length: dict[int, int], count: int) -> list[list[int]]:
+    shares: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, place) for place in range(count)]
+    for index in longest_first:
+        load, place = loads[0]
+        shares[place].append(index)
+        heapq.heapreplace(loads, (load + length[index], place))
+    return shares
 
 
 def _pack(longest_first: list[int], length: dict[int, int], budget: int, padded: bool) -> list[MicroBatch]:

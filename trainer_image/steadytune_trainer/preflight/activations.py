@@ -7,7 +7,7 @@ from torch import nn
 
 from steadytune.spec import JobSpec
 from steadytune_trainer.model import layers
-from steadytune_trainer.model.kernels import attention, lm_head
+from steadytune_trainer.model.kernels import lm_head
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.passes import Load
 from steadytune_trainer.preflight.sizes import inner_size, setting
@@ -32,7 +32,7 @@ def activations_of(skeleton: Skeleton, spec: JobSpec, grid: Grid, load: Load, wi
     count = max(1, len(blocks))
     hidden, heads = setting(skeleton, "hidden_size"), setting(skeleton, "num_attention_heads", default=1)
     inner, queries = inner_size(skeleton), heads * setting(skeleton, "head_dim", default=hidden // heads)
-    grouped = attention.TAKES_GROUPS and width < 4 and model.config._attn_implementation != "eager"
+    grouped = width < 4 and model.config._attn_implementation != "eager"
     keys = queries * setting(skeleton, "num_key_value_heads", default=heads) // heads if grouped else queries
     # Queries, keys, values and the output. Then the three factors of a gated MLP.
     per_token = len(blocks) * width * (2 * queries + 2 * keys + 3 * inner) // grid.tensor

@@ -1,7 +1,5 @@
 """The checks of `steadytune validate`, in the pods and against the hardware that they really have."""
 
-import os
-import shutil
 from typing import NamedTuple
 
 import torch
@@ -14,7 +12,7 @@ from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight import advice, disk, end_token
+from steadytune_trainer.preflight import advice, compilation, disk, end_token
 from steadytune_trainer.preflight.fitting import Fitting, with_passes
 from steadytune_trainer.preflight.tiers import TierPlan
 from steadytune_trainer.runtime import memory
@@ -36,6 +34,7 @@ class Choices(NamedTuple):
     tiers: Tiers
     passes: PassSize
     smaller_passes: PassSize | None
+    compiled: bool
 
 
 def check(
@@ -58,11 +57,7 @@ def check(
             "spec.training.precision: only some of the job's GPUs have bf16. Set it to fp16, or keep the job "
             "on one kind of GPU with a nodeSelector in spec.podTemplate."
         )
-    if spec.training.compile and not shutil.which(compiler := os.environ.get("CXX", "g++")):
-        raise BadInput(
-            f"spec.training.compile: torch.compile needs {compiler}, which is not installed. Remove the "
-            "field, or use an image that has it."
-        )
+    compilation.check(spec, group.device)
     gpu = min(group.gather(torch.cuda.get_device_properties(group.device).total_memory)) if on_gpu else None
 
     hosts = group.gather(memory.limit_bytes() * spec.workers_per_node // assignment.ranks_on_host)
@@ -103,7 +98,8 @@ def check(
                 link.event("warning", message)
         link.set_trouble(Trouble.PLAN_WARNING, " ".join(found))
         link.set_trouble(Trouble.MEMORY_TIER_DROPPED, tiers.shortage())
-        return Choices(plan.grid, tiers.tiers, passes, fitting.smaller(passes))
+        compiled = compilation.is_wanted(spec, plan, lengths) and compilation.has_compiler()
+        return Choices(plan.grid, tiers.tiers, passes, fitting.smaller(passes), compiled)
 
     return group.from_leader(on_leader)
 

@@ -24,7 +24,9 @@ def largest_passes(spec: JobSpec, grid: Grid, batches: Batches, lengths: Indices
     steps = map(batches.examples, range(1, min(batches.steps_per_epoch, _STEPS_WEIGHED) + 1))
     every, following = [lengths.max(keepdims=True)], []
     for indices in sorted(steps, key=lambda each: lengths[each].sum())[-_STEPS_SHARED_OUT:]:
-        for share in split(indices, lengths, grid.data, spec.training.micro_batch_tokens, "packed"):
+        for share in split(
+            indices, lengths, grid.data, spec.training.micro_batch_tokens, "packed", even=True
+        ):
             every += (passes := [lengths[each] for each in share])
             following += passes[1:]
     return [_largest(each) for each in (every, following) if each]

@@ -12,10 +12,11 @@ from contextlib import contextmanager, suppress
 import psutil
 import torch
 
+from steadytune.spec import Training
 from steadytune.store.attempts import Claim
 from steadytune.text import counted
 from steadytune.units import show_seconds
-from steadytune_trainer.model.compiler import Compiler
+from steadytune_trainer.model.compiler import BLOCKS, Compiler
 from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS
@@ -24,16 +25,22 @@ from steadytune_trainer.train.trainer import Trainer
 
 # A CPU's kernels do not depend on the length, and every restart pays for this pass.
 CPU_TOKENS = 64
+_IMPORTED_WHILE_TRACING = ("sympy.tensor.tensor", "torch.export._trace", "torch.utils.cpp_extension")
 
 
-def import_compiler() -> None:
-    """It takes seconds, which other jobs need not pay."""
+def import_compiler(training: Training) -> None:
+    """If the job may compile. It takes seconds, which other jobs need not pay."""
+    if not (training.compile or (training.chooses_to_compile and torch.cuda.is_available())):
+        return
     for name in ("compile_fx", "async_compile", "codegen.cpp", "fx_passes.post_grad"):
         importlib.import_module(f"torch._inductor.{name}")
+    for name in _IMPORTED_WHILE_TRACING:
+        importlib.import_module(name)
     importlib.import_module("torch._inductor.codecache").torch_key()  # A hash of torch's source.
+    torch._dynamo.trace_rules.get_torch_obj_rule_map()
 
 
-def compile_step(trainer: Trainer, claim: Claim, group: Group, link: Link) -> None:
+def compile_step(trainer: Trainer, training: Training, claim: Claim, group: Group, link: Link) -> None:
     """Collective."""
     link.enter("compiling", "Compiling the model.")
     began, model, on_cpu = time.monotonic(), trainer.model, group.device.type == "cpu"
@@ -41,13 +48,15 @@ def compile_step(trainer: Trainer, claim: Claim, group: Group, link: Link) -> No
     with kernel_cache.restored(claim, key, group, link) as found, _settings(found):
         compiler = Compiler(model, lambda: _showing_progress(link))
         trainer.fused_loss = compiler.score
-        trainer.rehearse(CPU_TOKENS if on_cpu else trainer.pass_tokens)
+        # The forward pass also loads the backward kernels. Only new ones must run, to be tuned.
+        trainer.rehearse(CPU_TOKENS if on_cpu else trainer.pass_tokens, backward=group.any(not found))
     compiler.end_trial({part: why for each in group.gather(compiler.obstacles) for part, why in each.items()})
     trainer.fused_loss = compiler.score
     if not group.is_leader:
         return
     for part, why in compiler.obstacles.items():
-        link.event("warning", f"spec.training.compile: the job goes on without compiling the {part}. {why}")
+        lost = f"compiling the {part}" + ", and so without FP8" * (training.fp8 and part == BLOCKS)
+        link.event("warning", f"spec.training.compile: the job goes on without {lost}. {why}")
     counts, took = torch._dynamo.utils.counters, time.monotonic() - began
     graphs, reused = counts["stats"]["unique_graphs"], counts["aot_autograd"]["autograd_cache_hit"]
     prepared = f"Prepared {counted(graphs, 'compiled graph')} in {show_seconds(took)}"

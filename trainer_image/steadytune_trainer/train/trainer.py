@@ -67,6 +67,7 @@ class Trainer:
         self._spec, self._rows, self._group, self._link = spec, rows, group, link
         self._objective, self._optimizer, self._chunked = objective, optimizer, chunked_loss
         self.fused_loss: Scorer | None = None
+        self._training: bool | None = None
         self.pass_tokens = token_budget(spec, model.grid.resident and group.device.type == "cpu")
         self.loss_scale = (
             (loss_scale or LossScale(value=FIRST_LOSS_SCALE)) if model.precision == "fp16" else None
@@ -79,6 +80,11 @@ class Trainer:
     @property
     def _scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1
+
+    def _set_mode(self, training: bool) -> None:
+        """Going through thousands of layers takes milliseconds, in which a GPU has nothing to do."""
+        if training != self._training:
+            self._training = self.model.module.train(training).training
 
     def accumulate(self, tokens: Tokens, step: int) -> Pass:
         """In fp16, a step that overflows is taken again at half the loss scale, so no example is skipped."""
@@ -105,7 +111,7 @@ class Trainer:
     def _backward(self, tokens: Tokens, indices: Indices, step: int, weight: float) -> torch.Tensor:
         """The objective's sums. Nothing here waits for the device."""
         total = torch.zeros(1 + len(self.metrics), dtype=torch.float64, device=self._group.device)
-        self.model.module.train()
+        self._set_mode(training=True)
         micro_batches = self._micro_batches(tokens, indices)
         for number, examples in enumerate(micro_batches):
             torch.manual_seed(int(digest([self._spec.training.seed, step, self._share, number]), 16))
@@ -118,15 +124,17 @@ class Trainer:
         self.model.complete_gradients()
         return total
 
-    def rehearse(self, tokens: int) -> None:
+    def rehearse(self, tokens: int, backward: bool = True) -> None:
         """One pass over made-up examples with about so many tokens. It leaves no trace in the state."""
         length = min(max(2, tokens // 2), REHEARSED_LENGTH)
         examples = [Example([0] * length, [False] + [True] * (length - 1))] * (
             1 if self._rows == "single" else max(2, tokens // length)
         )
-        self.model.module.train()
+        self._set_mode(training=True)
         self.model.data_parallel.before_pass(last=True)
-        self._sums(Supervised(), examples)[0].backward()
+        loss = self._sums(Supervised(), examples)[0]
+        if backward:
+            loss.backward()
         self.model.complete_gradients()
         self._optimizer.forget_gradients()
 
@@ -157,7 +165,7 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self, tokens: Tokens, sizes: Sequence[int] = ()) -> dict[str, float] | None:
         """By their names in `metrics.jsonl`, or None if a stop came meanwhile. `sizes` are a mix's."""
-        self.model.module.eval()
+        self._set_mode(training=False)
         parts = list(pairwise([0, *accumulate(sizes or [len(tokens)])]))
         sums = np.zeros((len(parts), 1 + len(self.metrics)))
         for part, batch in (
@@ -185,7 +193,7 @@ class Trainer:
     @torch.no_grad()
     def response_log_probs(self, tokens: Tokens, pairs: Indices) -> NDArray[np.float64]:
         """Of the chosen and of the rejected response, for each of these consecutive pairs."""
-        self.model.module.eval()
+        self._set_mode(training=False)
         found = np.zeros((len(pairs), 2))
         for batch in self._my_share(tokens, pairs):
             examples = [tokens[index] for index in batch]
@@ -201,7 +209,8 @@ class Trainer:
         return (np.arange(first, min(first + size, stop)) for first in range(start, stop, size))
 
     def _my_share(self, tokens: Tokens, indices: Indices) -> list[MicroBatch]:
-        return split(indices, tokens.lengths, self.model.grid.data, self.pass_tokens, self._rows)[self._share]
+        ranks, on_gpu = self.model.grid.data, self._group.device.type == "cuda"
+        return split(indices, tokens.lengths, ranks, self.pass_tokens, self._rows, even=on_gpu)[self._share]
 
     def _micro_batches(self, tokens: Tokens, indices: Indices) -> list[list[Example]]:
         return [[tokens[index] for index in batch] for batch in self._my_share(tokens, indices)]

@@ -19,8 +19,8 @@ from steadytune_trainer.model.kernels.example_attention import Attention
 
 SDPA, EAGER = "example_sdpa", "example_eager"
 _OURS = {"sdpa": SDPA, "eager": EAGER}
-TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
-"""Older versions of torch need keys and values for each of the query's heads."""
+_GROUPS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+"""Older versions of torch take grouped keys and values without being told."""
 
 
 class Spans:
@@ -94,11 +94,7 @@ def _in_one_kernel(
     scale: float | None,
 ) -> torch.Tensor:
     query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
-    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
-    if TAKES_GROUPS:
-        options["enable_gqa"] = True
-    else:
-        key, value = (example_attention.ungrouped(each, query.shape[1]) for each in (key, value))
+    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0), **_GROUPS}
     longest = spans.longest.shape[0]
     output = varlen_attn(query, key, value, spans.edges, spans.edges, longest, longest, **options)
     assert isinstance(output, torch.Tensor)

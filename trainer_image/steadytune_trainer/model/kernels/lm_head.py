@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 """The smallest chunks whose matrix products still run at full speed."""
+GPU_TILE_ROWS = 128
 
 
 def plain_head(model: PreTrainedModel) -> nn.Linear | None:
@@ -85,8 +86,10 @@ class ChunkedLogProbs:
         return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-def _chunk_rows(weight: torch.Tensor) -> int:
-    return max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
+def _chunk_rows(weight: torch.Tensor, fused: bool = False) -> int:
+    """On a GPU they fill whole tiles, and the fused loss takes twice as many in less memory."""
+    rows = max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
+    return (rows - rows % GPU_TILE_ROWS or rows) * (1 + fused) if weight.is_cuda else rows
 
 
 Scorer = Callable[[torch.Tensor, torch.Tensor, float | None, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
@@ -144,7 +147,7 @@ class _Total(torch.autograd.Function):
             for each, needed in wanted
         ]
         total = torch.zeros((), dtype=torch.float32, device=hidden.device)
-        size = _chunk_rows(weight)
+        size = _chunk_rows(weight, fused is not None and factor is not None)
         for rows in (slice(start, start + size) for start in range(0, len(targets), size)):
             gradient: torch.Tensor | None
             # A graph for any number of rows does not cover a single one.
