@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PEERS := .venv/.peers-installed
 LIGER := .venv/.liger-installed
+# The tests load exports in it, as many servers still do.
+TRANSFORMERS4 := build/transformers4
 
 # The environment that the kit is rehearsed in, and the Python to make it with.
 MACHINE := build/machine
@@ -21,7 +23,7 @@ help: ## List these targets
 
 venv: $(INSTALLED) ## Install the project into .venv; the targets that need it do so themselves
 
-test: $(INSTALLED) ## Run the tests that need no cluster; ARGS go to pytest
+test: $(INSTALLED) $(TRANSFORMERS4) ## Run the tests that need no cluster; ARGS go to pytest
 	@$(BIN)/python -m compileall -q steadytune trainer_image tests/injected  # Or each worker may compile them again.
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not e2e and not long' $(ARGS)
 
@@ -80,6 +82,11 @@ $(PEERS): $(INSTALLED)
 $(LIGER): $(PEERS)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[liger]'
 	touch $@
+
+$(TRANSFORMERS4): | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@.part \
+	  transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2
+	mv $@.part $@
 
 $(MACHINE)/.installed: kit/machine.txt
 	@$(MACHINE_PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' 2>/dev/null || { \

@@ -507,6 +507,11 @@ spec:
                     description: Put the system message before the first user message's text, for templates that
                       have no system turn.
                     default: false
+                  dropNulls:
+                    type: boolean
+                    description: Leave out the keys of tool calls and tools whose value is null, as `Dataset.to_json`
+                      pads them so.
+                    default: false
                   trainOn:
                     type: string
                     enum:
@@ -585,6 +590,9 @@ spec:
                 - rule: has(self.mergeSystem) == has(oldSelf.mergeSystem) && (!has(self.mergeSystem) || self.mergeSystem
                     == oldSelf.mergeSystem)
                   message: mergeSystem cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.dropNulls) == has(oldSelf.dropNulls) && (!has(self.dropNulls) || self.dropNulls
+                    == oldSelf.dropNulls)
+                  message: dropNulls cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.trainOn) == has(oldSelf.trainOn) && (!has(self.trainOn) || self.trainOn == oldSelf.trainOn)
                   message: trainOn cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.maxLength) == has(oldSelf.maxLength) && (!has(self.maxLength) || self.maxLength
@@ -1505,6 +1513,20 @@ spec:
                     type: integer
                     description: Rows in which the chat template leaves out the reasoning of earlier turns, as it
                       does at inference.
+                  emptyPrompts:
+                    type: integer
+                    description: Rows in which the user says nothing.
+                  specialTokenRows:
+                    type: integer
+                    description: Rows whose text holds one of the tokenizer's special tokens.
+                  specialTokens:
+                    type: array
+                    description: Those tokens; the first 20.
+                    items:
+                      type: string
+                  paddedCalls:
+                    type: integer
+                    description: Tool calls that seem to have other functions' arguments, as nulls.
                   titleRows:
                     type: integer
                     description: Rows above the header of a table, which were not read.
@@ -1591,6 +1613,20 @@ spec:
                     type: integer
                     description: Rows in which the chat template leaves out the reasoning of earlier turns, as it
                       does at inference.
+                  emptyPrompts:
+                    type: integer
+                    description: Rows in which the user says nothing.
+                  specialTokenRows:
+                    type: integer
+                    description: Rows whose text holds one of the tokenizer's special tokens.
+                  specialTokens:
+                    type: array
+                    description: Those tokens; the first 20.
+                    items:
+                      type: string
+                  paddedCalls:
+                    type: integer
+                    description: Tool calls that seem to have other functions' arguments, as nulls.
                   titleRows:
                     type: integer
                     description: Rows above the header of a table, which were not read.

@@ -65,6 +65,14 @@ class DataSummary(Record):
     """Pairs that were left out because their responses differ only beyond `maxLength`."""
     reasoning_omitted: int = 0
     """Rows in which the chat template leaves out the reasoning of earlier turns, as it does at inference."""
+    empty_prompts: int = 0
+    """Rows in which the user says nothing."""
+    special_token_rows: int = 0
+    """Rows whose text holds one of the tokenizer's special tokens."""
+    special_tokens: Names = Field(default_factory=list)
+    """Those tokens; the first 20."""
+    padded_calls: int = 0
+    """Tool calls that seem to have other functions' arguments, as nulls."""
     title_rows: int = 0
     """Rows above the header of a table, which were not read."""
     longest: int = 0
@@ -75,6 +83,14 @@ class DataSummary(Record):
     """Whether responses have an end token to learn. Some chat templates write none."""
     built_in_template: bool = False
     """Whether conversations were rendered by the built-in template, as the model has none."""
+
+    def warning(self, field: str) -> str | None:
+        if not self.empty_prompts > self.rows / 2:
+            return None
+        return (
+            f"{field}: the prompt is empty in {self.empty_prompts:,} of {counted(self.rows, 'row')}, so the "
+            "model would learn to answer nothing in particular. Check which field holds the prompt."
+        )
 
     def describe(self) -> str:
         notes = [
@@ -91,6 +107,17 @@ class DataSummary(Record):
                 self.reasoning_omitted,
                 f"in {counted(self.reasoning_omitted, 'row')} the chat template leaves out the reasoning of "
                 "earlier turns, as at inference",
+            ),
+            (self.empty_prompts, f"{counted(self.empty_prompts, 'row')} with an empty prompt"),
+            (
+                self.special_token_rows,
+                f"the text of {counted(self.special_token_rows, 'row')} holds special tokens, which are read "
+                f"as such: {', '.join(self.special_tokens)}",
+            ),
+            (
+                self.padded_calls,
+                f"{counted(self.padded_calls, 'tool call')} with nulls that seem to be padding, and are "
+                "trained unless you set spec.data.dropNulls to true",
             ),
             (self.title_rows, f"{counted(self.title_rows, 'row')} above the header skipped"),
             (self.unused_fields, f"fields not used: {', '.join(self.unused_fields)}"),

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Hashable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -16,11 +17,57 @@ from steadytune.spec.training import FUNCTION_PATTERN
 from steadytune.text import printable, shorten
 from steadytune.units import DURATION_PATTERN
 
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 3 << 20, 100_000, 64
+"""Of a file, with its aliases written out."""
+MOST_PROBLEMS = 20
 _INVISIBLE = {rb"^ *\t": "is indented with a tab", rb"\xc2\xa0": "has a no-break space"}
+
+
+class _Extent(NamedTuple):
+    values: int
+    characters: int
+    depth: int
+
+
+class _BeyondLimit(Exception):
+    """Its arguments are the problem and the place."""
 
 
 class _Loader(yaml.SafeLoader):
     """Reads YAML as kubectl does: `1e-4` and `1e3` are numbers, a date is text, and no key may repeat."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._extents: dict[yaml.Node, _Extent] = {}
+        self._depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        """Measures what the aliases stand for without writing them out, which could take for ever."""
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        self._check(_Extent(len(self._extents), 0, self._depth), event)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if not isinstance(event, yaml.AliasEvent):
+            self._extents[node] = self._check(self._measure(node), event)
+        elif node not in self._extents:
+            raise _BeyondLimit(f"*{event.anchor} lies inside its own anchor. Remove it", event.start_mark)
+        return node
+
+    def _measure(self, node: yaml.Node) -> _Extent:
+        if isinstance(node, yaml.ScalarNode):
+            return _Extent(1, len(node.value), 0)
+        inner = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        values, characters, depths = zip((1, 0, 0), *(self._extents[each] for each in inner), strict=True)
+        return _Extent(sum(values), sum(characters), 1 + max(depths))
+
+    def _check(self, extent: _Extent, event: yaml.Event) -> _Extent:
+        limits = {"values": MAX_VALUES, "characters": MAX_BYTES, "levels of nesting": MAX_DEPTH}
+        for found, (unit, limit) in zip(extent, limits.items(), strict=True):
+            if found > limit:
+                problem = f"it has more than the limit of {limit:,} {unit}, counting what aliases stand for"
+                raise _BeyondLimit(f"{problem}. Make it smaller", event.start_mark)
+        return extent
 
     def construct_number(self, node: yaml.ScalarNode) -> float | int:
         """On its way through JSON, a whole float becomes an integer."""
@@ -47,9 +94,14 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def read_job(path: Path) -> JobSpec:
     """The spec of the one FineTuneJob in a file, which may also hold other resources."""
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BadInput(f"Cannot read the job file {path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise BadInput(
+            f"{path} is above the limit of {MAX_BYTES >> 20} MiB. Name the job's YAML file, not its data."
+        )
     try:
         return _read_job(content, path)
     except BadInput as error:
@@ -76,7 +128,9 @@ def _read_job(content: bytes, path: Path) -> JobSpec:
         place = " to ".join(dict.fromkeys(f"line {mark.line + 1}" for mark in marks))
         cause = ", ".join(filter(None, (error.context, error.problem)))
         raise BadInput(f"{path} is not valid YAML at {place}: {cause}.") from None
-    except (ValueError, RecursionError) as error:
+    except _BeyondLimit as error:
+        raise BadInput(f"{path}, line {error.args[1].line + 1}: {error.args[0]}.") from None
+    except ValueError as error:
         raise BadInput(f"{path} is not valid YAML: {shorten(str(error), 200)}.") from None
     jobs = [each for each in documents if isinstance(each, dict) and each.get("kind") == KIND]
     if len(jobs) != 1:
@@ -109,7 +163,7 @@ def parse_spec(value: object) -> JobSpec:
     try:
         return JobSpec.model_validate(_without_nulls(value, JobSpec))
     except ValidationError as error:
-        raise BadInput("\n".join(map(_describe, error.errors()))) from None
+        raise BadInput("\n".join(map(_describe, error.errors()[:MOST_PROBLEMS]))) from None
 
 
 def _without_nulls(value: object, section: Any) -> object:
@@ -148,7 +202,7 @@ def _describe(error: ErrorDetails) -> str:
         names = ", ".join(_field_names(list(map(str, error["loc"]))))
         return f"{field}: must be a mapping with fields among {names}."
     if context.get("pattern") == DURATION_PATTERN:
-        return f"{field}: {error['input']!r} is not a duration; write one like 30s, 10m or 1h30m."
+        return f"{field}: {error['input']!r:.80} is not a duration; write one like 30s, 10m or 1h30m."
     if context.get("pattern") == SPLIT_PATTERN:
         return (
             f"{field}: {error['input']!r:.80} is not a split; write one like train[:25%] or train[10:]+test."

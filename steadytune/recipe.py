@@ -19,6 +19,7 @@ FREE = {
 SECTIONS = ("model", "lora", "data", "training", "startFrom", "preference")
 # At these values they count as unset, so that a recipe from before them keeps its fingerprint.
 _NEUTRAL = {
+    "spec.data.dropNulls": False,
     "spec.training.epsilon": 1e-8,
     "spec.training.fp8": False,
     "spec.lora.rslora": False,

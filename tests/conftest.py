@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from tests import tiny
+from tests import faultfs, tiny
 from tests.nvml import StandInDriver
 from tests.runs import RECIPES, Run, merged, tiny_spec
 
@@ -53,6 +53,14 @@ def nvml(once, tmp_path):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     return StandInDriver(once("nvml", StandInDriver.build), tmp_path / "nvml")
+
+
+@pytest.fixture
+def mount(tmp_path):
+    if not faultfs.available():
+        pytest.skip("needs fusermount3 and access to /dev/fuse")
+    with faultfs.mounted(tmp_path / "fuse") as mount:
+        yield mount
 
 
 @pytest.fixture

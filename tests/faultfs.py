@@ -1,6 +1,7 @@
 """A FUSE mount that passes through to a folder, and misbehaves on request as real volumes do."""
 
 import errno
+import fcntl
 import json
 import os
 import shutil
@@ -24,7 +25,8 @@ class Mount:
     def set(self, **rules):
         """Replaces the rules.
 
-        `write`, `rename`, `unlink`, `chmod`: [glob, error name], or [glob, "stuck"] to block.
+        `write`, `append`, `rename`, `unlink`, `chmod`: [glob, error name], or [glob, "stuck"] to block.
+        `mandatory_locks`: as under SMB, a lock refuses other locks and reads with EACCES.
         `no_direct`: refuse O_DIRECT. `unlisted`: a glob to leave out of listings.
         `bytes_per_second`: the rate of reads, and that of writes. `cached`: a file is fetched only once.
         """
@@ -89,6 +91,8 @@ def serve(backing, path, rules_file):
 
     free_at, lock, fetched = {"read": 0, "write": 0}, threading.Lock(), set()
 
+    locked = {}
+
     def pace(direction, path, size):
         if rate := rule("bytes_per_second"):
             with lock:
@@ -117,7 +121,22 @@ def serve(backing, path, rules_file):
             shown = [name for name in names if not hidden("unlisted", f"{path}/{name}")]
             return [".", "..", *shown]
 
+        def flock(self, path, fi, operation):
+            try:
+                fcntl.flock(fi.fh, operation | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise mfusepy.FuseOSError(errno.EACCES if rule("mandatory_locks") else errno.EAGAIN) from None
+            locked.pop(fi.fh, None)
+            if operation & fcntl.LOCK_EX:
+                locked[fi.fh] = path
+            return 0
+
         def open(self, path, fi):
+            if fi.flags & os.O_APPEND:
+                check("append", path)
+            if rule("mandatory_locks") and path in locked.values() and not fi.flags & os.O_ACCMODE:
+                note("mandatory_locks")
+                raise mfusepy.FuseOSError(errno.EACCES)
             fi.fh = os.open(backing + path, fi.flags & ~os.O_DIRECT)
             fi.keep_cache = bool(rule("cached")) and path in fetched
             return 0
@@ -142,6 +161,7 @@ def serve(backing, path, rules_file):
             return os.pwrite(fi.fh, data, offset)
 
         def release(self, path, fi):
+            locked.pop(fi.fh, None)
             os.close(fi.fh)
             return 0
 

@@ -17,7 +17,7 @@ from multiprocessing.connection import wait
 from steadytune.errors import BadInput
 from steadytune.jobfile import parse_spec
 from steadytune.protocol import Launch
-from steadytune.store import attempts, record
+from steadytune.store import attempts, checkpoints, record
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.agent.process import WORKER_VARIABLES
 from steadytune_trainer.runtime.history import History
@@ -111,7 +111,7 @@ class Forked(Folder):
     def _attempt(self, faults, prepare, kill_when):
         spec, folder = parse_spec(self.spec), RunFolder(self.path)
         record.check_settings(folder, spec)
-        claim = attempts.Claim(folder, attempts.last_number(folder) + 1)
+        claim = attempts.Claim(folder, checkpoints.last_attempt(folder) + 1)
         self.nodes.run(claim.number, spec, self.path)
         claim.take("job")
         with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -112,6 +112,8 @@ class Data(Section):
     """In plain text with several responses, the marker that ends a response and begins the next prompt."""
     merge_system: bool = False
     """Put the system message before the first user message's text, for templates that have no system turn."""
+    drop_nulls: bool = False
+    """Leave out the keys of tool calls and tools whose value is null, as `Dataset.to_json` pads them so."""
     train_on: Literal["responses", "all"] = "responses"
     """Which tokens count in the loss."""
     max_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from steadytune.status import CheckpointStatus
 from steadytune.store import files, preference
-from steadytune.store.attempts import Claim
+from steadytune.store.attempts import Claim, last_number
 from steadytune.store.folder import RunFolder
 from steadytune.store.manifest import Damaged, Manifest, Shard
 
@@ -108,6 +108,13 @@ def places(folder: RunFolder) -> list[Checkpoint]:
     """Checkpoints and unfinished saves, oldest first."""
     matches = filter(None, map(_NAME.fullmatch, files.list_names(folder.checkpoints)))
     return sorted(Checkpoint(int(m[2]), int(m[1]), folder.checkpoints / m[0]) for m in matches)
+
+
+def last_attempt(folder: RunFolder) -> int:
+    """Also if `attempts/` has been deleted. A lower number would make new checkpoints count as older."""
+    of_tokens = (re.search(r"-(\d+)\.arrow$", name) for name in files.list_names(folder.tokens))
+    named = [*(each.attempt for each in places(folder)), *(int(each[1]) for each in of_tokens if each)]
+    return max([last_number(folder), *named])
 
 
 def committed(folder: RunFolder) -> list[Checkpoint]:

@@ -59,6 +59,11 @@ class TokenizedData(Record):
     mixed: list[MixedSource] | None = None
 
     @property
+    def parts(self) -> Sequence["MixedSource | TokenizedData"]:
+        """One for each source."""
+        return self.mixed or [self]
+
+    @property
     def sizes(self) -> list[int]:
         """The examples from each source of a mix."""
         return [each.summary.examples for each in self.mixed or []]

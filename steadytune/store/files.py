@@ -60,19 +60,23 @@ def replace_folder(draft: Path, target: Path, aside: Path, entry_files: Collecti
     """Moves `draft` to `target`, and what was there to `aside`.
 
     Without rename it is copied, and the `entry_files` that make it count go first and come last.
+    gcsfuse refuses to rename a folder with the error for too many open files.
     """
     try:
         with suppress(FileNotFoundError):
             target.rename(aside)
         draft.rename(target)
     except OSError as error:
-        if error.errno not in UNSUPPORTED:
+        if error.errno not in (*UNSUPPORTED, errno.EMFILE):
             raise
         for name in sorted(list_names(target), key=lambda each: each not in entry_files):
-            (target / name).unlink()
+            shutil.rmtree(path) if (
+                path := target / name
+            ).is_dir() and not path.is_symlink() else path.unlink()
         target.mkdir(exist_ok=True)
-        for name in sorted(list_names(draft), key=lambda each: each in entry_files):
-            sync(shutil.copyfile(draft / name, target / name))
+        for path in sorted(draft.rglob("*"), key=lambda each: (each.name in entry_files, each)):
+            copy = target / path.relative_to(draft)
+            copy.mkdir() if path.is_dir() else sync(shutil.copyfile(path, copy))
     sync(target)
     sync(target.parent)
 
@@ -81,9 +85,9 @@ def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     """False if another holds it. On a mount without locks, everyone gets it."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
     except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):  # SMB gives the second.
+            return False
         if error.errno not in (errno.ENOLCK, *UNSUPPORTED):
             raise
     return True

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from steadytune.errors import BadInput
+
 FORMAT_VERSION = 1
 
 
@@ -63,6 +65,21 @@ class RunFolder:
 
     def scratch(self, attempt: int) -> Path:
         return self.attempt(attempt) / "scratch"
+
+    def check(self, field: str) -> None:
+        """That a run can use it. `field` is where the user chose it."""
+        if names := self.in_the_way():
+            raise BadInput(
+                f"{field}: {self.path} is not a run folder, and a run would overwrite its "
+                f"{', '.join(names)}. Choose a new or empty folder."
+            )
+        folders = [self.holders, self.attempts, self.tokens, self.checkpoints, self.kernels]
+        folders += [path for path in self.attempts.glob("*") if path.name.isdecimal()]
+        folders += self.checkpoints.glob("step-*-attempt-*[0-9]")
+        for path in (*folders, self.record, self.metrics, self.events, self.reference):
+            if path.exists() and path.is_dir() != (path in folders):
+                kind = "folder" if path in folders else "file"
+                raise BadInput(f"{field}: {path} must be a {kind}. Restore it from a copy, or remove it.")
 
     def is_run(self) -> bool:
         return any(path.exists() for path in (self.record, self.attempts, self.holders))

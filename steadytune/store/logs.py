@@ -8,10 +8,10 @@ to a file that has no name any more.
 import json
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from steadytune.store import attempts, files
 from steadytune.store.attempts import Claim
@@ -19,17 +19,42 @@ from steadytune.store.folder import RunFolder
 
 Line = dict[str, Any]
 RETRY_SECONDS = 1
-CARRIED = "carried-metrics.jsonl"
+CARRIED, REPAIRED = "carried-metrics.jsonl", "repaired-metrics.jsonl"
+
+
+class Content(NamedTuple):
+    lines: list[Line]
+    is_damaged: bool
+    """It is missing, or a line before the last cannot be used."""
+
+
+def is_event(line: Line) -> bool:
+    kinds = {"time": int | float, "type": str, "message": str, "details": dict}
+    return all(isinstance(line.get(key), kind) for key, kind in kinds.items())
+
+
+def is_metrics(line: Line) -> bool:
+    return type(line.get("step")) is int and all(isinstance(each, int | float) for each in line.values())
+
+
+def read_log(path: Path, is_valid: Callable[[Line], bool]) -> Content:
+    """Skips a line that is damaged, or that a crash or a full disk cut short."""
+    lines, is_damaged = [], False
+    try:
+        with path.open("rb") as file:
+            for text in file:
+                with suppress(ValueError, RecursionError):
+                    if isinstance(line := json.loads(text), dict) and is_valid(line):
+                        lines.append(line)
+                        continue
+                is_damaged |= text.endswith(b"\n")
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        is_damaged = True
+    return Content(lines, is_damaged)
 
 
 def read_lines(path: Path) -> list[Line]:
-    """Skips a line that a crash or a full disk cut short."""
-    lines = []
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            with suppress(ValueError):
-                lines.append(json.loads(line))
-    return lines
+    return read_log(path, lambda _: True).lines
 
 
 def earlier_lines(claim: Claim, log: Path, last_attempt: int | None = None) -> list[Line]:
@@ -41,29 +66,38 @@ def earlier_lines(claim: Claim, log: Path, last_attempt: int | None = None) -> l
 def metrics_until(claim: Claim, attempt: int, step: int) -> list[Line]:
     """One line for each step that led to the checkpoint of that attempt and step."""
     earlier = [claim.folder.attempt(number) for number in attempts.numbers(claim.folder) if number <= attempt]
-    paths = [folder / name for folder in earlier for name in (CARRIED, claim.folder.metrics.name)]
-    by_step = {line["step"]: line for path in paths for line in read_lines(path)}
+    paths = [folder / name for folder in earlier for name in (CARRIED, claim.folder.metrics.name, REPAIRED)]
+    by_step = {line["step"]: line for path in paths for line in read_log(path, is_metrics).lines}
     return [by_step[each] for each in sorted(by_step) if each <= step]
 
 
 def carry(folder: RunFolder, attempt: int, lines: str) -> None:
     """Makes the metrics that came with a snapshot durable. Its attempt's own log may have died unsynced."""
-    with (folder.attempt(attempt) / CARRIED).open("a") as file:
+    append_durably(folder.attempt(attempt) / CARRIED, lines)
+
+
+def append_durably(path: Path, lines: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
         file.write(f"\n{lines}")  # An earlier line may have been cut short.
         file.flush()
         os.fsync(file.fileno())
 
 
-def _encode(lines: Iterable[Line]) -> bytes:
+def encode(lines: Iterable[Line]) -> bytes:
     return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
 
 class Log:
     """Writes in the background and keeps what the volume refuses, so that logging never stops training."""
 
-    def __init__(self, claim: Claim, log: Path, history: Iterable[Line]) -> None:
+    def __init__(
+        self, claim: Claim, log: Path, history: Iterable[Line], warn: Callable[[str], None] = lambda _: None
+    ) -> None:
+        """`warn` hears once of each time that the volume begins to refuse."""
+        self._name, self._warn = log.name, warn
         claim.check()
-        files.publish(log, _encode(history))
+        files.publish(log, encode(history))
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         self._own = os.open(claim.path / log.name, flags, 0o666)
         self._unwritten = {self._own: bytearray(), os.open(log, flags, 0o666): bytearray()}
@@ -75,7 +109,7 @@ class Log:
     def append(self, line: Line) -> None:
         with self._changed:
             for unwritten in self._unwritten.values():
-                unwritten.extend(_encode([line]))
+                unwritten.extend(encode([line]))
             self._changed.notify()
 
     def sync(self) -> None:
@@ -99,12 +133,17 @@ class Log:
                         del unwritten[:written]
 
     def _run(self) -> None:
+        failing = False
         while not self._closed:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or any(self._unwritten.values()))
             try:
                 self._write(self._unwritten)
-            except OSError:
+                failing = False
+            except OSError as error:
+                if not failing:
+                    self._warn(f"{self._name} cannot be written, so its lines wait. {files.explain(error)}")
+                failing = True
                 with self._changed:
                     self._changed.wait_for(lambda: self._closed, RETRY_SECONDS)
         for descriptor in self._unwritten:

@@ -17,7 +17,8 @@ def surplus(
     policy: spec.Checkpoint,
     ranking: Sequence[int] = (),
 ) -> list[Checkpoint]:
-    """What may go, now that `newest` is committed. Nothing at or above it ever does.
+    """What may go, now that `newest` is committed. Nothing at or above it ever does, nor a good one of a
+    later step.
 
     `ranking` is the evaluated steps, best first.
     """
@@ -30,7 +31,7 @@ def surplus(
     kept |= set([step for step in ranking if step in by_step][: policy.keep_best or 0])
     if policy.keep_every_steps:
         kept |= {step for step in steps if step and step % policy.keep_every_steps == 0}
-    spared = {by_step[step] for step in kept}
+    spared = {by_step[step] for step in kept} | {each for each in good if each.step > newest.step}
     return sorted(each for each in places if each < newest and each not in spared)
 
 

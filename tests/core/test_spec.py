@@ -78,6 +78,18 @@ def test_job_files_as_people_save_them(tmp_path, content):
     assert (spec.data.train, spec.checkpoint.keep_last) == ("données.jsonl", 3)
 
 
+def nested(pattern, levels):
+    """Each anchor holds aliases of the one before."""
+    return f"[&a0 {{k: v}}, {', '.join(f'&a{n + 1} ' + pattern.format(f'a{n}') for n in range(levels))}]"
+
+
+def test_ordinary_anchors_work(tmp_path):
+    resources = "  resources: {limits: &all {cpu: 2, memory: 4Gi}, requests: {<<: *all, cpu: 1}}\n"
+    (tmp_path / "job.yaml").write_text(JOB + resources)
+
+    assert read_job(tmp_path / "job.yaml").resources.requests == {"cpu": 1, "memory": "4Gi"}
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
@@ -98,7 +110,13 @@ def test_job_files_as_people_save_them(tmp_path, content):
         (JOB.replace("jsonl}", "jsonl, split: 25%}").encode(), r"not a split; write one like train\["),
         (JOB.replace("{train: données.jsonl}", "\n    responseMarker: ### A:").encode(), "begins a comment"),
         (f'{JOB}  "\\e[2J": 1\n'.encode(), r"spec.\\x1b\[2J: unknown field"),
-        (f"{JOB}  nodes: {'{a: ' * 600}".encode(), "not valid YAML"),
+        (f"{JOB}  nodes: {'{a: ' * 600}".encode(), "line 11: .*limit of 64 levels of nesting"),
+        (f"{JOB}  nodes: {nested('[*{0}, *{0}, *{0}, *{0}]', 30)}".encode(), "limit of 100,000 values"),
+        (f"{JOB}  nodes: {nested('{{<<: [*{0}, *{0}]}}', 30)}".encode(), "limit of 100,000 values"),
+        (f"{JOB}  nodes: {nested('[*{0}]', 80)}".encode(), "limit of 64 levels"),
+        (f"{JOB}  nodes: [&a {'x' * 50_000}{', *a' * 100}]".encode(), "limit of 3,145,728 characters"),
+        (f"{JOB}  podTemplate: &a {{spec: *a}}".encode(), r"line 11: \*a lies inside its own anchor"),
+        (JOB.encode() + bytes(3 << 20), "above the limit of 3 MiB"),
         (f"{JOB}  nodes: {'9' * 5000}".encode(), "not valid YAML"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -5,6 +5,7 @@ import itertools
 import mmap
 import os
 import sys
+import time
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -19,9 +20,10 @@ from steadytune.store import checkpoints, files, logs, retention
 from steadytune.store.attempts import Claim, Superseded
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
-from steadytune.store.hold import FolderBusy, hold
+from steadytune.store.hold import LAPSE_SECONDS, FolderBusy, hold
 from steadytune.store.manifest import Damaged, Manifest
 from steadytune_trainer.tiers.shard_file import write_shard
+from tests.runs import wait_for
 
 KEEP_ONE = spec.Checkpoint(keepLast=1)
 
@@ -179,7 +181,9 @@ def test_retention(good, broken, newest, keep_last, keep_every, keep_best, ranki
     steps = sorted({each.step for each in good if each <= newest and each.step <= newest.step})
     wanted = {*steps[-keep_last:], *(step for step in steps if keep_every and step % keep_every == 0)}
     wanted |= set(sorted(set(steps) & set(ranking), key=ranking.index)[: keep_best or 0])
-    older = [each for each in kept if each <= newest]
+    further = {each for each in good if each.step > newest.step}
+    assert further <= kept
+    older = [each for each in kept - further if each <= newest]
     assert sorted(each.step for each in older) == sorted(wanted)
     assert set(older) <= good
 
@@ -214,4 +218,38 @@ def test_a_folder_is_held_by_one_job_until_its_last_agent_lets_go(tmp_path):
     os.close(second)
 
     os.close(hold(folder, "b", "path"))
-    assert files.list_names(folder.holders) == ["b"]
+    assert files.list_names(folder.holders) == [".b.alive", "b"]
+
+
+def test_a_lock_that_outlives_its_machine_lapses(tmp_path):
+    """As on NFSv3. A job of an earlier release gives no signs of life, so its lock is believed."""
+    folder = RunFolder(tmp_path)
+    dead, beat = hold(folder, "dead", "path"), folder.holders / ".dead.alive"
+    beat.unlink()
+    with pytest.raises(FolderBusy, match="remove holders/dead"):
+        hold(folder, "new", "path")
+
+    beat.touch()
+    os.utime(beat, (0, time.time() - LAPSE_SECONDS - 5))
+    os.close(hold(folder, "new", "path"))
+    assert files.list_names(folder.holders) == [".new.alive", "new"]
+    os.close(dead)
+
+
+def test_a_job_does_not_wait_for_a_lock_on_its_own_file(tmp_path):
+    (tmp_path / "holders").mkdir()
+    with (tmp_path / "holders/a").open("w") as left_behind:
+        assert files.try_lock(left_behind.fileno())
+        os.close(hold(RunFolder(tmp_path), "a", "path"))
+
+
+def test_a_live_holder_keeps_its_lock_from_lapsing(tmp_path, monkeypatch):
+    monkeypatch.setattr("steadytune.store.hold.BEAT_SECONDS", 0.01)
+    live, beat = hold(RunFolder(tmp_path), "live", "path"), tmp_path / "holders/.live.alive"
+    os.utime(beat, (0, 0))
+
+    wait_for(lambda: beat.stat().st_mtime, "a sign of life")
+    with pytest.raises(FolderBusy):
+        hold(RunFolder(tmp_path), "new", "path")
+    os.close(live)
+    beat.unlink()

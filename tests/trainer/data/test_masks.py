@@ -107,7 +107,7 @@ def test_train_on_all_leaves_out_only_the_first_token(tmp_path):
 def test_weight_zero_keeps_a_response_as_context(tmp_path):
     row = chat(user("a"), assistant("cat", weight=0), user("b"), assistant("dog", weight=1))
     assert trained(tmp_path, row, build_tokenizer()) == ["dog<|end|>"]
-    with pytest.raises(BadInput, match=r"weight 0, but spec\.data\.trainOn is all"):
+    with pytest.raises(BadInput, match=r"is masked, but spec\.data\.trainOn is all"):
         read(tmp_path, [row], build_tokenizer(), trainOn="all")
 
 

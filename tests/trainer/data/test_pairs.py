@@ -130,7 +130,7 @@ def test_the_pairs_of_one_prompt_are_held_out_together(tmp_path, tokenizer):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "a", "completion": "b"}, "hold no chosen and rejected.*columns: {prompt: FIELD, chosen"),
+        ({"prompt": "a", "completion": "b"}, "hold no chosen and rejected.*Name their fields"),
         ({"prompt": "a", "question": "b", **TEXTS}, "more than one prompt.*prompt: question, chosen: chosen"),
         (TEXTS, "begin differently, so they have no prompt"),
         ({"chosen": [user("a"), GOOD], "rejected": [user("b"), BAD]}, "do not answer the same prompt"),

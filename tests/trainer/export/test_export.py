@@ -27,7 +27,7 @@ def project(once, small_spec):
 
     def build(home):
         shutil.copytree(small_spec["model"]["name"], home / "base")
-        GenerationConfig(do_sample=True, temperature=0.25).save_pretrained(home / "base")
+        GenerationConfig(do_sample=True, temperature=0.25, eos_token_id=1).save_pretrained(home / "base")
         (home / "chat.jinja").write_text(TEMPLATE)
         Forked(home / "run", spec).run(nodes=2)
 

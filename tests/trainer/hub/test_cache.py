@@ -6,11 +6,12 @@ import os
 import pytest
 
 from steadytune.spec import Model
+from steadytune.store import files
 from steadytune_trainer.model.base import source
 from tests import faultfs
 from tests.runs import wait_for
 from tests.standins import Hub
-from tests.trainer.hub.pods import NEEDED, OTHERS, WEIGHTS, content, folder_of, until_said
+from tests.trainer.hub.pods import FETCH, NEEDED, OTHERS, WEIGHTS, content, folder_of, until_said
 
 
 @pytest.fixture
@@ -173,3 +174,31 @@ def test_code_that_no_auto_map_names_is_no_part_of_a_model(tmp_path):
 
     assert content(tmp_path, code=True) == {"config.json": b"{}"}
     assert source.fetch(Model(name="."), tmp_path, None, weights=False) == (tmp_path, None)
+
+
+def test_a_cache_on_smb_is_filled(pods, mount):
+    mount.set(mandatory_locks=True)
+
+    waiting = [pods.start(HF_HOME=str(mount.path)) for _ in range(2)]
+
+    assert [content(folder_of(each)) for each in waiting] == [NEEDED] * 2
+
+
+def test_a_lock_that_outlives_its_machine_is_not_waited_for(pods):
+    (repository := pods.cache / "hub/models--team--model").mkdir(parents=True)
+    impatient = "from steadytune_trainer.hub import cache; cache.ABANDONED_SECONDS = 1"
+    with (repository / f".steadytune-{Hub.COMMIT}.lock").open("w") as lock:
+        assert files.try_lock(lock.fileno())
+        fetching = pods.python(impatient + FETCH, json.dumps([{"name": Hub.NAME}, None, True, []]))
+
+        until_said(fetching, "Waiting for another download")
+        assert content(folder_of(fetching)) == NEEDED
+
+
+def test_a_processors_files_are_fetched_but_are_no_part_of_the_model(hub, pods):
+    hub.files["preprocessor_config.json"] = b"{}"
+
+    folder = pods.fetch()
+
+    assert (folder / "preprocessor_config.json").exists()
+    assert content(folder) == NEEDED

@@ -4,20 +4,12 @@ import shutil
 
 import pytest
 
-from tests import faultfs, tiny
+from tests import tiny
 from tests.runs import steadytune
 
 SHARD = "shard-00001-of-00002.safetensors"
 SHARDS = "*/shard-*"
 NO_MEMORY = {"memory": {"enabled": False}}
-
-
-@pytest.fixture
-def mount(tmp_path):
-    if not faultfs.available():
-        pytest.skip("needs fusermount3 and access to /dev/fuse")
-    with faultfs.mounted(tmp_path / "fuse") as mount:
-        yield mount
 
 
 def truncate(path):

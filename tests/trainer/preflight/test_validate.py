@@ -260,3 +260,62 @@ def test_every_stale_name_is_refused_at_once_and_before_any_tokenizing(new_job):
         "w_2 matches no layer of the model. Did you mean down_proj?",
     ]
     assert not (run.path / "tokens").exists()
+
+
+def test_a_token_beyond_the_embeddings_is_refused_as_a_run_refuses_it(validate, new_job, model_of):
+    changes = {"model": {"name": model_of(vocab_size=100)}}
+    with pytest.raises(BadInput, match="has embeddings for only 100") as refusal:
+        new_job(changes).run()
+
+    result = validate(changes)
+
+    assert (result.status, result.err) == (2, f"error: {refusal.value}\n")
+
+
+def test_a_run_folder_is_checked_as_a_run_checks_it(validate, new_job, small_spec, tmp_path):
+    run, rows = new_job().run(), tiny.write_data(tmp_path / "other.jsonl", 6, seed=9)
+    borrowing = {"startFrom": {"run": str(run.path), "restore": "all"}, "data": {"train": str(rows)}}
+
+    for changes, output, message in [
+        ({"data": {"train": str(rows)}}, run.path, "the content of spec.data.train"),
+        ({"data": {"eval": str(rows)}}, run.path, "the content of spec.data.eval"),
+        ({"training": {"epochs": 1}}, run.path, "already at step 4"),
+        (borrowing, tmp_path / "new", "the tokenized data differs"),
+    ]:
+        result = validate(changes, "--output", output)
+        assert (result.status, message in result.err) == (2, True), result
+    assert validate({}, "--output", run.path).status == 0
+
+
+def test_what_was_not_checked_is_named(validate):
+    assert (
+        "Not checked without reading the weights: that an adapter can learn the end token" in validate({}).out
+    )
+    for_a_cluster = json.loads(validate({"storage": {"claimName": "c"}}, "--json").out)
+    assert "the compiler and FP8" in for_a_cluster["notChecked"]["running the job"]
+
+
+def test_empty_prompts_are_warned_of_by_both(validate, new_job, tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,completion\n,cat\n ,dog\n")
+    changes = {"data": {"train": str(tmp_path / "rows.csv")}}
+
+    (event,) = new_job(changes).run().events("warning")
+
+    assert event["message"].startswith("spec.data.train: the prompt is empty in 2 of 2 rows")
+    assert validate(changes).err == f"warning: {event['message']}\n"
+
+
+@pytest.mark.parametrize(
+    ("changes", "compiled"),
+    [
+        ({}, True),
+        ({"maxSteps": 10}, False),
+        ({"compile": False}, False),
+        ({"deterministic": True}, False),
+        ({"maxSteps": 10, "compile": True}, True),
+    ],
+)
+def test_a_run_on_gpus_is_compiled_if_it_is_long_enough(validate, changes, compiled):
+    job = {"training": {"epochs": None, "maxSteps": 2**31 - 1, "batchSize": 6} | changes}
+
+    assert json.loads(validate(job | gpus(1, 1), "--json").out)["compiled"] == compiled

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import time
 from collections.abc import Coroutine
 from datetime import UTC, datetime
 from functools import partial
@@ -187,6 +188,8 @@ class Agent:
             return fail(kind=FailureKind.STORAGE, message=files.explain(error))
         if order.last_failure:
             self.volume.log_failure(order.last_failure)
+        if self.volume.repair:
+            self._note(Event(time=time.time(), type="warning", message=self.volume.repair))
         self.trackers.begin(order.attempt, launch.spec)
         return None
 

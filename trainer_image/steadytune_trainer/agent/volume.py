@@ -1,5 +1,6 @@
 """The agent's side of the run folder. All of it may block, so it runs off the event loop."""
 
+import logging
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -9,10 +10,10 @@ from steadytune.errors import BadInput
 from steadytune.protocol import AgentConfig, Event, FolderReport
 from steadytune.spec import JobSpec
 from steadytune.status import CheckpointStatus, Failure
-from steadytune.store import attempts, checkpoints, files, logs, record
+from steadytune.store import checkpoints, files, logs, record, salvage
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
-from steadytune.store.hold import FolderBusy, hold
+from steadytune.store.hold import FolderBusy, hold, try_volume
 from steadytune.totals import SaveTotals
 from steadytune_trainer.runtime.history import History, commit_in
 
@@ -21,6 +22,8 @@ class Volume:
     def __init__(self, config: AgentConfig) -> None:
         self.folder = RunFolder(Path(config.run_folder))
         self.history = History()
+        self.repair: str | None = None
+        """What `begin` has mended."""
         self._job_uid = config.job_uid
         self._field = "spec.storage.path" if config.in_pod else "--output"
         self._root = Path(config.root) if config.in_pod else None
@@ -34,14 +37,10 @@ class Volume:
                 if self._root:
                     paths.check_run_folder(self.folder.path, self._root)
                 self._hold = hold(self.folder, self._job_uid, self._field)
-            if try_writing:
-                probe = self.folder.holders / f".{self._job_uid}.{time.time_ns()}"
-                try:
-                    files.create(probe, bytes(1 << 16))
-                finally:
-                    probe.unlink(missing_ok=True)
+            elif try_writing:
+                try_volume(self.folder, self._field)
             return FolderReport(
-                last_attempt=attempts.last_number(self.folder),
+                last_attempt=checkpoints.last_attempt(self.folder),
                 checkpoint=checkpoints.latest(self.folder, known),
             )
         except BadInput as error:
@@ -60,8 +59,9 @@ class Volume:
         claim = Claim(self.folder, number)
         claim.take(self._job_uid)
         self.sync_events()
-        lines = logs.earlier_lines(claim, self.folder.events)
-        previous, self._events = self._events, logs.Log(claim, self.folder.events, lines)
+        lines, self.repair = salvage.events_before(claim)
+        warn = logging.getLogger(__name__).warning
+        previous, self._events = self._events, logs.Log(claim, self.folder.events, lines, warn)
         self.history = History.of(lines)
         if previous:
             previous.close()

@@ -13,6 +13,7 @@ from steadytune.errors import BadInput
 from steadytune.spec import JobSpec, Lora
 from steadytune.store import files
 from steadytune.text import printable
+from steadytune_trainer.model.base import wrapper
 from steadytune_trainer.model.base.source import HUB, HUB_ID
 from steadytune_trainer.model.base.weights import tied_names
 from steadytune_trainer.model.layers import stored_name
@@ -36,6 +37,8 @@ class PeftAdapter:
     path: Path
     """Of its weights."""
     xxh3: str
+    keys: dict[str, str]
+    """Those in the file, by the names that the text model's adapter has for them."""
 
     @classmethod
     def find(
@@ -53,17 +56,18 @@ class PeftAdapter:
             config = json.loads((folder / CONFIG).read_bytes())
             _check_kind(config)
             with safe_open(folder / WEIGHTS, "pt") as file:
-                _check_fit(spec.lora, config, file, skeleton)
+                keys = _keys(file, skeleton)
+                _check_fit(spec.lora, config, file, keys, skeleton)
         except (ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
             problem = printable(repr(error), 200)
             raise BadInput(f"{FIELD}: {folder} is damaged ({problem}). Save the adapter again.") from None
-        return cls(folder / WEIGHTS, files.hash_file(folder / WEIGHTS, tick))
+        return cls(folder / WEIGHTS, files.hash_file(folder / WEIGHTS, tick), keys)
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, torch.Tensor], tick: Callable[[], None]) -> None:
         with safe_open(self.path, "pt") as file:
             for name, weight in weights.items():
-                copy_own_slice(weight, file.get_tensor(peft_name(name)))
+                copy_own_slice(weight, file.get_tensor(self.keys[peft_name(name)]))
                 tick()
 
 
@@ -92,8 +96,17 @@ def _check_kind(config: dict[str, Any]) -> None:
         raise BadInput(f"{FIELD}: steadytune cannot train an adapter with {setting}. {_MERGE}")
 
 
-def _check_fit(lora: Lora, config: dict[str, Any], file: Any, skeleton: Skeleton) -> None:
-    has = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+def _keys(file: Any, skeleton: Skeleton) -> dict[str, str]:
+    """It may have been saved for a multimodal model as a whole, or for both that and its text model."""
+    prefixes = wrapper.prefixes(skeleton.module, skeleton.folder, skeleton.trust_code)
+    back = {peft_name(theirs): peft_name(ours) for ours, theirs in prefixes.items()}
+    return {wrapper.renamed(key, back): key for key in file.keys()}  # noqa: SIM118
+
+
+def _check_fit(
+    lora: Lora, config: dict[str, Any], file: Any, keys: dict[str, str], skeleton: Skeleton
+) -> None:
+    has = {name: file.get_slice(key).get_shape() for name, key in keys.items()}
     needs = {peft_name(name): list(each.shape) for name, each in skeleton.trainable.items()}
     # PEFT also saves buffers, a tied weight's other names, and the frozen embeddings under an adapter.
     whole = {
@@ -114,7 +127,7 @@ def _check_fit(lora: Lora, config: dict[str, Any], file: Any, skeleton: Skeleton
         )
     for first, *others in ([peft_name(name) for name in names] for names in tied_names(skeleton.module)):
         if first in needs and not all(
-            file.get_tensor(first).equal(file.get_tensor(o)) for o in others if o in has
+            file.get_tensor(keys[first]).equal(file.get_tensor(keys[o])) for o in others if o in has
         ):
             raise BadInput(f"{FIELD}: it has trained apart two weights that this model ties. {_MERGE}")
 

@@ -112,5 +112,9 @@ def check_contents(record: RunRecord, other: RunRecord) -> None:
             f"{FIELD}: that run's adapter belongs to other base weights ({other.spec.model.name}). "
             "Name those in spec.model."
         )
-    if spec.start_from.restore == "all" and record.fingerprints.data != other.fingerprints.data:
+    check_tokens(spec, record.fingerprints.data, other)
+
+
+def check_tokens(spec: JobSpec, fingerprint: str, other: RunRecord) -> None:
+    if spec.start_from and spec.start_from.restore == "all" and fingerprint != other.fingerprints.data:
         raise _other_position("the tokenized data")

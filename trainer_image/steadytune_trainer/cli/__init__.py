@@ -4,18 +4,25 @@ import argparse
 import gc
 import importlib
 import importlib.util
-import os
 import signal
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 from steadytune import __version__
 from steadytune.errors import BadInput
+from steadytune.text import printable
 from steadytune.units import quantity_bytes
+from steadytune_trainer.local import printing
 
 FAILED, BAD_INPUT = 1, 2
 _TRAINER_PACKAGES = ("torch", "peft", "rich", "pyarrow", "ijson")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def _count(text: str) -> int:
@@ -37,7 +44,7 @@ def _size(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="steadytune", description="Fine-tuning that survives failures.")
+    parser = _Parser(prog="steadytune", description="Fine-tuning that survives failures.")
     parser.add_argument("--version", action="version", version=f"steadytune {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -119,14 +126,14 @@ def main(argv: list[str] | None = None) -> int:
         status: int = _import_command(name).main(**options)
         sys.stdout.flush()
     except BadInput as error:
-        print(f"error: {error}", file=sys.stderr)
+        printing.note(f"error: {error}")
         return BAD_INPUT
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        printing.silence(sys.stdout)
         return 128 + signal.SIGPIPE
     except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
+        printing.note(f"error: {error}")
         return FAILED
     return status

@@ -7,6 +7,9 @@ from huggingface_hub.utils import disable_progress_bars
 from rich.console import Console
 from rich.text import Text
 
+from steadytune.text import printable
+from steadytune_trainer.local import printing
+
 LINE_SECONDS = 5
 
 
@@ -26,11 +29,11 @@ class Activity:
 
     def show(self, sentence: str) -> None:
         """In a terminal only."""
-        self._status.update(Text(sentence))
+        self._status.update(Text(printable(sentence)))
 
     def tell(self, sentence: str) -> None:
         """Also in a log, now and then: a download or a wait for the hub can take minutes."""
         self.show(sentence)
         if not self._console.is_terminal and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + LINE_SECONDS
-            self._console.print(Text(sentence), soft_wrap=True)
+            printing.note(sentence)

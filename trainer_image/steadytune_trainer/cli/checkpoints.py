@@ -1,7 +1,6 @@
 """`steadytune checkpoints`. It only reads, so it is safe beside a running job."""
 
 import json as json_format
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from steadytune.store.choice import open_run
 from steadytune.store.manifest import Damaged
 from steadytune.units import show_bytes, show_seconds
 from steadytune_trainer.cli import FAILED
+from steadytune_trainer.local import printing
 
 
 def main(folder: Path, verify: bool, json: bool) -> int:
@@ -25,12 +25,12 @@ def main(folder: Path, verify: bool, json: bool) -> int:
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
+            printing.result("  ".join(map(str.ljust, row, widths)).rstrip())
     else:
-        print(f"{folder} has no checkpoint yet.", file=sys.stderr)
+        printing.note(f"{folder} has no checkpoint yet.")
     damaged = [entry for entry in entries if entry["state"] == "damaged"]
     for entry in damaged:
-        print(f"Step {entry['step']} is damaged: {entry['damage']}", file=sys.stderr)
+        printing.note(f"Step {entry['step']} is damaged: {entry['damage']}")
     return FAILED if verify and damaged else 0
 
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
 from rich.console import Console
@@ -17,6 +16,7 @@ from steadytune.store.record import RunRecord, read_record
 from steadytune.units import show_bytes
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.export.write import ENTRY_FILES, Export
+from steadytune_trainer.local import printing
 from steadytune_trainer.model.base import source
 
 
@@ -42,17 +42,17 @@ def main(
     def check(checkpoint: Checkpoint) -> None:
         checkpoint.verify().check_recipe(record.fingerprints.recipe)
 
-    checkpoint = choice.choose(
-        run, step, "--step", check, lambda text: print(f"warning: {text}", file=sys.stderr)
-    )
+    checkpoint = choice.choose(run, step, "--step", check, lambda text: printing.note(f"warning: {text}"))
     export = Export(record, checkpoint, merge, precision or record.spec.export.precision)
     if not export.is_at(output):
         _check_output(output)
         base = _find_base(run, record, model, export.reads_base_weights)
         _write(export, output, base)
+    elif damage := export.damage_at(output):
+        raise BadInput(f"--output: {output} holds this export, but {damage}. Remove it, and export again.")
     size = show_bytes(sum(path.stat().st_size for path in output.glob("*.safetensors")))
     kind = "Adapter" if export.is_adapter else "Merged model" if merge else "Model"
-    print(f"{kind} of step {checkpoint.step} ({size}, {export.dtype_name}): {output}")
+    printing.result(f"{kind} of step {checkpoint.step} ({size}, {export.dtype_name}): {output}")
     return 0
 
 
@@ -70,8 +70,10 @@ def _write(export: Export, output: Path, base: Path) -> None:
     try:
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task(f"Exporting step {export.checkpoint.step}", total=1)
-            export.write(draft, base, lambda done: bar.update(task, completed=done))
+            notes = export.write(draft, base, lambda done: bar.update(task, completed=done))
         files.replace_folder(draft, output, draft.with_suffix(".empty"), ENTRY_FILES)
+        for note in notes:
+            printing.note(f"warning: {note}")
     except PermissionError as error:
         raise BadInput(f"--output: {files.explain(error)} Name a place that you can write to.") from None
     except BaseException:

@@ -1,7 +1,6 @@
 """`steadytune preview`."""
 
 import json as json_format
-import sys
 from datetime import datetime
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -17,6 +16,7 @@ from steadytune_trainer.data.sources.request import Request
 from steadytune_trainer.data.tokens.examples import Example, ExampleMaker, Tally
 from steadytune_trainer.data.tokens.preparation import read_examples, with_holdout
 from steadytune_trainer.data.tokens.showing import CLOSE, OPEN, stretches
+from steadytune_trainer.local import printing
 from steadytune_trainer.model.base import source, tokenizer
 
 
@@ -39,7 +39,7 @@ def main(job: Path, limit: int, json: bool) -> int:
                 print(json_format.dumps(_plain(example) | ({"source": name} if name else {})))
             else:
                 _show(example, f"Example {number}{of_source}", loaded)
-        print(f"Read so far{of_source}: {own.summarize(tally, train).describe()}", file=sys.stderr)
+        printing.note(f"Read so far{of_source}: {own.summarize(tally, train).describe()}")
     return 0
 
 

@@ -8,6 +8,7 @@ from steadytune.errors import BadInput
 from steadytune.store import files
 from steadytune.store.choice import open_run
 from steadytune.store.folder import RunFolder
+from steadytune_trainer.local import printing
 from steadytune_trainer.report.history import History
 from steadytune_trainer.report.page import render
 
@@ -19,7 +20,7 @@ def main(folder: Path, output: Path | None) -> int:
     history = History(run)
     page = render(history, time.time()).encode()
     for flaw in history.flaws:
-        print(f"warning: {flaw}", file=sys.stderr)
+        printing.note(f"warning: {flaw}")
     if output == Path("-"):
         sys.stdout.buffer.write(page)
         return 0
@@ -31,5 +32,5 @@ def main(folder: Path, output: Path | None) -> int:
             files.publish(target, page)  # It replaces a link, which anyone with the volume could have left.
     except OSError as error:
         raise BadInput(f"Cannot write {target}: {error.strerror}. Name another file with --output.") from None
-    print(target)
+    printing.result(target)
     return 0

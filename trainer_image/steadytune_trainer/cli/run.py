@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import uuid
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from steadytune.store.record import check_settings
 from steadytune.text import counted
 from steadytune_trainer.cli import FAILED
 from steadytune_trainer.data.sources.files import check_paths
+from steadytune_trainer.local import printing
 from steadytune_trainer.local.display import Display, describe_time
 from steadytune_trainer.local.driver import LocalDriver
 from steadytune_trainer.model.base import source
@@ -38,7 +40,7 @@ def main(job: Path, output: Path) -> int:
 
     status = driver.status
     if status.phase is Phase.SUCCEEDED:
-        print(_summary(status, spec, folder))
+        printing.note(_summary(status, spec, folder), sys.stdout)
         return 0
     if status.phase is Phase.FAILED:
         if status.last_failure and status.last_failure.kind is FailureKind.BAD_INPUT:

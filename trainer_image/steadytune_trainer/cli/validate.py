@@ -12,8 +12,9 @@ from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from steadytune.jobfile import read_job
 from steadytune.spec import JobSpec
+from steadytune.store import checkpoints
 from steadytune.store.folder import RunFolder
-from steadytune.store.record import check_settings
+from steadytune.store.record import RunRecord, check_settings, read_record
 from steadytune.text import counted, printable
 from steadytune.units import quantity_bytes, show_bytes
 from steadytune_trainer.checkpoint import start_from
@@ -23,14 +24,17 @@ from steadytune_trainer.data import mix
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.sources.files import check_paths
 from steadytune_trainer.data.tokens.survey import Survey, describe_lengths, survey
+from steadytune_trainer.local import printing
 from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight import advice, compilation, disk
+from steadytune_trainer.preflight import advice, checklist, compilation, disk
+from steadytune_trainer.preflight.checklist import Needs
 from steadytune_trainer.preflight.fitting import Fitting, with_passes
 from steadytune_trainer.preflight.node_counts import NodeCounts
 from steadytune_trainer.preflight.tiers import TierPlan
 from steadytune_trainer.runtime import memory
+from steadytune_trainer.train import same_run
 from steadytune_trainer.train.objectives.choice import objective_of, try_out
 from steadytune_trainer.train.objectives.own import OwnLoss
 
@@ -42,7 +46,12 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
     check_paths(root, spec.data)
     own_loss = OwnLoss(spec.training.loss, root) if spec.training.loss else None
     if output:
+        RunFolder(output).check("--output")
         check_settings(RunFolder(output), spec)
+    stored = read_record(RunFolder(output)) if output else None
+    same_run.check_loss(spec, stored, own_loss.code_hash if own_loss else None)
+    if spec.suspend:
+        warnings.append("spec.suspend is true, so the job will not start until that is changed.")
     with Activity() as activity:
         folder, commit = source.fetch(spec.model, root, None, weights=False, on_progress=activity.tell)
     has_weights = not commit and any(path.suffix == ".safetensors" for path in source.model_files(folder))
@@ -55,13 +64,19 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
         try_out(objective_of(spec, own_loss), spec, train.sample, torch.device("cpu"))
     batches = Batches(len(train.lengths), spec, _sizes(spec, train))
     lengths = batches.lengths_to_plan(train.lengths)
+    newest = checkpoints.latest(RunFolder(output)) if output else None
+    same_run.check_length(newest.step if newest else 0, batches.total_steps)
+    if stored:
+        _check_same_data(stored, train, held_out if spec.data.eval else None)
     if spec.start_from and spec.start_from.adapter:
         with Activity() as activity:
             PeftAdapter.find(spec, root, skeleton, activity.tell, lambda: None)
     elif spec.start_from:
-        checkpoint, _ = start_from.find(spec, root, skeleton.trainable, lambda _: None, warnings.append)
+        checkpoint, other = start_from.find(spec, root, skeleton.trainable, lambda _: None, warnings.append)
         if spec.start_from.restore == "all":
             start_from.check_length(checkpoint.step, batches.total_steps)
+        if _has_tokenizer(folder):
+            start_from.check_tokens(spec, train.fingerprint, other)
 
     gpu = _gpu_bytes(spec, gpu_memory)
     precision = precision_of(spec, "cuda" if gpu else "cpu")
@@ -76,31 +91,67 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
     plan = fitting.estimate(passes := fitting.choose())
     room = disk.room_bytes(output or root, plan.checkpoint_bytes) if output or not spec.storage else None
     capacity = advice.Capacity(gpu, _host_bytes(spec), room)
-    warnings += advice.warnings(with_passes(spec, passes), skeleton, plan, capacity)
+    subject = checklist.Subject(
+        with_passes(spec, passes),
+        skeleton,
+        plan,
+        capacity,
+        checklist.by_field(spec, train.by_source),
+        lambda: max(each.largest_token for each in (train, held_out) if each),
+        [],
+        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+    )
+    is_for_here = not (spec.storage or spec.resources or gpu_memory)
+    at_hand = [Needs.PLAN, *[Needs.TOKENS] * _has_tokenizer(folder), *[Needs.MACHINE] * is_for_here]
+    warnings += checklist.run(subject, at_hand)
+    unchecked = checklist.left_out(at_hand, _only_in_a_run(spec, has_weights, bool(stored)))
     tiers = TierPlan.of(spec, plan, capacity.host)
     counts = NodeCounts.of(spec, lack_of_memory)
     warnings += filter(None, [tiers.shortage(), counts.warning()])
     compiled = compilation.is_wanted(spec, plan, lengths)
     if json:
-        chosen = passes.model_dump(exclude={"ranks"}) | {"compiled": compiled}
+        chosen = passes.model_dump(exclude={"ranks"}) | {"compiled": compiled, "notChecked": unchecked}
         print(json_format.dumps(_facts(spec, tiers, counts, train, held_out, warnings) | chosen, indent=1))
     else:
         a_pass = advice.describe_passes(passes, fitting.blocks) + ", compiled" * compiled
         a_pass += ", with products in FP8" * spec.training.fp8
-        print(_describe(spec, tiers, a_pass, counts, capacity, train, held_out))
+        printing.result(_describe(spec, tiers, a_pass, counts, capacity, train, held_out) + "\n")
+        for needs, names in unchecked.items():
+            printing.result(f"Not checked without {needs}: {'; '.join(names)}.")
     sys.stdout.flush()
     for warning in warnings:
-        print(f"warning: {printable(warning)}", file=sys.stderr)
+        printing.note(f"warning: {printable(warning)}")
     return 0
+
+
+def _check_same_data(stored: RunRecord, train: Survey, held_out: Survey | None) -> None:
+    """A run keeps a hub data set at its first commit, whatever the hub has now."""
+    for found, known in ((train, stored.train), (held_out, stored.eval)):
+        for each, was in zip(found.sources, known.parts, strict=True) if found and known else ():
+            if not each.commit:
+                same_run.identify(each, was, lambda: None)
+
+
+def _only_in_a_run(spec: JobSpec, has_weights: bool, resumes: bool) -> list[tuple[str, Needs]]:
+    """The checks that are a part of loading, and so not on the checklist."""
+    of_weights = {
+        "that the weights fit config.json": not has_weights,
+        "that the model and its template are those that the run began with": resumes,
+        "that the checkpoint to start from is intact and fits": resumes or bool(spec.start_from),
+    }
+    found = [(name, Needs.WEIGHTS) for name, applies in of_weights.items() if applies]
+    return [*found, ("the GPUs and a trial save", Needs.MACHINE)]
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    paths = source.model_files(folder)
+    return any(path.name.startswith(("tokenizer", "vocab")) or path.suffix == ".model" for path in paths)
 
 
 def _survey(
     spec: JobSpec, root: Path, folder: Path, activity: Activity, warnings: list[str]
 ) -> tuple[Survey, Survey | None]:
-    if any(
-        path.name.startswith(("tokenizer", "vocab")) or path.suffix == ".model"
-        for path in source.model_files(folder)
-    ):
+    if _has_tokenizer(folder):
         loaded = tokenizer.of_job(
             folder, spec.model, tokenizer.fetch_template(spec.model, root, activity.tell)
         )

@@ -1,9 +1,11 @@
 """The leader's last work: `model/` and `merged/`. At any moment each is whole or absent."""
 
+import errno
 import shutil
 from functools import partial
 from pathlib import Path
 
+from steadytune.errors import BadInput
 from steadytune.status import Trouble
 from steadytune.store import choice, files
 from steadytune.store.checkpoints import Checkpoint
@@ -13,14 +15,33 @@ from steadytune_trainer.export.write import ENTRY_FILES, Export
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
 
+MOST_REFUSALS = 3
+_REFUSALS = {
+    *files.FORBIDDEN,
+    *files.UNSUPPORTED,
+    errno.EMFILE,
+    errno.EISDIR,
+    errno.EFBIG,
+    errno.ENAMETOOLONG,
+}
+
 
 def publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: Path, link: Link) -> None:
-    """As with the last save, there is nothing better to do than to wait for a failing volume to heal."""
+    """As with the last save, there is nothing better to do than to wait for a failing volume to heal.
+    A refusal does not heal, so it ends the job.
+    """
     link.enter("exporting", "Exporting the model.")
+    refusals = 0
     while True:
         try:
             _publish(assignment, record, last, base, link)
         except OSError as error:
+            refusals += error.errno in _REFUSALS
+            if refusals == MOST_REFUSALS:
+                raise BadInput(
+                    f"The volume refuses the export: {files.explain(error)} The last step is kept. Mend that "
+                    "and run the job again, or use `steadytune export` with a folder elsewhere."
+                ) from None
             message = f"The export failed and will be tried again. {files.explain(error)}"
             link.set_trouble(Trouble.SAVE_FAILING, message)
             link.event("saveFailed", message)
@@ -44,12 +65,16 @@ def _publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: 
     for target in (claim.folder.export, claim.folder.merged)[: 1 + spec.export.merge]:
         export = Export(record, checkpoint, target == claim.folder.merged, spec.export.precision)
         if export.is_at(target):
-            continue
+            if not (damage := export.damage_at(target, link.tick)):
+                continue
+            link.event("warning", f"In {target.name}/, {damage}, so it is exported again.")
         draft, what = scratch / target.name, f"step {checkpoint.step} to {target.name}/"
         show = link.show_progress("exporting", f"Exporting {what}")
-        export.write(draft, base, show)
+        notes = export.write(draft, base, show)
         claim.check()
         files.replace_folder(draft, target, scratch / "replaced", ENTRY_FILES)
         for leftover in (draft, scratch / "replaced"):
             shutil.rmtree(leftover, ignore_errors=True)
         link.event("export", f"Exported {what}.", step=checkpoint.step, path=target.name)
+        for note in notes:
+            link.event("warning", f"{target.name}/: {note}")

@@ -10,6 +10,7 @@ from torch import nn
 
 from steadytune_trainer.checkpoint.load import WholeTensors
 from steadytune_trainer.model import layers
+from steadytune_trainer.model.base import wrapper
 from steadytune_trainer.model.base.weights import BaseWeights, Tensors, tied_names, untie
 from steadytune_trainer.model.kernels import nf4
 from steadytune_trainer.model.layers import stored_name
@@ -30,6 +31,11 @@ class Adapter:
         buffers = {name for name, _ in skeleton.module.named_buffers()} & skeleton.module.state_dict().keys()
         beside = [name for name in sorted(buffers) if layers.inside(name, skeleton.extras)]
         self.groups = [[name] for name in [*self._sources, *beside]]
+        self._prefixes = wrapper.prefixes(skeleton.module, skeleton.folder, skeleton.trust_code)
+
+    def _named(self, name: str, tensor: torch.Tensor) -> Tensors:
+        """PEFT on the text model and a server on the whole each pass over the other's names."""
+        return dict.fromkeys(map(peft_name, (name, wrapper.renamed(name, self._prefixes))), tensor)
 
     def config(self, base: str, revision: str | None) -> LoraConfig:
         config = self._skeleton.adapter
@@ -37,23 +43,23 @@ class Adapter:
         with warnings.catch_warnings(action="ignore"):
             config = replace(config, base_model_name_or_path=base, revision=revision, inference_mode=True)
         config.modules_to_save, config.ensure_weight_tying = self._skeleton.extras or None, self._tied
-        for field in ("target_modules", "target_parameters", "exclude_modules"):
-            if isinstance(names := getattr(config, field), set):
-                setattr(config, field, sorted(names))
+        for field in ("target_modules", "target_parameters", "exclude_modules", "modules_to_save"):
+            if isinstance(names := getattr(config, field), set | list):
+                setattr(config, field, sorted({*names, *(wrapper.renamed(n, self._prefixes) for n in names)}))
         return config
 
     def outline(self, group: list[str]) -> Tensors:
         (name,) = group
         if name in self._sources:
-            return {peft_name(name): self._trained.outline(self._sources[name])}
+            return self._named(name, self._trained.outline(self._sources[name]))
         return self.read(group)
 
     def read(self, group: list[str]) -> Tensors:
         (name,) = group
         if name in self._sources:
-            return {peft_name(name): self._trained.read([self._sources[name]])[self._sources[name]]}
+            return self._named(name, self._trained.read([self._sources[name]])[self._sources[name]])
         assert self._skeleton.weights
-        return {peft_name(name): self._skeleton.weights.read(name)}
+        return self._named(name, self._skeleton.weights.read(name))
 
 
 class WholeModel:
@@ -74,12 +80,17 @@ class WholeModel:
         repeats = {name for names in tied_names(model) for name in names[1:]}
         self._shapes = {name: each for name, each in model.state_dict().items() if name not in repeats}
         self._weights = dict(model.named_parameters()).keys()
-        self.groups = self._base.groups(list(self._shapes))
+        self._unused = {name: each for name, each in self._base.unused.items() if name not in self._shapes}
+        self.groups = [*self._base.groups(list(self._shapes)), *([name] for name in self._unused)]
 
     def outline(self, group: list[str]) -> Tensors:
+        if group[0] in self._unused:
+            return {name: each.to("meta") for name, each in self.read(group).items()}
         return self._finish({name: self._shapes[name].to("meta") for name in group})
 
     def read(self, group: list[str]) -> Tensors:
+        if group[0] in self._unused:
+            return {name: self._unused[name].map() for name in group}
         return self._finish({name: self._value(name) for name in group})
 
     def _finish(self, tensors: Tensors) -> Tensors:

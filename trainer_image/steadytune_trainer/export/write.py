@@ -2,13 +2,14 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
+import xxhash
 
 from steadytune.store import files
 from steadytune.store.checkpoints import Checkpoint
@@ -16,8 +17,8 @@ from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint.header import Entry, header
 from steadytune_trainer.checkpoint.load import WholeTensors
 from steadytune_trainer.checkpoint.state import check_fit
+from steadytune_trainer.export import companions
 from steadytune_trainer.export.tensors import Adapter, WholeModel
-from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.model.base.source import INDEX
 from steadytune_trainer.model.base.weights import Tensors
 from steadytune_trainer.model.precision import DTYPES
@@ -68,7 +69,16 @@ class Export:
         return json.dumps(facts).encode()
 
     def is_at(self, folder: Path) -> bool:
-        return (folder / ORIGIN).is_file() and (folder / ORIGIN).read_bytes() == self.origin()
+        return _listing(folder, self.origin()) is not None
+
+    def damage_at(self, folder: Path, on_block: Callable[[], None] = lambda: None) -> str | None:
+        """Of an export that `is_at` the folder. Only weights are hashed, as users may edit the settings."""
+        for name, xxh3 in (_listing(folder, self.origin()) or {}).items():
+            if not (path := folder / name).is_file():
+                return f"{name} is missing"
+            if (xxh3 and files.hash_file(path, on_block) != xxh3) or not _parses(path):
+                return f"{name} is damaged"
+        return None
 
     def write(
         self,
@@ -76,8 +86,8 @@ class Export:
         base: Path,
         on_progress: OnProgress,
         file_bytes: int = FILE_BYTES,
-    ) -> None:
-        """Returns once all is durable. Whatever was in `folder` is removed."""
+    ) -> list[str]:
+        """Returns once all is durable, with any advice on serving it. What was in `folder` is removed."""
         memory.return_large_blocks()
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
@@ -85,68 +95,74 @@ class Export:
         skeleton = Skeleton.build(base, spec, self.reads_base_weights, pieces=self.record.model.added_tokens)
         trained = WholeTensors(self.checkpoint)
         check_fit(trained.manifest, skeleton.trainable)
+        notes = companions.write(self.record, base, folder, self.is_adapter)
         if self.is_adapter:
             adapter = Adapter(skeleton, trained)
-            _write_files(adapter, folder, "adapter_model{suffix}.safetensors", None, on_progress)
+            hashes = _write_files(adapter, folder, "adapter_model{suffix}.safetensors", None, on_progress)
             adapter.config(spec.model.name if commit else str(base.resolve()), commit).save_pretrained(
                 str(folder)
             )
         else:
             model = WholeModel(skeleton, trained, DTYPES[self.dtype_name])
-            _write_files(model, folder, "model{suffix}.safetensors", file_bytes, on_progress)
-            _write_config(skeleton, DTYPES[self.dtype_name], base, folder)
-        if (base / "generation_config.json").exists():
-            shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")
-        # The template that the run trained with, if it was the user's or the built-in one.
-        made = self.record.model.chat_template_text or self.record.train.chat_template
-        tokenizer.of_job(base, spec.model, made).save_pretrained(folder)
-        (folder / ORIGIN).write_bytes(self.origin())
-        for path in folder.iterdir():
+            hashes = _write_files(model, folder, "model{suffix}.safetensors", file_bytes, on_progress)
+            assert skeleton.weights
+            companions.update_config(
+                folder, skeleton.weights.model, DTYPES[self.dtype_name], skeleton.trust_code
+            )
+        listing = {name: hashes.get(name) for name in files.list_names(folder) if (folder / name).is_file()}
+        (folder / ORIGIN).write_text(json.dumps(json.loads(self.origin()) | {"files": listing}))
+        for path in folder.rglob("*"):
             files.sync(path)
             on_progress(1)
+        return notes
 
 
-def _write_config(skeleton: Skeleton, dtype: torch.dtype, base: Path, folder: Path) -> None:
-    assert skeleton.weights
-    model = skeleton.weights.model
-    for config in (
-        model.config,
-        *filter(None, (getattr(model.config, name) for name in model.config.sub_configs)),
-    ):
-        config.dtype = dtype
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    for path in source.model_files(base, code=True):
-        if path.suffix == ".py":
-            shutil.copyfile(path, folder / path.name)
+def _listing(folder: Path, origin: bytes) -> dict[str, str | None] | None:
+    """The files and their hashes, if the folder holds that export. An older export lists none."""
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+        match json.loads((folder / ORIGIN).read_bytes()):
+            case {**facts} if isinstance(listing := facts.pop("files", {}), dict):
+                return listing if facts == json.loads(origin) else None
+    return None
+
+
+def _parses(path: Path) -> bool:
+    with suppress(ValueError):
+        return path.suffix != ".json" or json.loads(path.read_bytes()) is not None
+    return False
 
 
 def _write_files(
     tensors: Adapter | WholeModel, folder: Path, pattern: str, file_bytes: int | None, on_progress: OnProgress
-) -> None:
+) -> dict[str, str]:
+    """Returns each file's hash."""
     outline = {name: each for group in tensors.groups for name, each in tensors.outline(group).items()}
     total, done = sum(each.nbytes for each in outline.values()), 0
     split = _split(outline, file_bytes or total)
     values = (pair for group in tensors.groups for pair in tensors.read(group).items())
-    places = {}
+    places, hashes = dict[str, str](), {}
     for number, names in enumerate(split, 1):
         path = folder / pattern.format(suffix=f"-{number:05}-of-{len(split):05}" if len(split) > 1 else "")
+        hasher = xxhash.xxh3_64()
         with path.open("wb") as file:
-            file.write(
-                header([Entry(name, outline[name].dtype, list(outline[name].shape)) for name in names], {})
-            )
-            for name in names:
-                done += _append(file, name, *next(values))
-                places[name] = path.name
-                on_progress(done / total)
+            for block in _blocks({name: outline[name] for name in names}, values):
+                done += file.write(block)
+                hasher.update(block)
+                on_progress(min(1, done / total))
+        places |= dict.fromkeys(names, path.name)
+        hashes[path.name] = hasher.hexdigest()
     if len(split) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / INDEX).write_text(json.dumps(index, indent=1))
+    return hashes
 
 
-def _append(file: BinaryIO, expected: str, name: str, tensor: torch.Tensor) -> int:
-    assert name == expected
-    return file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+def _blocks(outline: Tensors, values: Iterator[tuple[str, torch.Tensor]]) -> Iterator[bytes | memoryview]:
+    yield header([Entry(name, each.dtype, list(each.shape)) for name, each in outline.items()], {})
+    for expected in outline:
+        name, tensor = next(values)
+        assert name == expected
+        yield tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def _split(outline: Tensors, file_bytes: int) -> list[list[str]]:

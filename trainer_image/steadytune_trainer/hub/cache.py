@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from huggingface_hub import constants
 
@@ -19,6 +20,8 @@ from steadytune.store import files
 # NFS clients cache listings, and that a name is absent, for up to 60 s by default.
 LATE_SECONDS = 90
 LOOK_SECONDS = 0.2
+ABANDONED_SECONDS = 90
+"""NFSv3 keeps the lock of a machine that has died. One whose holder does nothing for so long is ignored."""
 
 Sizes = dict[str, int | None]
 """Files by name. A size is None until the hub or the download has told it."""
@@ -73,6 +76,7 @@ class CachedCommit:
         self.repository = _repository(name, kind)
         self.path = self.repository / "snapshots" / commit
         self._inventory = self.repository / f".steadytune-{commit}.json"
+        self._lock = self._inventory.with_suffix(".lock")
         self._parts_at_first = self._parts()
 
     def inventory(self) -> Inventory:
@@ -101,31 +105,31 @@ class CachedCommit:
         return True
 
     @contextmanager
-    def locked(self, on_wait: Callable[[], None]) -> Iterator[Callable[[Inventory], None]]:
-        """Yields what writes the inventory. It is its own lock, as locking makes NFS read a file afresh.
+    def locked(self, keeps_waiting: Callable[[], bool]) -> Iterator[Callable[[Inventory], None]]:
+        """Yields what writes the inventory. The lock is a file of its own, as SMB lets nobody read that.
 
-        Without locks, two jobs may download the same files, and each puts them in place whole.
+        Without the lock, two jobs may download the same files, and each puts them in place whole.
         """
         self.repository.mkdir(parents=True, exist_ok=True)
-        with os.fdopen(os.open(self._inventory, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
-            while not files.try_lock(file.fileno()):
-                on_wait()
+        with _opened(self._lock) as lock:
+            while not files.try_lock(lock.fileno()) and keeps_waiting():
                 time.sleep(LOOK_SECONDS)
+            with _opened(self._inventory) as file:  # Opening it to write makes NFS look at it afresh.
 
-            def write(inventory: Inventory) -> None:
-                file.seek(0)
-                file.truncate(file.write(inventory.model_dump_json().encode()))
-                os.fsync(file.fileno())
+                def write(inventory: Inventory) -> None:
+                    file.seek(0)
+                    file.truncate(file.write(inventory.model_dump_json().encode()))
+                    os.fsync(file.fileno())
 
-            yield write
+                yield write
 
     def signal_waiters(self) -> None:
         """Lets those who wait for the lock know that its holder waits for the hub, and is not stuck."""
         with suppress(OSError):
-            os.utime(self._inventory)
+            os.utime(self._lock)
 
     def last_signal(self) -> float:
-        return self._inventory.stat().st_mtime
+        return self._lock.stat().st_mtime
 
     def can_rename(self) -> bool:
         probe = self.repository / f".probe-{os.urandom(4).hex()}"
@@ -154,6 +158,10 @@ class CachedCommit:
     def _parts(self) -> dict[Path, int]:
         found = [*self.repository.glob("blobs/*.incomplete"), *self.path.glob(".cache/**/*.incomplete")]
         return {path: _size(path) or 0 for path in found}
+
+
+def _opened(path: Path) -> BinaryIO:
+    return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
 
 
 def _size(path: Path) -> int | None:

@@ -11,6 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from steadytune.store import files
 from steadytune.units import show_bytes
+from steadytune_trainer.hub import cache
 from steadytune_trainer.hub.cache import LOOK_SECONDS, CachedCommit, Inventory, Sizes
 from steadytune_trainer.hub.client import describe, in_parallel
 from steadytune_trainer.hub.retries import Backoff, Patience, Tell
@@ -26,10 +27,19 @@ class Downloads:
     @contextmanager
     def turn(self, wanted: Callable[[], Sizes]) -> Iterator[Callable[[Inventory], None]]:
         """Waits until no other job downloads this commit. Yields what writes the inventory."""
-        cached = self._cached
-        with cached.locked(
-            lambda: self._show("Waiting for another download of", wanted(), cached.last_signal())
-        ) as write:
+        cached, last_sign = self._cached, time.monotonic()
+
+        def keeps_waiting() -> bool:
+            nonlocal last_sign
+            if self._show("Waiting for another download of", wanted(), cached.last_signal()):
+                last_sign = time.monotonic()
+            if (left := last_sign + cache.ABANDONED_SECONDS - time.monotonic()) < cache.ABANDONED_SECONDS - 5:
+                self._tell(
+                    f"Another download of {cached.name} stands still. Ours begins in {max(0, left):.0f} s."
+                )
+            return left > 0
+
+        with cached.locked(keeps_waiting) as write:
             yield write
 
     def patience(self, seconds: float) -> Patience:
@@ -84,7 +94,8 @@ class Downloads:
         sentence = f"Waiting for the volume to show the files of {self._cached.name}."
         return self._cached.await_files(wanted, written_at, lambda: self._tell(sentence))
 
-    def _show(self, doing: str, sizes: Sizes, signal: float = 0) -> None:
+    def _show(self, doing: str, sizes: Sizes, signal: float = 0) -> bool:
+        """Returns whether there was news."""
         done = self._cached.bytes_present(sizes)
         if None in sizes.values():
             amount = f"{show_bytes(done)} so far"
@@ -94,10 +105,11 @@ class Downloads:
         before, self._shown = self._shown, (doing, done, amount, signal)
         if self._shown != before:
             self._tell(f"{doing} {self._cached.name}: {amount}.")
+        return self._shown != before
 
 
 @contextmanager
-def _repeating(call: Callable[[], None]) -> Iterator[None]:
+def _repeating(call: Callable[[], object]) -> Iterator[None]:
     done = threading.Event()
 
     def repeat() -> None:

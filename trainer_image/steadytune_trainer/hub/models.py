@@ -28,6 +28,7 @@ from steadytune_trainer.hub.selection import (
     CONFIG,
     EVERYTHING,
     INDEX,
+    PROCESSOR_NAMES,
     USUAL_NAMES,
     Selection,
     named_by,
@@ -127,7 +128,7 @@ class HubModel:
         patience: Patience,
     ) -> None:
         """Goes round again for as long as the files name further files that no listing has told of."""
-        guesses, asked = set() if inventory.sizes else set(USUAL_NAMES), set[str]()
+        guesses, asked = set() if inventory.sizes else {*USUAL_NAMES, *PROCESSOR_NAMES}, set[str]()
         while True:
             unsized = {name for name, size in self._wanted(inventory).items() if size is None}
             found = remote.sizes(sorted(unsized | guesses), patience)

@@ -19,6 +19,11 @@ USUAL_NAMES = (
     *("sentencepiece.model", "sentencepiece.bpe.model", "spm.model", "spm_char.model"),
 )
 """What transformers asks for by name. A hub that lists no files is asked for these."""
+PROCESSOR_NAMES = (
+    *("preprocessor_config.json", "processor_config.json"),
+    *("video_preprocessor_config.json", "chat_template.json"),
+)
+"""Only an export needs these, so they are no part of a model's fingerprint."""
 
 _VOCABULARIES = ["tokenizer.model*", "vocab.*", "merges.txt", "*.model"]
 _SMALL_FILES = [
@@ -44,7 +49,7 @@ class Selection:
     """The files that a run began with. It needs them again, whether or not the hub lists them."""
 
     def among(self, names: Iterable[str]) -> list[str]:
-        patterns = _SMALL_FILES + _WEIGHTS * self.weights + _CODE * self.code
+        patterns = [*_SMALL_FILES, *PROCESSOR_NAMES, *_WEIGHTS * self.weights, *_CODE * self.code]
         return sorted(
             name for name in {*names, *self.recorded} if _matches(name, patterns) and not _matches(name, _NOT)
         )
@@ -62,7 +67,7 @@ class Selection:
                 return name == WEIGHTS or not (WEIGHTS in chosen or INDEX in chosen)
             if _matches(name, _VOCABULARIES):
                 return self.code or "tokenizer.json" not in chosen
-            return self.code or name in USUAL_NAMES
+            return (self.code and name not in PROCESSOR_NAMES) or name in USUAL_NAMES
 
         return {*shards, *self.among(()), *filter(is_read, chosen)}
 

@@ -1,5 +1,6 @@
 """What a person sees of a local run: a progress bar in a terminal, and plain lines anywhere else."""
 
+import sys
 import time
 from contextlib import suppress
 from typing import Self
@@ -11,7 +12,9 @@ from rich.table import Column
 from steadytune.protocol import WARNING_EVENTS, Report
 from steadytune.recovery import Decision
 from steadytune.status import JobStatus, Phase, Shortage, TimeSplit, describe_part
+from steadytune.text import printable
 from steadytune.units import show_bytes, show_seconds
+from steadytune_trainer.local import printing
 
 LINE_SECONDS = 10
 # The command's closing lines, or the workers' own notes, say these better.
@@ -21,10 +24,16 @@ _TOLD_ELSEWHERE = (
 )
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The run goes on when nobody reads any more, as after `| head`."""
+        printing.silence(sys.stderr)
+
+
 class Display:
     def __init__(self) -> None:
         # Messages quote users' paths and data, which must not be read as markup.
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._console = _Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=16),
             progress.MofNCompleteColumn(),
@@ -52,7 +61,7 @@ class Display:
 
     def say(self, text: str, style: str | None = None) -> None:
         with suppress(OSError):  # A closed terminal must not cut the last save short.
-            self._console.print(text, style=style, soft_wrap=True)
+            self._console.print(printable(text, lines=True), style=style, soft_wrap=True)
 
     def show(self, decision: Decision, leader: Report | None) -> None:
         status = decision.status
@@ -76,7 +85,9 @@ class Display:
         if status.phase in (Phase.SUCCEEDED, Phase.FAILED, Phase.SUSPENDED):
             return
         text = _describe(status, leader)
-        self._bar.update(self._task, description=text, completed=status.step, total=status.total_steps)
+        self._bar.update(
+            self._task, description=printable(text), completed=status.step, total=status.total_steps
+        )
         if not self._console.is_terminal and text != self._line[0] and time.time() > self._line[1]:
             self._line = text, time.time() + LINE_SECONDS
             self.say(f"Step {status.step}/{status.total_steps}: {text}" if status.total_steps else text)

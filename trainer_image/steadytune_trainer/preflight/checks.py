@@ -1,4 +1,4 @@
-"""The checks of `steadytune validate`, in the pods and against the hardware that they really have."""
+"""Fits a job to the hardware that its ranks really have, and runs the checklist there."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight import advice, compilation, disk, end_token
+from steadytune_trainer.preflight import advice, checklist, compilation, disk
+from steadytune_trainer.preflight.checklist import Needs
 from steadytune_trainer.preflight.fitting import Fitting, with_passes
 from steadytune_trainer.preflight.tiers import TierPlan
 from steadytune_trainer.runtime import memory
@@ -40,14 +41,19 @@ class Choices(NamedTuple):
 def check(
     assignment: Assignment,
     skeleton: Skeleton,
-    tokens: Tokens,
+    data: list[Tokens],
+    record: RunRecord,
     batches: Batches,
     stored: RunRecord | None,
     fresh: bool,
     group: Group,
     link: Link,
 ) -> Choices:
-    """Collective. Only a `fresh` start reads weights, or logs what it finds. Only the leader has `stored`."""
+    """Collective. Only a `fresh` start reads weights and tokens, or logs what it finds.
+
+    `data` begins with the training data. Only the leader has `stored`.
+    """
+    tokens = data[0]
     spec, on_gpu = assignment.launch.spec, group.device.type == "cuda"
     precision = precision_of(spec, group.device.type)
     if on_gpu and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -57,7 +63,7 @@ def check(
             "spec.training.precision: only some of the job's GPUs have bf16. Set it to fp16, or keep the job "
             "on one kind of GPU with a nodeSelector in spec.podTemplate."
         )
-    compilation.check(spec, group.device)
+    compilation.check(spec, group.device)  # On every rank, as their GPUs may differ.
     gpu = min(group.gather(torch.cuda.get_device_properties(group.device).total_memory)) if on_gpu else None
 
     hosts = group.gather(memory.limit_bytes() * spec.workers_per_node // assignment.ranks_on_host)
@@ -73,12 +79,18 @@ def check(
             raise TooFewNodes(f"At that size, {lack}.")
         tiers = TierPlan.of(spec, plan, min(hosts))
         room = disk.room_bytes(assignment.run_folder, plan.checkpoint_bytes)
-        found = advice.warnings(with_passes(spec, passes), skeleton, plan, advice.Capacity(gpu, host, room))
-        found += filter(None, [_slow_precision(precision, group.device)])
+        subject = checklist.Subject(
+            with_passes(spec, passes),
+            skeleton,
+            plan,
+            advice.Capacity(gpu, host, room),
+            checklist.by_field(spec, [each.summary for each in record.train.parts]),
+            lambda: max(each.largest_token() for each in data),
+            (tokens[index] for index in range(min(len(tokens), SAMPLED_EXAMPLES))),
+            group.device,
+        )
+        found = checklist.run(subject, list(Needs) if fresh else [Needs.PLAN, Needs.MACHINE])
         if fresh:
-            _check_vocabulary(skeleton, tokens)
-            sample = (tokens[index] for index in range(min(len(tokens), SAMPLED_EXAMPLES)))
-            found += filter(None, [end_token.warning(skeleton, sample)])
             link.event(
                 "plan",
                 f"Training {plan.trainable:,} of {plan.parameters:,} parameters in {precision}, "
@@ -118,24 +130,3 @@ def _passes(fitting: Fitting, stored: RunRecord | None, retry_with: PassSize | N
     if stored and stored.passes and stored.passes.ranks == fitting.spec.ranks:
         return fitting.keep(stored.passes)
     return fitting.choose()
-
-
-def _slow_precision(precision: str, device: torch.device) -> str | None:
-    if device.type == "cuda":
-        slow = precision == "fp32" and torch.cuda.get_device_capability(device) >= (7, 0)
-        faster = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    else:
-        slow, faster = precision != "fp32" and not torch.cpu._is_avx512_bf16_supported(), "fp32"
-    if not slow:
-        return None
-    return f"This hardware computes much faster in {faster} than in {precision}. See spec.training.precision."
-
-
-def _check_vocabulary(skeleton: Skeleton, tokens: Tokens) -> None:
-    """On a GPU, such a token would end the run in an assertion that names nothing."""
-    size = len(next(skeleton.module.get_input_embeddings().parameters()))
-    if (largest := tokens.largest_token()) >= size:
-        raise BadInput(
-            f"spec.model.name: its tokenizer gives token {largest}, but the model has embeddings for only "
-            f"{size}. Save the model again after resize_token_embeddings, or use its own tokenizer."
-        )

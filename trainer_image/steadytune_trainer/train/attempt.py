@@ -183,7 +183,8 @@ class _Attempt:
             grid, self._tiers, self._record.passes, smaller, compiled = checks.check(
                 self._assignment,
                 self._skeleton,
-                self._tokens,
+                [self._tokens, *([self._held_out] if self._held_out else [])],
+                self._record,
                 self._schedule.batches,
                 stored,
                 not start.own,
@@ -261,8 +262,11 @@ class _Attempt:
         return Loop(self._schedule, trainer, *data, flops, saving, metrics, progress, group, link)
 
     def _commit(self, start: StartingPoint) -> None:
-        if self._group.is_leader:
-            self._inputs.commit(self._record, spare=start.own.checkpoint.path if start.own else None)
+        if not self._group.is_leader:
+            return
+        if start.own and not self._assignment.claim.folder.record.exists():
+            self._link.event("warning", "run.json is missing, and is written again for the same recipe.")
+        self._inputs.commit(self._record, spare=start.own.checkpoint.path if start.own else None)
 
     def _open(self, data: TokenizedData) -> Tokens:
         return Tokens(await_file(self._assignment.run_folder / data.path, self._link))
@@ -271,7 +275,7 @@ class _Attempt:
         """Collective. Every check has passed, so the run is recorded and the attempt announced."""
         group, link, own = self._group, self._link, start.own
         self._commit(start)
-        metrics = Metrics(self._assignment.claim, own, write=group.is_leader)
+        metrics = Metrics(self._assignment.claim, own, group.is_leader, partial(link.event, "warning"))
         total = self._schedule.batches.total_steps
         progress = self._progress = Progress(first_step=start.step, step=start.step, total_steps=total)
         progress.source, progress.first_loss = own.source if own else None, metrics.resumed_loss

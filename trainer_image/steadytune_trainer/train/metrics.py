@@ -3,8 +3,9 @@
 import json
 import time
 from collections import deque
+from collections.abc import Callable
 
-from steadytune.store import logs
+from steadytune.store import logs, salvage
 from steadytune.store.attempts import Claim
 from steadytune_trainer.checkpoint.origin import Origin
 
@@ -13,8 +14,8 @@ MOST_CARRIED_LINES = 10_000
 
 
 class Metrics:
-    def __init__(self, claim: Claim, origin: Origin | None, write: bool) -> None:
-        self._claim = claim
+    def __init__(self, claim: Claim, origin: Origin | None, write: bool, warn: Callable[[str], None]) -> None:
+        self._claim, self._warn = claim, warn
         carried = (
             [json.loads(each) for each in origin.memory.metrics.splitlines()]
             if origin and origin.memory
@@ -23,10 +24,10 @@ class Metrics:
         self._recent: deque[tuple[int, str]] = deque(maxlen=MOST_CARRIED_LINES)
         for line in carried:
             self._remember(line)
-        self._history = _history(claim, origin, carried) if origin and write else []
-        self._log = logs.Log(claim, claim.folder.metrics, self._history) if write else None
+        self._history = _history(claim, origin, carried, warn) if origin and write else []
+        self._log = logs.Log(claim, claim.folder.metrics, self._history, warn) if write else None
         earlier = logs.earlier_lines(claim, claim.folder.metrics) if write else []
-        self.highest_step = max((line["step"] for line in earlier), default=0)
+        self.highest_step = max((line["step"] for line in filter(logs.is_metrics, earlier)), default=0)
         """Steps up to this one have been taken before."""
         self._resumed_line = self._history[-1] if self._history else {}
         self.resumed_loss: float | None = self._resumed_line.get("loss")
@@ -39,7 +40,7 @@ class Metrics:
     def amend_resumed_line(self, evaluation: dict[str, float]) -> None:
         if self._log and self._resumed_line:
             self._log.close()
-            self._log = logs.Log(self._claim, self._claim.folder.metrics, self._history[:-1])
+            self._log = logs.Log(self._claim, self._claim.folder.metrics, self._history[:-1], self._warn)
             self._append(self._resumed_line | evaluation)
 
     def since(self, committed_step: int) -> str:
@@ -61,9 +62,13 @@ class Metrics:
         self._recent.append((line["step"], json.dumps(line) + "\n"))
 
 
-def _history(claim: Claim, origin: Origin, carried: list[logs.Line]) -> list[logs.Line]:
+def _history(
+    claim: Claim, origin: Origin, carried: list[logs.Line], warn: Callable[[str], None]
+) -> list[logs.Line]:
     attempt, step = origin.snapshot.order
-    found = logs.metrics_until(claim, attempt, step)
+    found, repair = salvage.metrics_until(claim, attempt, step)
+    if repair:
+        warn(repair)
     known = {line["step"]: line | {"time": 0} for line in found}
     newest = {line["step"]: line for line in carried}.values()
     if lost := [line for line in newest if known.get(line["step"]) != line | {"time": 0}]:

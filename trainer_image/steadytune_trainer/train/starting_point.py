@@ -7,7 +7,6 @@ from typing import Self
 
 import torch
 
-from steadytune.errors import BadInput
 from steadytune.records import digest
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import LossScale, Manifest, Score
@@ -26,6 +25,7 @@ from steadytune_trainer.runtime.grid import Grid
 from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.train import same_run
 from steadytune_trainer.train.schedule import Schedule
 
 
@@ -67,12 +67,7 @@ class StartingPoint:
                 own = None
         if own is None:
             return cls()
-        if own.manifest.step > batches.total_steps:
-            raise BadInput(
-                f"spec.training: the run is already at step {own.manifest.step}, past the "
-                f"{batches.total_steps} steps now asked for. Raise epochs or maxSteps, or choose a new "
-                "folder."
-            )
+        same_run.check_length(own.manifest.step, batches.total_steps)
         return cls(own=own, step=own.manifest.step, scores=own.manifest.loop.scores)
 
     @classmethod

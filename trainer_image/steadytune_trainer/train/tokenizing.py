@@ -1,6 +1,6 @@
 """The leader turns the job's data into tokens in the run folder, once for the whole run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from datetime import datetime
 from pathlib import PurePath
@@ -12,7 +12,7 @@ from steadytune.data_summary import DataSummary
 from steadytune.errors import BadInput
 from steadytune.store import files
 from steadytune.store.contents import FileId, MixedSource, TokenizedData
-from steadytune.store.record import RunRecord, other_recipe
+from steadytune.store.record import RunRecord
 from steadytune.text import printable
 from steadytune_trainer.data import mix
 from steadytune_trainer.data.chat.templates import built_in_template
@@ -24,6 +24,7 @@ from steadytune_trainer.data.tokens.preparation import prepare
 from steadytune_trainer.data.tokens.showing import CLOSE, OPEN, for_the_log
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.train import same_run
 
 Known = dict[str, TokenizedData | None]
 """What the run has recorded of one source: its `train` tokens, its `eval` tokens, or both."""
@@ -73,9 +74,7 @@ class Tokenizing:
         """Tokens are made once, so that nothing outside the run folder can shift a resumed run."""
         first = next(iter(known.values()))
         intact = [each for each in map(self._if_intact, known.values()) if each]
-        recorded: Sequence[MixedSource | TokenizedData | None] = (first and first.mixed) or [first] * len(
-            requests
-        )
+        recorded = first.parts if first else [None] * len(requests)
         inputs = [
             self._read(request, was, request.name == old.name, len(intact) < len(known))
             for request, old, was in zip(requests, earlier, recorded, strict=True)
@@ -92,17 +91,15 @@ class Tokenizing:
         if was and pinned and not needed:
             return _Input(None, was.source, pinned)
         source = find(self._root, self._spec.data, request, pinned, self._say)
-        origin = FileId.of_all(source.files, was.source if was else None, self._link.tick)
-        if was and origin.xxh3 != was.source.xxh3:
-            raise other_recipe([f"the content of {request.field} ({source.label}) has changed"])
-        return _Input(source, origin, source.commit)
+        return _Input(source, same_run.identify(source, was, self._link.tick), source.commit)
 
     def _if_intact(self, known: TokenizedData | None) -> TokenizedData | None:
         if known:
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, IsADirectoryError):
                 file = FileId.of(self._claim.folder.path / known.path, known.file, self._link.tick)
                 if file.xxh3 == known.file.xxh3:
                     return known.model_copy(update={"file": file})
+            self._link.event("warning", f"{known.path} is missing or damaged, so it is made again.")
         return None
 
     def _make(self, inputs: list[_Input], known: Known, now: datetime) -> list[TokenizedData]:

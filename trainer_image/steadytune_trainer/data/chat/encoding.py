@@ -41,11 +41,13 @@ class Encoder:
         # This call also clears any truncation or padding that the tokenizer was saved with.
         self.bos = first_tokens(tokenizer)
         self._eos: int | None = tokenizer.eos_token_id
+        self.frame: tuple[str, list[str]] = tokenizer.bos_token or "", [tokenizer.eos_token or ""]
+        """The texts of BOS and EOS."""
 
     def chat(self, conversation: Conversation) -> Encoded:
         """The whole conversation in one piece, as at inference. The template writes any BOS itself."""
         if conversation.untrained and not self._responses_only:
-            raise BadInput("a message has weight 0, but spec.data.trainOn is all. Remove one of the two.")
+            raise BadInput("a message is masked, but spec.data.trainOn is all. Remove one of the two.")
         if not self.has_template:
             self._require_eos()
         if self._data.merge_system:

@@ -3,8 +3,9 @@
 import gzip
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -13,7 +14,7 @@ from steadytune.errors import BadInput
 from steadytune.text import printable, shorten
 from steadytune_trainer.data.readers.tables import Table
 from steadytune_trainer.data.readers.text_files import BadRow, PlacedRows, TextFile, json_rows, plain_rows
-from steadytune_trainer.data.readers.values import bad_row
+from steadytune_trainer.data.readers.values import bad_row, decoded, without_nulls
 from steadytune_trainer.data.sources.request import ARROW_SUFFIXES, suffix_of, unreadable
 
 _BATCH_ROWS = 64
@@ -58,14 +59,17 @@ class FileReader:
 
     def _arrow_rows(self, suffix: str | None) -> PlacedRows:
         with pa.OSFile(str(self.path)) as file:
-            rows = (
-                row
-                for batch in (_parquet_batches if suffix == ".parquet" else _ipc_batches)(file)
-                for start in range(0, batch.num_rows, _BATCH_ROWS)
-                for row in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="lossy")
-            )
-            for number, row in enumerate(rows, 1):
-                yield f"row {number}", {name: _without_nulls(value) for name, value in row.items()}
+            batches = (_parquet_batches if suffix == ".parquet" else _ipc_batches)(file)
+            for number, row in enumerate(chain.from_iterable(map(_rows_of, batches)), 1):
+                yield f"row {number}", row
+
+
+def _rows_of(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    with_json = {each.name: each.type for each in batch.schema if "arrow.json" in str(each.type)}
+    for start in range(0, batch.num_rows, _BATCH_ROWS):
+        for stored in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="lossy"):
+            row = {name: without_nulls(value) for name, value in stored.items()}
+            yield row | {name: _with_json_read(row[name], kind) for name, kind in with_json.items()}
 
 
 def _parquet_batches(file: pa.NativeFile) -> Iterator[pa.RecordBatch]:
@@ -83,8 +87,12 @@ def _ipc_batches(file: pa.NativeFile) -> Iterator[pa.RecordBatch]:
     yield from pa.ipc.open_stream(file)
 
 
-def _without_nulls(value: object) -> object:
-    """Arrow gives each object the keys of all others in its column, as nulls that a template would print."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _with_json_read(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` stores as JSON text what has several types, such as a content that may be a list."""
+    if isinstance(kind, pa.JsonType):
+        return decoded(value)
+    if isinstance(value, list) and kind.num_fields == 1:
+        return [_with_json_read(item, kind.field(0).type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _with_json_read(item, kind.field(key).type) for key, item in value.items()}
+    return value

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import count, islice
@@ -16,13 +17,15 @@ HEADER_ROWS = 20
 """The header is looked for among this many first rows."""
 
 _SEPARATORS = ",;\t|"
+# A sentence, a number, or JSON.
+_NO_NAME = re.compile(r"\s\S*[.?!]$|^(\S+\s+){5}|^-?[\d.]+$|^[\[{].*[\"']")
 
 csv.field_size_limit(MAX_ROW_CHARACTERS)
 
 
 class Table:
     def __init__(self, text: TextFile, data: spec.Data, wanted: set[str], usual_separator: str) -> None:
-        self._text = text
+        self._text, self._wanted = text, wanted
         self._above, self._dialect = _find_header(text.head, data, wanted, usual_separator)
         titles = islice(csv.reader(text, **self._dialect), self._above)
         self.title_rows = sum(any(map(str.strip, cells)) for cells in titles)
@@ -31,6 +34,8 @@ class Table:
         records = self._records()
         place, cells = next(records, ("", []))
         header = [cell.strip() for cell in cells]
+        if self._wanted.isdisjoint(map(folded, header)) and _looks_like_data(header):
+            raise BadRow(place, self._lacks_header(len(header)))
         if name := next((name for name, times in Counter(header).items() if name and times > 1), None):
             raise BadRow(place, f"the header has two columns named {name:.60}. Rename or remove one of them.")
         width = max((number for number, name in enumerate(header, 1) if name), default=0)
@@ -49,6 +54,21 @@ class Table:
             named = enumerate(zip(header[:width], cells, strict=False), 1)
             yield place, {name or f"column {number}": cell for number, (name, cell) in named if name or cell}
 
+    def _lacks_header(self, width: int) -> str:
+        names = (
+            ["prompt", "completion", *(f"other{n}" for n in range(1, width - 1))] if width > 1 else ["text"]
+        )
+        separator = self._dialect["delimiter"]
+        line = (
+            "`, `".join(names) + "`, with tabs between them"
+            if separator == "\t"
+            else f"{separator.join(names)}`"
+        )
+        return (
+            f"the header seems to be missing, as this row looks like data. Add a first line such as `{line}. "
+            "If this row is the header, name its columns in spec.data.columns."
+        )
+
     def _records(self) -> Iterator[tuple[str, list[str]]]:
         """Rows are numbered as in a spreadsheet. Line breaks in cells make that differ from the line."""
         reader = csv.reader(self._text, strict=True, **self._dialect)
@@ -66,6 +86,11 @@ class Table:
             if cells is None:
                 return
             yield place, cells
+
+
+def _looks_like_data(cells: list[str]) -> bool:
+    """pandas numbers the columns that have no names."""
+    return cells != list(map(str, range(len(cells)))) and any(map(_NO_NAME.search, cells))
 
 
 def _find_header(

@@ -67,6 +67,13 @@ def decoded(value: object) -> object:
     return inner
 
 
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all others in its column, as nulls that a template would print."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def as_text(value: object) -> str | None:
     """A value's text, if it has exactly one spelling. A stored float has lost its own."""
     match value:

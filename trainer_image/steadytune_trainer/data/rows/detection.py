@@ -1,14 +1,15 @@
 """Decides from a file's first row which shape its rows have. Where it would have to guess, it asks."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import product
 
 from steadytune import spec
 from steadytune.errors import BadInput, did_you_mean
-from steadytune_trainer.data.readers.values import decoded, folded
+from steadytune.text import printable
+from steadytune_trainer.data.readers.values import as_text, decoded, folded
 from steadytune_trainer.data.rows.messages import begins_with_response, is_sharegpt, looks_like_turns
-from steadytune_trainer.data.rows.shapes import Fields, Kind, Row, Shape, columns_line, field_named, listed
+from steadytune_trainer.data.rows.shapes import Fields, Kind, Row, Shape, field_named, listed, offer
 
 _CHATS = ("messages", "conversations")
 _USUAL_PAIRS = (("prompt", "completion"), ("question", "answer"), ("instruction", "output"))
@@ -17,6 +18,7 @@ _COMPLETIONS = ("completion", "answer", "output", "response", "solution")
 _SIDES = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
 # Beside any other field, `text` may just as well be a prompt.
 _BOOKKEEPING = re.compile(r"(.*_)?(id|idx|index|url)|meta(data)?|timestamp|date|column 1|__index_level_0__")
+_TITLES = ("name", "task", "task_name", "source", "dataset", "split", "license")
 _PREFERENCE = re.compile(r"(.*_)?rejected(_.*)?|non_preferred_output|kto_tag|response_k")
 
 
@@ -42,16 +44,40 @@ def choose_shape(first: Row, columns: spec.Columns | None, pairs: bool = False) 
     if len(found) == 1:
         return _shape(found[0], first, detected=True)
     if found:
-        problem = "can be read in more than one way"
-    elif len(first) == 1 and isinstance(rows := next(iter(first.values())), list) and rows[1:]:
+        raise BadInput(
+            f"the fields ({listed(first)}) can be read in more than one way. {_choice(first, found)}"
+        )
+    if len(first) == 1 and isinstance(rows := next(iter(first.values())), list) and rows[1:]:
         raise BadInput(
             f"the only field, {listed(first)}, is a list but not of messages. "
             "If it holds the rows, save them as the file's outermost array, or one on each line."
         )
-    else:
-        problem, found = "are not a known shape", _guesses(first)
-    lines = " or ".join(map(columns_line, found[:4]))
-    raise BadInput(f"the fields ({listed(first)}) {problem}. Choose in spec.data.columns, by writing {lines}")
+    fix = _choice(first, _guesses(first))
+    if not any(folded(name) in _COMPLETIONS and as_text(first[name]) for name in first) and (
+        place := next(_nested_answers(first), None)
+    ):
+        fix = (
+            f"The answer seems to be in {printable(place, 100)}, but only a row's own fields can be read. "
+            "Write one row for each answer, with the fields prompt and completion."
+        )
+    raise BadInput(f"the fields ({listed(first)}) are not a known shape. {fix}")
+
+
+def _choice(first: Row, candidates: list[Fields]) -> str:
+    if lines := offer(first, candidates):
+        return f"Choose in spec.data.columns, by writing {lines}"
+    return "Give each row a prompt and a completion as text, or a list of messages."
+
+
+def _nested_answers(value: object, place: str = "", depth: int = 0) -> Iterator[str]:
+    if isinstance(value, list) and value:
+        yield from _nested_answers(value[0], f"{place}[0]", depth + 1)
+    for name, inner in value.items() if isinstance(value, dict) else ():
+        path = f"{place}.{name}" if place else str(name)
+        is_answer = folded(str(name)).removesuffix("s") in _COMPLETIONS or looks_like_turns(inner)
+        if is_answer and inner and (depth or isinstance(inner, dict | list)):
+            yield path
+        yield from _nested_answers(inner, path, depth + 1)
 
 
 def _pair_fields(first: Row) -> Fields:
@@ -60,10 +86,9 @@ def _pair_fields(first: Row) -> Fields:
         ({"chosen": actual[c], "rejected": actual[r]} for c, r in _SIDES if {c, r} <= actual.keys()), {}
     )
     if not sides:
-        line = columns_line(dict.fromkeys(("prompt", "chosen", "rejected"), "FIELD"))
         raise BadInput(
             f"the fields ({listed(first)}) hold no chosen and rejected response, which spec.preference "
-            f"needs. Name them in spec.data.columns, by writing {line}"
+            f"needs. Name their fields as chosen and rejected in spec.data.columns, and any prompt's."
         )
     chosen = decoded(first[sides["chosen"]])
     if isinstance(chosen, list) and looks_like_turns(chosen) and not begins_with_response(chosen):
@@ -72,11 +97,8 @@ def _pair_fields(first: Row) -> Fields:
     prompts += [{"prompt": actual[name]} for name in _PROMPTS if name in actual]
     prompts = prompts or [{"prompt": actual[name]} for name in ["input"] if name in actual]
     if prompts[1:]:
-        lines = " or ".join(columns_line(each | sides) for each in prompts[:4])
-        raise BadInput(
-            f"the fields ({listed(first)}) hold more than one prompt. "
-            f"Choose in spec.data.columns, by writing {lines}"
-        )
+        choice = _choice(first, [each | sides for each in prompts])
+        raise BadInput(f"the fields ({listed(first)}) hold more than one prompt. {choice}")
     return next(iter(prompts), {}) | sides
 
 
@@ -100,14 +122,14 @@ def _candidates(first: Row) -> list[Fields]:
 
 def _guesses(first: Row) -> list[Fields]:
     """Lines for the user to choose among. None is ever applied unasked."""
-    names = [name for name in first if not _BOOKKEEPING.fullmatch(folded(name))]
+    texts = [name for name, value in first.items() if as_text(value)]
+    names = [name for name in texts if not (_BOOKKEEPING.fullmatch(folded(name)) or folded(name) in _TITLES)]
     names.sort(
         key=lambda name: (folded(name) not in ("text", "input", *_PROMPTS), folded(name) in _COMPLETIONS)
     )
-    if not names:
-        return [{"prompt": "FIELD", "completion": "FIELD"}]
-    pair = [{"prompt": names[0], "completion": names[1]}] if names[1:] else []
-    return [*pair, {"text": names[0]}]
+    answers = [name for name in names[1:] if folded(name) in _COMPLETIONS] or names[1:]
+    pair = [{"prompt": names[0], "completion": name} for name in answers[:1]]
+    return [*pair, *({"text": name} for name in names[:1])]
 
 
 def _shape(fields: Fields, first: Row, *, detected: bool) -> Shape:
@@ -135,10 +157,9 @@ def _refuse_preferences(first: Row) -> None:
         fields = {"prompt": prompt, "completion": chosen} if prompt else {"text": chosen}
         if looks_like_turns(first[chosen]) and len(first[chosen]) > 1:
             fields = {"messages": chosen}
-        fix = (
-            "To train on the pairs, add preference: {} to the spec. "
-            f"To train on the chosen responses alone, write under spec.data {columns_line(fields)}"
-        )
+        fix = "To train on the pairs, add preference: {} to the spec."
+        if line := offer(first, [fields]):
+            fix += f" To train on the chosen responses alone, set spec.data.columns, by writing {line}"
     raise BadInput(
         f"the fields ({listed(first)}) are preference data, as for DPO or KTO, in a supervised job. {fix}"
     )

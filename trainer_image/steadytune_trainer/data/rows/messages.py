@@ -5,9 +5,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from steadytune.errors import BadInput
-from steadytune_trainer.data.readers.values import MAX_MESSAGES, as_text, brief, decoded, folded
-
-Message = dict[str, Any]
+from steadytune_trainer.data.readers.values import (
+    MAX_MESSAGES,
+    as_text,
+    brief,
+    decoded,
+    folded,
+    without_nulls,
+)
+from steadytune_trainer.data.rows.turns import Message as Message
+from steadytune_trainer.data.rows.turns import text_of_parts, with_usual_keys
 
 _CALL = "function_call"
 _ROLES = {
@@ -19,11 +26,8 @@ _ROLES = {
     **dict.fromkeys((_CALL, "tool_call"), _CALL),
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_SWITCHES = ("train", "loss")
 _PASSED_ON = ("name", "tool_call_id")
 _READ = {"role", "content", "tool_calls", _CALL, "weight", *_REASONING, *_PASSED_ON}
-_SHAREGPT_KEYS = {"from": "role", "value": "content"}
-_TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     untrained: frozenset[int] = frozenset()
-    """Indices of the messages with `weight: 0`."""
+    """Indices of the messages that a flag, such as `weight: 0`, masks."""
     context: int = 0
     """How many first messages are the prompt, whoever speaks in them."""
     unused_keys: tuple[str, ...] = ()
@@ -48,6 +52,16 @@ class Conversation:
             self.trains(index) and (m["content"].strip() or "tool_calls" in m or "reasoning_content" in m)
             for index, m in enumerate(self.messages)
         )
+
+    @property
+    def has_empty_prompt(self) -> bool:
+        """It has a user's messages, and all are blank."""
+        texts = [each["content"] for each in self.messages if each["role"] == "user"]
+        return bool(texts) and not any(map(str.strip, texts))
+
+    def without_nulls(self) -> "Conversation":
+        """In its tool calls and its tools."""
+        return replace(self, messages=without_nulls(self.messages), tools=without_nulls(self.tools))
 
     def with_system_merged(self) -> "Conversation":
         first, *rest = self.messages
@@ -69,7 +83,7 @@ def looks_like_turns(value: object) -> bool:
 
 
 def begins_with_response(turns: list[Any]) -> bool:
-    return _ROLES.get(folded(str(_with_usual_keys(turns[0])["role"]))) in ("assistant", _CALL)
+    return _ROLES.get(folded(str(with_usual_keys(turns[0])["role"]))) in ("assistant", _CALL)
 
 
 def is_sharegpt(value: object) -> bool:
@@ -110,15 +124,12 @@ class _Reading:
         self._unanswered: list[dict[str, Any]] = []
 
     def add(self, written: object, *, is_first: bool, may_join: bool) -> None:
-        turn = _with_usual_keys(written)
+        turn = with_usual_keys(written)
         self.unused |= {key: None for key in turn if key not in _READ}
         role = _ROLES.get(folded(str(turn["role"])))
         if role is None:
             raise BadInput(f"has the role {brief(turn['role'])}. Use system, user, assistant or tool.")
-        if turn.get("weight", 1) not in (0, 1):
-            raise BadInput(f"has the weight {brief(turn['weight'])}. Use 0 (not trained) or 1.")
-        trained = bool(turn.get("weight", 1))
-        message = self._message(turn, role)
+        trained, message = turn["weight"], self._message(turn, role)
         if is_first and self.messages and role == "system":
             if message["content"] != self.messages[0]["content"]:
                 raise BadInput("is a system message, but the row's system field holds another. Keep one.")
@@ -152,7 +163,7 @@ class _Reading:
             if self._unanswered:
                 call = self._unanswered.pop(0)
                 message = {"name": call["function"]["name"], "tool_call_id": call["id"]} | message
-            if isinstance(content, dict | list) and not _is_text_parts(content):
+            if isinstance(content, dict | list) and text_of_parts(content) is None:
                 content = json.dumps(content, ensure_ascii=False, default=str)
         if reasoning := next((turn[key] for key in _REASONING if turn.get(key)), None):
             message["reasoning_content"] = _text(reasoning)
@@ -170,43 +181,18 @@ class _Reading:
 
 def _first_keys(value: object) -> set[str]:
     turns = decoded(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
-    match turns:
-        case [dict() as first, *_]:
-            return {folded(str(key)) for key in first}
-    return set()
-
-
-def _with_usual_keys(written: object) -> Message:
-    turn = {}
-    if isinstance(written, dict):
-        turn = {folded(str(key)): value for key, value in written.items() if value is not None}
-    for key, usual in _SHAREGPT_KEYS.items():
-        if key in turn and usual not in turn:
-            turn[usual] = turn.pop(key)
-    for key in _SWITCHES:
-        if isinstance(turn.get(key), bool) and "weight" not in turn:
-            turn["weight"] = turn.pop(key)
-    if "role" not in turn:
-        raise BadInput(f"is {brief(written)}. Write an object with role and content, or from and value.")
-    return turn
-
-
-def _is_text_parts(content: object) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) and part.get("type") in _TEXT_PARTS
-        for part in content
-    )
+    first = decoded(turns[0]) if isinstance(turns, list) and turns else None
+    return {folded(str(key)) for key in first} if isinstance(first, dict) else set()
 
 
 def _text(content: Any) -> str:
-    if (text := as_text(content)) is not None:
+    if (text := as_text(content)) is not None or (text := text_of_parts(content)) is not None:
         return text
-    if _is_text_parts(content):
-        return "".join(part["text"] for part in content)
     raise BadInput(f"holds {brief(content)}, but only text can be trained on. Write a string.")
 
 
-def _call(call: object) -> dict[str, Any]:
+def _call(written: object) -> dict[str, Any]:
+    call = decoded(written)
     if not isinstance(call, dict) or not _named(function := call.get("function", call)):
         raise BadInput(f"has the tool call {brief(call)}. Write {{function: {{name, arguments}}}}.")
     # OpenAI stores arguments as JSON text, which a template's `tojson` would encode a second time.

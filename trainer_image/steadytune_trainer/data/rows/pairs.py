@@ -43,6 +43,9 @@ class Pair:
 
         return cls.of(exchange(chosen), exchange(rejected))
 
+    def without_nulls(self) -> Self:
+        return replace(self, chosen=self.chosen.without_nulls(), rejected=self.rejected.without_nulls())
+
     @property
     def prompt(self) -> Conversation:
         return Conversation(self.chosen.messages[: self.chosen.context])

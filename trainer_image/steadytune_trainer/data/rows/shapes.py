@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal
 
+from steadytune import spec
 from steadytune.data_summary import LISTED_NAMES
 from steadytune.errors import BadInput, did_you_mean
 from steadytune.text import printable
@@ -26,6 +27,7 @@ Fields = dict[str, str]
 Kind = Literal["chat messages", "ShareGPT", "Alpaca", "prompt/completion", "plain text", "preference pairs"]
 Content = Conversation | Pair | str
 
+_MOST_OFFERS, _LONGEST_OFFERED = 4, 100
 _REQUIRED = ("messages", "prompt", "completion", "text", "chosen", "rejected")
 # A response that depends on one of these would be trained as if it followed from the prompt alone.
 _PART_OF_THE_PROMPT = {
@@ -52,7 +54,7 @@ class Shape:
         found, unused = _lay_out(self, tuple(row))
         for name in unused if self.detected else ():
             if row[name] and folded(name) in _PART_OF_THE_PROMPT:
-                raise self._lost_text(name)
+                raise self._lost_text(row, name)
         if "text" in found:
             return _text(row, found["text"])
         system, tools, functions = (row.get(found.get(role, "")) for role in ("system", "tools", "functions"))
@@ -97,15 +99,32 @@ class Shape:
             return unused
         return [*unused, *(f"{found.get('messages', 'messages')}[].{key}" for key in content.unused_keys)]
 
-    def _lost_text(self, name: str) -> BadInput:
-        fields = dict(self.fields)
-        fix = "Move it into the messages"
-        if "prompt" in fields:
-            fix = f"To add it to the prompt, write {columns_line(fields | {'input': name})}"
-        return BadInput(
-            f"the field {name} looks like part of the prompt, but would not be read. {fix}; "
-            f"or, to train without it, confirm that in spec.data.columns: {columns_line(fields)}"
-        )
+    def _lost_text(self, row: Row, name: str) -> BadInput:
+        """The lines keep what was detected beside the main fields, such as a system message."""
+        found, _ = _lay_out(self, tuple(row))
+        fields = {role: each for role, each in found.items() if role in spec.Columns.model_fields}
+        fix = f"Write it into the {'prompt' if 'prompt' in fields else 'messages'} as text"
+        role = "system" if folded(name).startswith("system") else "input"
+        if role not in fields and (line := offer(row, [fields | {role: name}])):
+            fix = f"To add it to the prompt, write {line}"
+        if line := offer(row, [fields]):
+            fix += f"; or, to train without it, confirm that in spec.data.columns: {line}"
+        return BadInput(f"the field {name} looks like part of the prompt, but would not be read. {fix}")
+
+
+def offer(row: Row, candidates: Iterable[Fields]) -> str:
+    """The lines for those of the first candidates that read this row. It is empty if none does."""
+
+    def reads(fields: Fields) -> bool:
+        try:
+            spec.Columns.model_validate(fields)
+            kind: Kind = "preference pairs" if "chosen" in fields else "prompt/completion"
+            Shape(kind, tuple(fields.items()), detected=False).read(row)
+        except (ValueError, BadInput):
+            return False
+        return all(len(name) <= _LONGEST_OFFERED and name.isprintable() for name in fields.values())
+
+    return " or ".join(map(columns_line, islice(filter(reads, candidates), _MOST_OFFERS)))
 
 
 def field_named(name: str, names: Collection[str]) -> str | None:
@@ -122,7 +141,7 @@ def columns_line(fields: Fields) -> str:
 
     def scalar(name: str) -> str:
         plain = re.fullmatch(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z_]\w*", name)
-        return name if plain else json.dumps(name[:100], ensure_ascii=False)
+        return name if plain else json.dumps(name, ensure_ascii=False)
 
     return f"`columns: {{{', '.join(f'{role}: {scalar(name)}' for role, name in fields.items())}}}`"
 

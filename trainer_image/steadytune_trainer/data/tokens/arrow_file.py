@@ -58,12 +58,9 @@ class Block(NamedTuple):
         )
 
 
-class TokenWriter:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._writer = file, None
+class TokenHasher:
+    def __init__(self) -> None:
         self._hasher = xxhash.xxh3_64()
-        self._waiting: list[Block] = []
-        self._waiting_tokens = 0
 
     @property
     def fingerprint(self) -> str:
@@ -83,9 +80,20 @@ class TokenWriter:
             if cut or more:
                 self._hasher.update(cut.to_bytes(4, "little") + fields[at : at + more])
             start, at = start + length, at + more
-        if start:
+
+
+class TokenWriter(TokenHasher):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__()
+        self._file, self._writer = file, None
+        self._waiting: list[Block] = []
+        self._waiting_tokens = 0
+
+    def add(self, block: Block) -> None:
+        super().add(block)
+        if len(block.tokens):
             self._waiting.append(block)
-            self._waiting_tokens += start
+            self._waiting_tokens += len(block.tokens)
         if self._waiting_tokens >= BATCH_TOKENS:
             self._flush()
 

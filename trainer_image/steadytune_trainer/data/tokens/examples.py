@@ -19,6 +19,7 @@ from steadytune_trainer.data.rows.items import File, Holdout, Item
 from steadytune_trainer.data.rows.messages import Conversation
 from steadytune_trainer.data.rows.pairs import Pair
 from steadytune_trainer.data.sources.request import Source
+from steadytune_trainer.data.tokens.oddities import Oddities, SpecialTokens
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,14 @@ class Tally:
     longest: int = 0
     files: dict[str, File] = field(default_factory=dict)
     unused_fields: dict[str, None] = field(default_factory=dict)
+    oddities: Oddities = field(default_factory=Oddities)
 
     def add(self, other: "Tally") -> None:
         self.counts.update(other.counts)
         self.lengths.update(other.lengths)
         self.longest = max(self.longest, other.longest)
         self.files |= other.files
+        self.oddities.add(other.oddities)
         if len(self.unused_fields) < LISTED_NAMES:
             self.unused_fields |= other.unused_fields
 
@@ -80,6 +83,17 @@ class ExampleMaker:
     def _encoder(self) -> Encoder:
         return Encoder(self.tokenizer, self.data, self.max_length, self.now)
 
+    @cached_property
+    def _specials(self) -> SpecialTokens:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return SpecialTokens(each.content for each in added if each.special)
+
+    def _frame(self, file: File) -> tuple[str, list[str]]:
+        """What the trainer itself would put before a text, and after a response."""
+        if self._is_templated(file):
+            return "", self._encoder.template.end_marks
+        return self._encoder.frame
+
     def __getstate__(self) -> dict[str, object]:
         """A copy makes its own encoder, which sets up the parts of the tokenizer that are not pickled."""
         return {name: value for name, value in vars(self).items() if name != "_encoder"}
@@ -90,6 +104,8 @@ class ExampleMaker:
             content = item.file.shape.read(item.row)
             held_out = bool(self.holdout and self.holdout.takes(content))
             tally = tallies[held_out]
+            if self.data.drop_nulls and not isinstance(content, str):
+                content = content.without_nulls()
             if isinstance(content, Pair):
                 examples = self._fit_pair(self._encode_pair(content, item), tally)
             else:
@@ -99,6 +115,7 @@ class ExampleMaker:
         except BadInput as error:
             raise item.blame(error) from None
         tally.files[item.file.path] = item.file
+        tally.oddities.see(content, self._specials, *self._frame(item.file))
         if len(tally.unused_fields) < LISTED_NAMES:
             tally.unused_fields |= dict.fromkeys(item.file.shape.unused(item.row, content))
         for example in examples:
@@ -187,6 +204,7 @@ class ExampleMaker:
         return DataSummary.model_validate(
             {
                 **counts,
+                **tally.oddities.summarize(),
                 "shape": "; ".join(dict.fromkeys(file.shape.describe() for file in files)),
                 "unused_fields": list(tally.unused_fields),
                 "files": len(files),

@@ -12,8 +12,8 @@ from transformers import PreTrainedTokenizerBase
 from steadytune import spec
 from steadytune.data_summary import DataSummary
 from steadytune_trainer.data.sources.files import find
-from steadytune_trainer.data.sources.request import Request
-from steadytune_trainer.data.tokens.arrow_file import Block
+from steadytune_trainer.data.sources.request import Request, Source
+from steadytune_trainer.data.tokens.arrow_file import Block, TokenHasher
 from steadytune_trainer.data.tokens.examples import Example, ExampleMaker, Tally
 from steadytune_trainer.data.tokens.preparation import prepare, read_examples
 
@@ -26,6 +26,9 @@ class Survey:
     summary: DataSummary
     by_source: list[DataSummary]
     lengths: NDArray[np.int64]
+    largest_token: int
+    fingerprint: str
+    sources: list[Source]
     sample: Example
 
 
@@ -50,14 +53,22 @@ def survey(
         made = prepare(sources, maker, sinks, on_progress, job.training.seed)
         sample = next(read_examples(sources[0], maker, Tally()))
         surveys += (
-            Survey(*each, np.concatenate(sink), sample) for each, sink in zip(made, sinks, strict=True)
+            Survey(*each, np.concatenate(sink.lengths), sink.largest_token, sink.fingerprint, sources, sample)
+            for each, sink in zip(made, sinks, strict=True)
         )
     return surveys[0], surveys[1] if surveys[1:] else None
 
 
-class _Lengths(list[NDArray[np.int64]]):
+class _Lengths(TokenHasher):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lengths: list[NDArray[np.int64]] = []
+        self.largest_token = 0
+
     def __call__(self, block: Block) -> None:
-        self.append(block.lengths)
+        self.largest_token = int(block.tokens.max(initial=self.largest_token))
+        self.lengths.append(block.lengths)
+        self.add(block)
 
 
 def describe_lengths(survey: Survey) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.store.record import BaseModelId
-from steadytune_trainer.hub.selection import CONFIG, NAME_CODE, Selection, no_config
+from steadytune_trainer.hub.selection import CONFIG, NAME_CODE, PROCESSOR_NAMES, Selection, no_config
 from steadytune_trainer.hub.selection import INDEX as INDEX
 
 HUB = "hf://"
@@ -81,7 +81,7 @@ def model_files(folder: Path, code: bool = False) -> list[Path]:
 
     Without it the code does not count, for another job may add it to the cache at any time.
     """
-    names = [path.name for path in folder.iterdir() if path.is_file()]
+    names = [path.name for path in folder.iterdir() if path.is_file() and path.name not in PROCESSOR_NAMES]
     code = code and any(b'"auto_map"' in (folder / name).read_bytes() for name in NAME_CODE if name in names)
     return [folder / name for name in Selection(weights=True, code=code).among(names)]
 

@@ -46,6 +46,8 @@ class BaseWeights:
         """Checks that the files hold all of `model`, which must never get an adapter. Then it grows."""
         self.model, wanted = model, model.state_dict()
         self.untied = False
+        self.unused: dict[str, _Stored] = {}
+        """What the files hold beside this model's weights, such as a vision tower's."""
         transforms = get_model_conversion_mapping(model)
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
@@ -59,6 +61,8 @@ class BaseWeights:
                 name, pattern = stored.key, None
             if name in wanted:
                 self._sources[name].append((stored, pattern))
+            else:
+                self.unused[stored.key] = stored
         model._weight_conversions = [each for each in transforms if each.was_used()]  # type: ignore[assignment]
 
         self._first: dict[str, str] = {}

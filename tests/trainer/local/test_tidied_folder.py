@@ -1,0 +1,132 @@
+"""Whatever is deleted or damaged in a run folder is repaired with an event, or refused by its name."""
+
+import shutil
+
+import pytest
+
+from steadytune.errors import BadInput
+from steadytune.jobfile import parse_spec
+from steadytune.protocol import AgentConfig
+from steadytune_trainer.agent.volume import Volume
+from tests import tiny
+from tests.forked import Forked
+from tests.runs import RECIPES, Folder, Run, merged
+
+ALONE = RECIPES["lora"] | {"nodes": 1, "training": {"epochs": None}, "checkpoint": {"keepLast": 2}}
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+NEWEST = "checkpoints/step-00000008-attempt-0002"
+REPAIRED_LOGS = "The logs under attempts/ are missing or damaged"
+# An entry, and what is said once it is deleted, damaged, or has become a file or a folder. None: no loss.
+ENTRIES = {
+    "attempts": REPAIRED_LOGS,
+    "attempts/0001": REPAIRED_LOGS,
+    "attempts/0002": REPAIRED_LOGS,
+    "attempts/0001/metrics.jsonl": REPAIRED_LOGS,
+    "attempts/0002/metrics.jsonl": REPAIRED_LOGS,
+    "attempts/0002/events.jsonl": REPAIRED_LOGS,
+    "attempts/0001/claim.json": None,
+    "metrics.jsonl": "metrics.jsonl",
+    "events.jsonl": "events.jsonl",
+    "run.json": "run.json",
+    "tokens": "tokens",
+    "tokens/train-0001.arrow": "tokens/train-0001.arrow",
+    "checkpoints": "checkpoints",
+    NEWEST: "step 8 is damaged",
+    f"{NEWEST}/manifest.json": "step 8 is damaged",
+    "holders": None,
+}
+
+
+def delete(path):
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def damage(path):
+    """One key of a log changes. A folder becomes a file."""
+    if path.is_dir():
+        delete(path)
+        path.touch()
+    elif path.suffix == ".jsonl":
+        path.write_text(path.read_text().replace('"type"' if "events" in path.name else '"step"', '"x"', 1))
+    else:
+        tiny.flip_bit(path, path.stat().st_size // 2)
+
+
+@pytest.fixture(scope="module")
+def finished_twice(once, base_spec):
+    """At step 4, and at step 8. The rate is constant, so that the run's length changes no step."""
+    spec = merged(merged(base_spec, ALONE), {"training": {"schedule": "constant"}})
+
+    def build(home):
+        run = Run(home, spec, environment=ONE_THREAD)
+        for steps in (4, 8):
+            run.start(training={"maxSteps": steps}).finish()
+        for path in run.path.glob("attempts/*/carried-*"):  # Only a run's last steps have this third copy.
+            path.unlink()
+        Forked(home / "whole", spec).run(training={"maxSteps": 10})
+
+    return once("finished-twice", build), spec
+
+
+def resume(path, spec, steps):
+    """The leader's agent prepares the folder, and then the workers train. Returns all that they say."""
+    spec = merged(spec, {"training": {"maxSteps": steps}})
+    volume = Volume(
+        AgentConfig(job_uid="j", token_hash="", index=0, workers=1, root="/", run_folder=str(path))
+    )
+    if (found := volume.inspect(True)).obstacle:
+        raise BadInput(found.obstacle)
+    volume.begin(found.last_attempt + 1, parse_spec(spec))
+    before = len((path / "events.jsonl").read_text())
+    Forked(path, spec).run()
+    return f"{volume.repair} {(path / 'events.jsonl').read_text()[before:]}"
+
+
+@pytest.mark.parametrize("harm", [delete, damage])
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_each_entry_in_turn(finished_twice, tmp_path, entry, harm):
+    home, spec = finished_twice
+    run = Folder(shutil.copytree(home / "run", tmp_path / "run"))
+    harm(run.path / entry)
+
+    try:
+        said = resume(run.path, spec, 10)
+    except BadInput as refusal:
+        assert entry in str(refusal)  # noqa: PT017
+        assert entry.startswith("checkpoints") or len(run.checkpoints()) == 2
+        return
+    assert (ENTRIES[entry] or "None") in said
+    assert [each["loss"] for each in run.metrics()] == [
+        each["loss"] for each in Folder(home / "whole").metrics()
+    ]
+    assert run.details("finish", "step") == [4, 8, 10]
+    assert run.checkpoints()[-1].name.startswith("step-00000010-")
+
+
+@pytest.mark.parametrize("harm", [delete, damage])
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "steadytune.json", "tokenizer.json"])
+def test_an_export_is_made_again(finished_twice, tmp_path, name, harm):
+    home, spec = finished_twice
+    run = Folder(shutil.copytree(home / "run", tmp_path / "run"))
+    if harm is damage and name.endswith(".json"):
+        (run.path / "model" / name).write_text("{")
+    else:
+        harm(run.path / "model" / name)
+
+    assert "Exported step 8" in resume(run.path, spec, 8)
+    assert (run.path / "model" / name).read_bytes() == (home / "run/model" / name).read_bytes()
+
+
+def test_a_run_goes_on_from_its_newest_step_after_attempts_was_deleted(finished_twice, new_run, tmp_path):
+    home, spec = finished_twice
+    shutil.copytree(home / "run", path := tmp_path / "tidied")
+    delete(path / "attempts")
+
+    run = new_run(output=path, **merged(spec, {"training": {"maxSteps": 12}}) | {"nodes": 1})
+    run.start(training={"epochs": None}).finish()
+
+    assert REPAIRED_LOGS in run.stderr
+    assert "None" in resume(path, spec, 14), "what was repaired stays so"
+    assert run.details("start", "attempt", "step")[:3] == [(1, 0), (2, 4), (3, 8)]
+    assert run.details("start", "step")[3] == 12
+    assert [line["step"] for line in run.metrics()] == list(range(1, 15))

@@ -1,0 +1,145 @@
+"""The files beside an export's weights. They are the base model's own, changed only where the run changed
+what they say. Written afresh, they would be in a form that only this version of transformers reads right.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from steadytune.store.record import RunRecord
+from steadytune_trainer.data.chat.templates import Template
+from steadytune_trainer.hub.selection import CONFIG, INDEX, PROCESSOR_NAMES
+from steadytune_trainer.model.base import source, tokenizer
+
+GENERATION, TEMPLATE, TOKENIZER = "generation_config.json", "chat_template.jinja", "tokenizer_config.json"
+MORE_TEMPLATES = "additional_chat_templates"
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_TOKEN_TRAITS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+Json = dict[str, Any]
+
+
+@contextmanager
+def _edited(path: Path) -> Iterator[Json]:
+    """A file that stays the same keeps its bytes."""
+    text = path.read_bytes() if path.exists() else b"{}"
+    yield (content := json.loads(text))
+    if content != json.loads(text):
+        path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write(record: RunRecord, base: Path, folder: Path, is_adapter: bool) -> list[str]:
+    """All but the changes to `config.json`. Returns what the one who serves it must know."""
+    for path in [*source.model_files(base, code=True), *(base / name for name in PROCESSOR_NAMES)]:
+        of_weights = (
+            path.suffix == ".safetensors" or path.name == INDEX or (is_adapter and path.name == CONFIG)
+        )
+        if path.is_file() and not of_weights:
+            shutil.copyfile(path, folder / path.name)
+    # The template that the run trained with, if it was the user's or the built-in one.
+    template = record.model.chat_template_text or record.train.chat_template
+    loaded = tokenizer.of_job(base, record.spec.model, template)
+    if template:
+        _set_template(folder, template)
+    else:
+        for path in (base / MORE_TEMPLATES).glob("*.jinja"):
+            (folder / MORE_TEMPLATES).mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / MORE_TEMPLATES / path.name)
+    if record.spec.model.add_tokens:
+        _add_tokens(folder, loaded)
+    config = json.loads((base / CONFIG).read_bytes())
+    notes = _stop_at(_trained_ends(record, loaded), loaded, config, folder, is_adapter)
+    if "vision_config" in config and not any((folder / name).exists() for name in PROCESSOR_NAMES):
+        notes.append(
+            f"{base} has no preprocessor_config.json, which servers want of this model. Copy the "
+            "processor's files into the export."
+        )
+    return notes
+
+
+def _set_template(folder: Path, template: str) -> None:
+    """In each place where some version of transformers, or a processor, looks first."""
+    (folder / TEMPLATE).write_text(template)
+    for name in (TOKENIZER, *PROCESSOR_NAMES):
+        with _edited(folder / name) as settings:
+            if name == TOKENIZER or "chat_template" in settings:
+                settings["chat_template"] = template
+
+
+def _add_tokens(folder: Path, loaded: PreTrainedTokenizerBase) -> None:
+    added = {
+        number: {name: getattr(token, name) for name in _TOKEN_TRAITS}
+        for number, token in sorted(loaded.added_tokens_decoder.items())
+    }
+    with _edited(folder / TOKENIZER) as settings:
+        settings["added_tokens_decoder"] = {str(number): each for number, each in added.items()}
+    with _edited(folder / "tokenizer.json") as whole:
+        if whole:
+            whole["added_tokens"] = [{"id": number, **each} for number, each in added.items()]
+
+
+def _trained_ends(record: RunRecord, loaded: PreTrainedTokenizerBase) -> list[str]:
+    """Without a template, as in plain text, an example ends with the tokenizer's EOS."""
+    summary = record.train.summary
+    shapes = summary.shape.split("; ") if summary else [""]
+    plain = [each.startswith("plain text") or not loaded.chat_template for each in shapes]
+    marks = [] if all(plain) else Template(loaded, datetime.now(UTC)).end_marks
+    return [*marks, *([str(loaded.eos_token)] if any(plain) and loaded.eos_token else [])]
+
+
+def _stop_at(
+    ends: list[str], loaded: PreTrainedTokenizerBase, config: Json, folder: Path, is_adapter: bool
+) -> list[str]:
+    notes, added = [], loaded.added_tokens_decoder
+    own = config.get("text_config", {}) | config
+    with _edited(folder / GENERATION) as settings:
+        ids = settings or {name: own[name] for name in _TOKEN_IDS if own.get(name) is not None}
+        stops = ids.get("eos_token_id")
+        stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+        for mark in ends:
+            last = (tokens := loaded.encode(mark, add_special_tokens=False))[-1]
+            if last in stops:
+                continue
+            if tokens[1:] and last not in added:
+                notes.append(
+                    f"Responses end with {mark}, which is no single token. Give it as a stop string."
+                )
+                continue
+            settings |= ids | {"eos_token_id": (stops := [*stops, last])}
+            if is_adapter:
+                notes.append(
+                    f"Responses end with {mark} (token {last}), at which the base model does not stop. Give "
+                    f"generation that token, or the adapter's {GENERATION}."
+                )
+    return notes
+
+
+def update_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype, trust_code: bool) -> None:
+    """`model` has grown and been untied as the export has."""
+    before, now = tokenizer.load_config(folder, trust_code), model.config
+    with _edited(folder / CONFIG) as config:
+        parts = [config, *(config[name] for name in before.sub_configs if isinstance(config.get(name), dict))]
+        for part in parts:
+            # transformers 4 reads the first of these names, and so do later ones if it is alone.
+            names = [name for name in ("torch_dtype", "dtype") if name in part]
+            part |= dict.fromkeys(
+                names or ["torch_dtype"] * (part is config), str(dtype).removeprefix("torch.")
+            )
+        text = config.get("text_config", config)
+        if (size := now.get_text_config().vocab_size) != before.get_text_config().vocab_size:
+            for part in [text, *[config] * ("vocab_size" in config)]:
+                part["vocab_size"] = size
+        if _ties(before) and not _ties(now):
+            config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+        if type(before) is type(now) and type(model).__name__ not in (config.get("architectures") or []):
+            config["architectures"] = [type(model).__name__]
+
+
+def _ties(config: Any) -> bool:
+    return any(getattr(each, "tie_word_embeddings", False) for each in (config, config.get_text_config()))

@@ -1,0 +1,38 @@
+"""Of some multimodal models, such as Qwen 3.5, transformers loads only the text model as a causal language
+model. Servers load the whole, in which the layers have other names.
+"""
+
+from pathlib import Path
+
+import torch
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText, PreTrainedModel
+
+from steadytune_trainer.model.base.tokenizer import load_config
+
+
+def prefixes(model: PreTrainedModel, folder: Path, trust_code: bool) -> dict[str, str]:
+    """Where the decoder lies in the whole, by where it lies in `model`. It is empty if they are the same."""
+    config = load_config(folder, trust_code)
+    if type(config) is type(model.config) or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return {}
+    with torch.device("meta"):
+        whole = AutoModelForImageTextToText.from_config(config)
+    pairs = [(each(model), each(whole)) for each in (_path_of_decoder, _path_of_head)]
+    return {f"{ours}.": f"{theirs}." for ours, theirs in pairs if ours != theirs}
+
+
+def renamed(name: str, prefixes: dict[str, str]) -> str:
+    found = next((each for each in prefixes if f"{name}.".startswith(each)), None)
+    return f"{name}.".replace(found, prefixes[found], 1)[:-1] if found else name
+
+
+def _path_of_decoder(model: PreTrainedModel) -> str:
+    return _path_of(model.get_input_embeddings(), model).rpartition(".")[0]
+
+
+def _path_of_head(model: PreTrainedModel) -> str:
+    return _path_of(model.get_output_embeddings(), model)
+
+
+def _path_of(layer: torch.nn.Module, model: PreTrainedModel) -> str:
+    return next(str(name) for name, each in model.named_modules() if each is layer)

@@ -1,0 +1,109 @@
+"""The one list of checks that follow the reading of a job's model and data. `validate` runs those for which
+it has what they need, and names the others. The leader runs them before step 1.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+import torch
+
+from steadytune.data_summary import DataSummary
+from steadytune.errors import BadInput
+from steadytune.spec import JobSpec
+from steadytune_trainer.data.sources.request import Request
+from steadytune_trainer.data.tokens.examples import Example
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.preflight import advice, compilation, end_token
+from steadytune_trainer.preflight.estimate import Estimate
+
+
+class Needs(StrEnum):
+    PLAN = "the plan"
+    TOKENS = "the model's tokenizer"
+    WEIGHTS = "reading the weights"
+    MACHINE = "running the job"
+
+
+@dataclass(frozen=True)
+class Subject:
+    spec: JobSpec
+    """With the size of its passes."""
+    skeleton: Skeleton
+    plan: Estimate
+    capacity: advice.Capacity
+    summaries: dict[str, DataSummary]
+    """By the field that names the data."""
+    largest_token: Callable[[], int]
+    examples: Iterable[Example]
+    """The first few."""
+    device: torch.device
+
+
+class Check(NamedTuple):
+    name: str
+    needs: Needs
+    run: Callable[[Subject], Iterable[str | None] | None]
+    """It raises `BadInput`, or gives warnings."""
+
+
+def by_field(spec: JobSpec, summaries: Iterable[DataSummary | None]) -> dict[str, DataSummary]:
+    """Takes those of the training data's sources."""
+    fields = (each.field for each in Request.train(spec.data, bool(spec.preference)))
+    return {field: each for field, each in zip(fields, summaries, strict=True) if each}
+
+
+def _vocabulary(job: Subject) -> None:
+    """On a GPU, such a token would end the run in an assertion that names nothing."""
+    size = len(next(job.skeleton.module.get_input_embeddings().parameters()))
+    if (largest := job.largest_token()) >= size:
+        raise BadInput(
+            f"spec.model.name: its tokenizer gives token {largest}, but the model has embeddings for only "
+            f"{size}. Save the model again after resize_token_embeddings, or use its own tokenizer."
+        )
+
+
+def _slow_precision(job: Subject) -> Iterator[str]:
+    precision = job.plan.precision
+    if job.device.type == "cuda":
+        slow = precision == "fp32" and torch.cuda.get_device_capability(job.device) >= (7, 0)
+        faster = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    else:
+        slow, faster = precision != "fp32" and not torch.cpu._is_avx512_bf16_supported(), "fp32"
+    if slow:
+        yield (
+            f"This hardware computes much faster in {faster} than in {precision}. "
+            "See spec.training.precision."
+        )
+
+
+CHECKS = (
+    Check(
+        "the plan", Needs.PLAN, lambda job: advice.warnings(job.spec, job.skeleton, job.plan, job.capacity)
+    ),
+    Check(
+        "the prompts", Needs.PLAN, lambda job: (each.warning(name) for name, each in job.summaries.items())
+    ),
+    Check("that the model has an embedding for each token", Needs.TOKENS, _vocabulary),
+    Check(
+        "that an adapter can learn the end token",
+        Needs.WEIGHTS,
+        lambda job: [end_token.warning(job.skeleton, job.examples)],
+    ),
+    Check("the compiler and FP8", Needs.MACHINE, lambda job: compilation.check(job.spec, job.device)),
+    Check("the precision", Needs.MACHINE, _slow_precision),
+)
+
+
+def run(job: Subject, at_hand: Collection[Needs]) -> list[str]:
+    """Returns the warnings."""
+    return [text for each in CHECKS if each.needs in at_hand for text in each.run(job) or () if text]
+
+
+def left_out(at_hand: Collection[Needs], others: Iterable[tuple[str, Needs]]) -> dict[Needs, list[str]]:
+    """The names of the checks that `run` does not make, and of `others`, by what they need."""
+    found: dict[Needs, list[str]] = {}
+    for name, needs in [*others, *(each[:2] for each in CHECKS if each.needs not in at_hand)]:
+        found.setdefault(needs, []).append(name)
+    return found
