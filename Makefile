@@ -72,7 +72,7 @@ images: ## Build OPERATOR_IMAGE and TRAINER_IMAGE; DEVICE is cuda (13), cuda126 
 	$(DOCKER) build -f trainer_image/Dockerfile -t $(TRAINER_IMAGE) --build-arg DEVICE=$(DEVICE) .
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[operator,trainer,wandb,mlflow,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[operator,trainer,s3,wandb,mlflow,dev]'
 	touch $@
 
 $(PEERS): $(INSTALLED)

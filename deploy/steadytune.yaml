@@ -113,7 +113,7 @@ spec:
                     minLength: 1
                     maxLength: 1024
                     description: A Hugging Face hub id, or a folder with `config.json`, safetensors weights and
-                      a tokenizer.
+                      a tokenizer. The folder may be `s3://bucket/path`.
                   revision:
                     type: string
                     minLength: 1
@@ -259,8 +259,8 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: A file, a glob, a folder, or `hf://owner/name`, optionally followed by `@revision`
-                      and `/path`.
+                    description: A file, a glob or a folder, also as `s3://bucket/path`; or `hf://owner/name`, optionally
+                      followed by `@revision` and `/path`.
                   sources:
                     type: array
                     minItems: 1
@@ -751,6 +751,13 @@ spec:
                     minimum: 0
                     description: 'Gradients are clipped to this norm. 0: no clipping.'
                     default: 1.0
+                  skipBadSteps:
+                    type: integer
+                    minimum: 0
+                    maximum: 1000
+                    description: How many steps whose loss or gradient is not finite are left out. The next one
+                      fails the job.
+                    default: 0
                   precision:
                     type: string
                     enum:
@@ -830,43 +837,57 @@ spec:
                   message: batchSize cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.learningRate) == has(oldSelf.learningRate) && (!has(self.learningRate) || self.learningRate
                     == oldSelf.learningRate)
-                  message: learningRate cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'learningRate cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.minLearningRate) == has(oldSelf.minLearningRate) && (!has(self.minLearningRate)
                     || self.minLearningRate == oldSelf.minLearningRate)
-                  message: minLearningRate cannot be edited, as it defines the run; create a new job with a new
-                    storage.path
+                  message: 'minLearningRate cannot be edited, as it defines the run; create a new job with a new
+                    storage.path. To go on from this one there, add `startFrom: {run: <this job''s storage.path>,
+                    restore: all}`'
                 - rule: has(self.schedule) == has(oldSelf.schedule) && (!has(self.schedule) || self.schedule ==
                     oldSelf.schedule)
-                  message: schedule cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'schedule cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.decaySteps) == has(oldSelf.decaySteps) && (!has(self.decaySteps) || self.decaySteps
                     == oldSelf.decaySteps)
-                  message: decaySteps cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'decaySteps cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.decayRatio) == has(oldSelf.decayRatio) && (!has(self.decayRatio) || self.decayRatio
                     == oldSelf.decayRatio)
-                  message: decayRatio cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'decayRatio cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.warmupSteps) == has(oldSelf.warmupSteps) && (!has(self.warmupSteps) || self.warmupSteps
                     == oldSelf.warmupSteps)
-                  message: warmupSteps cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'warmupSteps cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.warmupRatio) == has(oldSelf.warmupRatio) && (!has(self.warmupRatio) || self.warmupRatio
                     == oldSelf.warmupRatio)
-                  message: warmupRatio cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'warmupRatio cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.weightDecay) == has(oldSelf.weightDecay) && (!has(self.weightDecay) || self.weightDecay
                     == oldSelf.weightDecay)
-                  message: weightDecay cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'weightDecay cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.betas) == has(oldSelf.betas) && (!has(self.betas) || self.betas == oldSelf.betas)
-                  message: betas cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'betas cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.epsilon) == has(oldSelf.epsilon) && (!has(self.epsilon) || self.epsilon == oldSelf.epsilon)
-                  message: epsilon cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'epsilon cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.loss) == has(oldSelf.loss) && (!has(self.loss) || self.loss == oldSelf.loss)
-                  message: loss cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'loss cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.maxGradNorm) == has(oldSelf.maxGradNorm) && (!has(self.maxGradNorm) || self.maxGradNorm
                     == oldSelf.maxGradNorm)
-                  message: maxGradNorm cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'maxGradNorm cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.precision) == has(oldSelf.precision) && (!has(self.precision) || self.precision
                     == oldSelf.precision)
-                  message: precision cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'precision cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.fp8) == has(oldSelf.fp8) && (!has(self.fp8) || self.fp8 == oldSelf.fp8)
-                  message: fp8 cannot be edited, as it defines the run; create a new job with a new storage.path
+                  message: 'fp8 cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
                   message: seed cannot be edited, as it defines the run; create a new job with a new storage.path
                 default: {}
@@ -897,6 +918,22 @@ spec:
                     description: End the run after this many evaluations in a row that did not improve on the best.
                     maximum: 2147483648
                     exclusiveMaximum: true
+                  samplePrompts:
+                    type: array
+                    minItems: 1
+                    maxItems: 8
+                    description: Prompts for the model to answer at each evaluation. The report and the trackers
+                      show the answers.
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                  sampleTokens:
+                    type: integer
+                    minimum: 1
+                    maximum: 1024
+                    description: The most tokens in such an answer.
+                    default: 64
                 x-kubernetes-validations:
                 - rule: '!(has(self.everySteps) && has(self.perEpoch))'
                   message: set everySteps or perEpoch, not both
@@ -949,6 +986,13 @@ spec:
                     type: integer
                     minimum: 1
                     description: Also save every Nth step, and never delete those checkpoints.
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  keepSpread:
+                    type: integer
+                    minimum: 1
+                    description: Also keep so many older checkpoints, spread over the whole run so far. It adds
+                      no save.
                     maximum: 2147483648
                     exclusiveMaximum: true
                   memory:
@@ -1045,6 +1089,16 @@ spec:
                     description: The dtype of a full or merged model. `auto` is the training precision. Adapters
                       stay fp32.
                     default: auto
+                  publish:
+                    type: string
+                    maxLength: 1024
+                    description: Also upload it to `s3://bucket/path` or `hf://owner/name`. With `merge`, that is
+                      the merged model.
+                x-kubernetes-validations:
+                - rule: '!has(self.publish) || self.publish.matches(''^(s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/.*)?|hf://[A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9][A-Za-z0-9_.-]*/?)$'')'
+                  message: publish must be s3://bucket/path or hf://owner/name
+                - rule: '!has(self.publish) || self.enabled'
+                  message: publish needs an export; enable it or remove the field
                 default: {}
               tracking:
                 type: object
@@ -1178,6 +1232,18 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!has(self.path) || !self.path.matches(''^/|(^|/)[.][.](/|$)'')'
                   message: path must be relative to the volume's root, with no '..' in it
+              s3:
+                type: object
+                description: How the pods reach `s3://` addresses. Leave it out to use their service account's identity.
+                properties:
+                  secretName:
+                    type: string
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    maxLength: 253
+                    description: A Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. It may also have
+                      `AWS_SESSION_TOKEN`, `AWS_DEFAULT_REGION` and `AWS_ENDPOINT_URL`.
+                required:
+                - secretName
               nodes:
                 type: integer
                 minimum: 1
@@ -1352,6 +1418,8 @@ spec:
                 field'
             - rule: self.export.select != 'best' || self.checkpoint.enabled
               message: 'export.select: best needs checkpoints; enable them or select last'
+            - rule: '!has(self.evaluation.samplePrompts) || has(self.data.eval) || has(self.data.evalFraction)'
+              message: samplePrompts are answered at each evaluation, which needs data.eval or data.evalFraction
             - rule: '!self.export.merge || has(self.lora)'
               message: export.merge needs lora; without it model/ is already a whole model, so remove the field
             - rule: '!has(self.model.quantization) || has(self.lora)'
@@ -1479,6 +1547,12 @@ spec:
                     description: Files of the folder or glob that were not read; the first 20.
                     items:
                       type: string
+                  otherSplitFiles:
+                    type: array
+                    description: Those of them that a word such as `test` in their path has kept out, and that `eval`
+                      does not read.
+                    items:
+                      type: string
                   rows:
                     type: integer
                     description: Rows that were read, after the split and the held-out fraction.
@@ -1577,6 +1651,12 @@ spec:
                   unusedFiles:
                     type: array
                     description: Files of the folder or glob that were not read; the first 20.
+                    items:
+                      type: string
+                  otherSplitFiles:
+                    type: array
+                    description: Those of them that a word such as `test` in their path has kept out, and that `eval`
+                      does not read.
                     items:
                       type: string
                   rows:

@@ -19,7 +19,7 @@ spec:
     microBatchTokens: 2048
     learningRate: 2e-5
     warmupSteps: 10
-  checkpoint: {everyEpochs: 1}
+  checkpoint: {everyEpochs: 1, keepSpread: 8}
   export: {merge: true}
   storage: {claimName: training-data}
   resources:

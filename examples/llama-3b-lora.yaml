@@ -26,6 +26,7 @@ spec:
     weightDecay: 0.01
     precision: bf16
     activationCheckpointing: true
+  checkpoint: {keepSpread: 8}  # So that you can go back further than a few minutes.
   storage: {claimName: training-data}
   resources:
     limits: {nvidia.com/gpu: 1, memory: 16Gi}

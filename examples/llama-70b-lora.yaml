@@ -17,6 +17,7 @@ spec:
     warmupRatio: 0.03
     activationCheckpointing: true
     sharding: hybrid
+  checkpoint: {keepSpread: 8}  # So that you can go back further than a few minutes.
   storage: {claimName: training-data}
   nodes: 2
   resources:

@@ -21,6 +21,7 @@ spec:
     precision: bf16
     activationCheckpointing: true
   export: {merge: true}
+  checkpoint: {keepSpread: 8}  # So that you can go back further than a few minutes.
   storage: {claimName: training-data, path: runs/supervised}
   resources:
     limits: {nvidia.com/gpu: 1, memory: 32Gi}

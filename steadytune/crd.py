@@ -28,6 +28,8 @@ _KEPT = (
     "maxItems",
 )
 _FIXED = "cannot be edited, as it defines the run; create a new job with a new storage.path"
+_WAY_ON = ". To go on from this one there, add `startFrom: {run: <this job's storage.path>, restore: all}`"
+_MOVE_THE_DATA = ("batchSize", "seed")
 _COLUMNS = [
     ("Phase", "string", ".status.phase", 0),
     ("Step", "integer", ".status.step", 0),
@@ -85,7 +87,8 @@ def spec_schema() -> Schema:
         part = schema["properties"][section]
         for name in part["properties"]:
             if recipe.is_setting(section, name):
-                _add_rule(part, _unchanged(name), f"{name} {_FIXED}")
+                goes_on = section == "training" and name not in _MOVE_THE_DATA
+                _add_rule(part, _unchanged(name), f"{name} {_FIXED}{_WAY_ON * goes_on}")
             elif name in recipe.OPTIONAL_FILES.get(section, ()):
                 _add_rule(part, f"has(self.{name}) == has(oldSelf.{name})", f"whether {name} is set {_FIXED}")
     return schema

@@ -8,6 +8,8 @@ from steadytune.records import Record
 from steadytune.text import counted, printable
 
 LISTED_NAMES = 20
+WARNED_SHARE = 0.02
+"""Of the rows. A smaller loss is only a note."""
 
 
 def _few_and_short(names: list[str]) -> list[str]:
@@ -43,6 +45,8 @@ class DataSummary(Record):
     """Files that rows came from."""
     unused_files: Names = Field(default_factory=list)
     """Files of the folder or glob that were not read; the first 20."""
+    other_split_files: Names = Field(default_factory=list)
+    """Those of them that a word such as `test` in their path has kept out, and that `eval` does not read."""
     rows: int = 0
     """Rows that were read, after the split and the held-out fraction."""
     examples: int = 0
@@ -84,13 +88,41 @@ class DataSummary(Record):
     built_in_template: bool = False
     """Whether conversations were rendered by the built-in template, as the model has none."""
 
-    def warning(self, field: str) -> str | None:
-        if not self.empty_prompts > self.rows / 2:
-            return None
-        return (
-            f"{field}: the prompt is empty in {self.empty_prompts:,} of {counted(self.rows, 'row')}, so the "
-            "model would learn to answer nothing in particular. Check which field holds the prompt."
-        )
+    def warnings(self, field: str) -> list[str]:
+        """Of the data that is lost, each with its reason and its fix."""
+        longer = f"Raise spec.data.maxLength (the longest row has {self.longest:,} tokens)"
+        losses = [
+            (
+                self.truncated,
+                "are cut, and lose their ending",
+                f"{longer}, or set spec.data.longRows to drop",
+            ),
+            (self.too_long, "are dropped as too long", longer),
+            (self.identical_when_cut, "are dropped, as their responses differ only after the cut", longer),
+            (
+                self.identical,
+                "are dropped, as both responses are the same",
+                "Check the fields in spec.data.columns",
+            ),
+            (
+                self.dropped,
+                "are dropped, as their response is empty or masked, or begins after the cut",
+                f"Check the responses{f'. Or: {longer}' if self.longest > self.lengths.max else ''}",
+            ),
+            (self.empty_prompts, "have an empty prompt", "Check which field holds the prompt"),
+        ]
+        found = [
+            f"{field}: {count:,} of {counted(self.rows, 'row')} ({count / self.rows:.0%}) {what}. {fix}."
+            for count, what, fix in losses
+            if count > WARNED_SHARE * self.rows
+        ]
+        if self.other_split_files:
+            found.append(
+                f"{field}: no row of {', '.join(self.other_split_files)} is trained, because a word such as "
+                "test or dev in a file's path puts it in another split. To train on it, rename it or set the "
+                "split to train+test or train+validation. To confirm, set the split to train."
+            )
+        return found
 
     def describe(self) -> str:
         notes = [

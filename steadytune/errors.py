@@ -1,4 +1,4 @@
-"""The one error that is the user's to fix, and help with wording it."""
+"""The errors that a user meets, and help with wording them."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,6 +9,10 @@ class BadInput(Exception):
 
     It is shown without a traceback, and ends a job without a restart.
     """
+
+
+class RunFailed(Exception):
+    """A job has given up or was stopped, for another reason than a mistake in it."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,7 +1,10 @@
 """Reads a job from YAML or from the API server, and words what is wrong with it."""
 
 import re
-from collections.abc import Hashable, Iterator
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import reduce
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -20,6 +23,7 @@ from steadytune.units import DURATION_PATTERN
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 3 << 20, 100_000, 64
 """Of a file, with its aliases written out."""
 MOST_PROBLEMS = 20
+STDIN = Path("-")
 _INVISIBLE = {rb"^ *\t": "is indented with a tab", rb"\xc2\xa0": "has a no-break space"}
 
 
@@ -91,10 +95,13 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def read_job(path: Path) -> JobSpec:
-    """The spec of the one FineTuneJob in a file, which may also hold other resources."""
+def read_job(path: Path, changes: Sequence[str] = ()) -> JobSpec:
+    """The spec of the one FineTuneJob in a file, which may also hold other resources.
+
+    The path `-` is the standard input. Each of `changes` is as in `training.learningRate=1e-4`.
+    """
     try:
-        with path.open("rb") as file:
+        with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BadInput(f"Cannot read the job file {path}: {error.strerror}.") from None
@@ -103,7 +110,7 @@ def read_job(path: Path) -> JobSpec:
             f"{path} is above the limit of {MAX_BYTES >> 20} MiB. Name the job's YAML file, not its data."
         )
     try:
-        return _read_job(content, path)
+        return parse_spec(reduce(_changed, changes, _written_spec(content, path)))
     except BadInput as error:
         lines = [str(error), *_invisible_mistakes(content, path)]
         raise BadInput(printable("\n".join(lines), lines=True)) from None
@@ -116,9 +123,41 @@ def _invisible_mistakes(content: bytes, path: Path) -> Iterator[str]:
             yield f"Line {line} of {path} {what}. Use ordinary spaces."
 
 
-def _read_job(content: bytes, path: Path) -> JobSpec:
+def _changed(spec: object, change: str) -> object:
+    field, equals, text = change.partition("=")
+    if not (equals and field):
+        raise BadInput(f"--set {shorten(change, 80)}: write a field and its value, as in training.seed=1.")
+    if field.startswith("spec."):
+        raise BadInput(
+            f"--set {field}: a field's path begins inside spec. Write {field.removeprefix('spec.')}."
+        )
+    values = _documents(text.encode(errors="surrogateescape"), f"The value of --set {field}")
+    return _with_value(spec, field.split("."), values[0] if values else None, field)
+
+
+def _with_value(section: object, path: list[str], value: object, field: str) -> object:
+    """A copy, as an anchor may share `section` with other fields. No value removes the field."""
+    if not path:
+        return value
+    name, *rest = path
+    if isinstance(section, list):
+        if not (name.isdecimal() and int(name) < len(section)):
+            raise BadInput(
+                f"--set {field}: that list has {len(section)} items. Name one by its number, from 0."
+            )
+        return [
+            _with_value(each, rest, value, field) if n == int(name) else each
+            for n, each in enumerate(section)
+        ]
+    if not isinstance(section, dict | None):
+        raise BadInput(f"--set {field}: what comes before {name} is a value, which has no fields.")
+    changed = (section or {}) | {name: _with_value((section or {}).get(name), rest, value, field)}
+    return {key: each for key, each in changed.items() if key != name or each is not None}
+
+
+def _documents(content: bytes, path: object) -> list[object]:
     try:
-        documents = list(yaml.load_all(content, _Loader))
+        return list(yaml.load_all(content, _Loader))
     except yaml.reader.ReaderError as error:
         raise BadInput(
             f"{path} is not valid YAML: position {error.position} is not text. Save the file as UTF-8."
@@ -132,7 +171,10 @@ def _read_job(content: bytes, path: Path) -> JobSpec:
         raise BadInput(f"{path}, line {error.args[1].line + 1}: {error.args[0]}.") from None
     except ValueError as error:
         raise BadInput(f"{path} is not valid YAML: {shorten(str(error), 200)}.") from None
-    jobs = [each for each in documents if isinstance(each, dict) and each.get("kind") == KIND]
+
+
+def _written_spec(content: bytes, path: Path) -> object:
+    jobs = [each for each in _documents(content, path) if isinstance(each, dict) and each.get("kind") == KIND]
     if len(jobs) != 1:
         raise BadInput(f"{path} must hold exactly one document with `kind: {KIND}`; it has {len(jobs)}.")
     job = jobs[0]
@@ -141,7 +183,7 @@ def _read_job(content: bytes, path: Path) -> JobSpec:
     for key in job:
         if key not in ("apiVersion", "kind", "metadata", "spec", "status"):
             raise BadInput(f"{path}: {key} is not a top-level field. Job settings go under spec.")
-    return parse_spec(job.get("spec"))
+    return job.get("spec")
 
 
 def parse_spec(value: object) -> JobSpec:

@@ -40,7 +40,8 @@ def check_run_folder(folder: Path, root: Path) -> None:
 
 
 def _paths(spec: JobSpec) -> Iterator[_Named]:
-    yield _Named("spec.model.name", spec.model.name)
+    if not spec.model.name.startswith("s3://"):
+        yield _Named("spec.model.name", spec.model.name)
     if spec.model.chat_template and not spec.model.chat_template.startswith("hf://"):
         yield _Named("spec.model.chatTemplate", spec.model.chat_template)
     data = {"spec.data.train": spec.data.train, "spec.data.eval": spec.data.eval}

@@ -16,6 +16,7 @@ from steadytune.spec import JobSpec
 from steadytune.spec.training import CHOSEN_FIELDS
 from steadytune.status import CheckpointStatus, Failure, Message, SaveRequest, TimeSplit, Trouble, Whole
 from steadytune.totals import SaveTotals
+from steadytune.units import show_duration
 
 AGENT_PORT = 8700
 PEER_PORT = 8701
@@ -23,7 +24,7 @@ STORE_PORT = 29500
 CONFIG_VARIABLE = "STEADYTUNE_AGENT"
 # How many commits and notes a report repeats.
 RECENT = 64
-WARNING_EVENTS = ("warning", "saveFailed", "damaged", "trackerFailed")
+WARNING_EVENTS = ("warning", "saveFailed", "damaged", "trackerFailed", "lossSpike", "zeroGradient", "skipped")
 STEP_PHASES = ("forward", "backward", "optimizing")
 _DRIVERS_OWN: dict[str, bool | set[str]] = {
     **dict.fromkeys(("scheduling", "active_deadline_seconds", "ttl_seconds_after_finished"), True),
@@ -170,6 +171,8 @@ class Progress(Record):
     loss: float | None = None
     eval_loss: float | None = None
     tokens_per_second: float | None = None
+    learning_rate: float | None = None
+    epoch: float | None = None
     data: DataSummary | None = None
     eval_data: DataSummary | None = None
     saving_step: int | None = None
@@ -193,6 +196,16 @@ class Progress(Record):
         time, done = self.time, self.step - self.first_step
         spent = time.training_seconds + time.redone_seconds + time.blocked_seconds + time.evaluating_seconds
         return spent / done * max(0, self.total_steps - self.step) if done > 0 else None
+
+    def describe_step(self) -> str:
+        facts = [
+            (self.loss, "loss {:.4f}"),
+            (self.learning_rate, "learning rate {:.2e}"),
+            (self.epoch, "epoch {:.2f}"),
+            (self.tokens_per_second, "{:,.0f} tokens/s"),
+            ((self.seconds_left and show_duration(self.seconds_left)) or None, "{} left"),
+        ]
+        return ", ".join(text.format(value) for value, text in facts if value is not None)
 
     def describe_save(self) -> str:
         return (

@@ -13,7 +13,7 @@ FREE = {
     "model": {"tokenSecret", "trustRemoteCode"},
     "training": {
         *("microBatchTokens", "activationCheckpointing", "tensorParallel", "sharding", "deterministic"),
-        *("recomputedBlocks", "compile", "epochs", "maxSteps"),
+        *("recomputedBlocks", "compile", "skipBadSteps", "epochs", "maxSteps"),
     },
 }
 SECTIONS = ("model", "lora", "data", "training", "startFrom", "preference")
@@ -66,6 +66,17 @@ def differences(old: JobSpec, new: JobSpec) -> list[str]:
         for field in sorted(was.keys() | now.keys())
         if was.get(field) != now.get(field)
     ]
+
+
+def way_on(old: JobSpec, new: JobSpec) -> str | None:
+    """What `startFrom` can restore of a run with the `old` recipe for the `new` one."""
+    was, now = settings(old), settings(new)
+    changed = {field for field in was.keys() | now.keys() if was.get(field) != now.get(field)}
+    changed -= {"spec.lora.dropout", *(field for field in changed if field.startswith("spec.startFrom."))}
+    if any(field.startswith(("spec.lora.", "spec.model.")) for field in changed):
+        return None
+    moves = ("spec.data.", "spec.preference.", "spec.training.batchSize", "spec.training.seed")
+    return "optimizer" if any(field.startswith(moves) for field in changed) else "all"
 
 
 def _show(value: object) -> str:

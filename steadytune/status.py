@@ -56,6 +56,8 @@ class Trouble(StrEnum):
     SNAPSHOTS_UNPINNED = "SnapshotsUnpinned"
     MEMORY_TIER_DROPPED = "MemoryTierDropped"
     REPLICA_FAILING = "ReplicaFailing"
+    LOSS_SPIKE = "LossSpike"
+    ZERO_GRADIENT = "ZeroGradient"
 
 
 class Shortage(StrEnum):

@@ -35,6 +35,11 @@ def show_duration(value: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m"
 
 
+def show_memory(value: float) -> str:
+    """In the units of nvidia-smi and of a pod's limits."""
+    return f"{value / 2**30:.1f} GiB" if value >= 2**30 else f"{value / 2**20:.0f} MiB"
+
+
 def show_bytes(value: float) -> str:
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if value >= size:

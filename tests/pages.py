@@ -12,12 +12,12 @@ class Page(HTMLParser):
         self.html, self._builder = html, TreeBuilder()
         self.feed(html.strip())
         self.root = self._builder.close()
-        self.state = self.root.find(".//h1/span").text
+        self.state = self.root.findtext(".//h1/span")
         self.flaws = [each.text for each in self.root.iterfind(".//p[@class='flaw']")]
 
     @classmethod
     def of(cls, folder):
-        assert report.main(folder, None) == 0
+        assert report.main(folder, [], None) == 0
         return cls((folder / "report.html").read_text())
 
     def handle_starttag(self, tag, attributes):

@@ -16,6 +16,8 @@ from tests import tiny
 COMMAND = os.environ.get("STEADYTUNE_TEST_COMMAND", str(Path(sys.executable).with_name("steadytune")))
 INJECTED = Path(__file__).parent / "injected"
 PATIENCE_SECONDS = 240
+MEASURED = ("time", "tokensPerSecond", "peakMemoryBytes")
+"""The keys of `metrics.jsonl` that no two runs share."""
 RECIPES = {
     "full": {},
     "lora": {"lora": {"rank": 3, "dropout": 0.1}},
@@ -99,7 +101,7 @@ class Folder:
         return self._lines("metrics.jsonl")
 
     def curve(self):
-        return [{key: value for key, value in line.items() if key != "time"} for line in self.metrics()]
+        return [{key: value for key, value in line.items() if key not in MEASURED} for line in self.metrics()]
 
     def checkpoints(self):
         return sorted(path.parent for path in self.path.glob("checkpoints/*/manifest.json"))

@@ -39,6 +39,10 @@ INVALID = [
         {"export": {"select": "best"}, "data": {"evalFraction": 0.1}, "checkpoint": {"enabled": False}},
         "needs checkpoints",
     ),
+    ({"evaluation": {"samplePrompts": ["a"]}}, "samplePrompts are answered at each evaluation"),
+    ({"export": {"publish": "gs://bucket/model"}}, "publish must be s3://"),
+    ({"export": {"publish": "s3://key:secret@bucket"}}, "publish must be s3://"),
+    ({"export": {"publish": "hf://a/b", "enabled": False}}, "publish needs an export"),
     ({"export": {"merge": True}}, "export.merge needs lora"),
     ({"model": {"quantization": {}}}, "model.quantization needs lora"),
     ({"model": {"quantization": {"type": "int8"}}, "lora": {}}, "nf4"),
@@ -94,6 +98,7 @@ VALID = [
     {},
     {"lora": {}},
     {"training": FP8},
+    {"export": {"publish": "s3://bucket/a b"}, "s3": {"secretName": "s"}, "checkpoint": {"keepSpread": 4}},
     {
         "lora": {"alpha": 32, "targets": ["q_proj", "v_proj"]},
         "training": {"learningRate": 1e-4, "maxSteps": 5},

@@ -25,6 +25,15 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.finetunejob }} cannot save."
           description: "Its SaveFailing condition names the error. Mend the volume; do not restart the job."
 
+      # Also after the job has succeeded, as its export may then be spoilt.
+      - alert: SteadytuneTrainingGoneWrong
+        expr: |
+          max by (namespace, finetunejob, condition) (steadytune_condition{condition=~"LossSpike|ZeroGradient"}) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.finetunejob }} has the condition {{ $labels.condition }}."
+          description: "The condition names the step and its rows. The last checkpoint from before it is kept."
+
       # A job whose first send fails has no replica to be old, so its condition counts too.
       - alert: SteadytuneReplicaLagging
         expr: |

@@ -137,6 +137,6 @@ def _explain_wait(status: Object, conditions: dict[str, Object]) -> tuple[str | 
     if first.get("reason") == "CreateContainerConfigError" and "secret" in text.lower():
         text = (
             f"{text}. Create the Secret with that key in the job's namespace, and the job starts; "
-            "or correct spec.model.tokenSecret or spec.podTemplate."
+            "or correct spec.model.tokenSecret, spec.s3 or spec.podTemplate."
         )
     return first.get("reason"), text

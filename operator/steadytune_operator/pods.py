@@ -149,7 +149,9 @@ def _secrets(job: Job, index: int) -> list[Object]:
     return [
         {
             "name": each.name,
-            "valueFrom": {"secretKeyRef": each.source.plain() | {"optional": each.for_tracker}},
+            "valueFrom": {
+                "secretKeyRef": each.source.plain() | {"optional": each.for_tracker or each.optional}
+            },
         }
         for each in job.secrets
         if index == 0 or job.spec.is_elastic or not each.for_tracker

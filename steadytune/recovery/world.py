@@ -20,6 +20,8 @@ _LIVE: dict[str, bool | set[str]] = {
     "spare_nodes": True,
     "recovery": {"max_restarts", "node_lost_timeout", "shrink_after"},
 }
+_S3_KEYS = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), False)
+_S3_KEYS |= dict.fromkeys(("AWS_SESSION_TOKEN", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL"), True)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class SecretVariable:
     field: str
     source: SecretKey
     for_tracker: bool
+    optional: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,11 +88,16 @@ class Job:
             ("MLFLOW_TRACKING_TOKEN", "tracking.mlflow.tokenSecret", mlflow and mlflow.token_secret),
             ("MLFLOW_TRACKING_PASSWORD", "tracking.mlflow.passwordSecret", mlflow and mlflow.password_secret),
         ]
-        return [
+        found = [
             SecretVariable(name, f"spec.{path}", source, for_tracker=path.startswith("tracking"))
             for name, path, source in possible
             if source
         ]
+        if s3 := self.spec.s3:
+            for key, optional in _S3_KEYS.items():
+                source = SecretKey(name=s3.secret_name, key=key)
+                found.append(SecretVariable(key, "spec.s3.secretName", source, False, optional))
+        return found
 
     @cached_property
     def pod_hash(self) -> str:

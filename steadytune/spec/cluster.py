@@ -91,3 +91,11 @@ class Recovery(Section):
     """The time allowed to save and stop, as in a drain. It is also the pods' termination grace period."""
     shrink_after: Duration = "1m"
     """With `minNodes`, how long to wait for missing pods before the job goes on without them."""
+
+
+class S3(Section):
+    """How the pods reach `s3://` addresses. Leave it out to use their service account's identity."""
+
+    secret_name: Annotated[str, Field(pattern=NAME_PATTERN, max_length=253)]
+    """A Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. It may also have `AWS_SESSION_TOKEN`,
+    `AWS_DEFAULT_REGION` and `AWS_ENDPOINT_URL`."""

@@ -84,7 +84,8 @@ class Data(Section):
     """What to train on."""
 
     train: Text | None = None
-    """A file, a glob, a folder, or `hf://owner/name`, optionally followed by `@revision` and `/path`."""
+    """A file, a glob or a folder, also as `s3://bucket/path`; or `hf://owner/name`, optionally followed by
+    `@revision` and `/path`."""
     sources: Annotated[list[DataSource], Field(min_length=1, max_length=64)] | None = None
     """Several sources to mix, in place of `train`."""
     subset: Text | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from steadytune.spec.cluster import PodTemplate, Recovery, Resources, Scheduling, Storage
+from steadytune.spec.cluster import S3, PodTemplate, Recovery, Resources, Scheduling, Storage
 from steadytune.spec.data import Data
 from steadytune.spec.model import Lora, Model
 from steadytune.spec.preference import Preference
@@ -57,6 +57,11 @@ _RULES = [
         "self.export.select != 'best' || self.checkpoint.enabled",
         lambda spec: spec.export.select != "best" or spec.checkpoint.enabled,
         "export.select: best needs checkpoints; enable them or select last",
+    ),
+    _Rule(
+        "!has(self.evaluation.samplePrompts) || has(self.data.eval) || has(self.data.evalFraction)",
+        lambda spec: not spec.evaluation.sample_prompts or spec.data.has_eval,
+        "samplePrompts are answered at each evaluation, which needs data.eval or data.evalFraction",
     ),
     _Rule(
         "!self.export.merge || has(self.lora)",
@@ -128,6 +133,7 @@ class JobSpec(Section):
     export: Export = Field(default_factory=Export)
     tracking: Tracking = Field(default_factory=Tracking)
     storage: Storage | None = None
+    s3: S3 | None = None
     nodes: Annotated[int, Field(ge=1, le=1024)] = 1
     """The number of pods that train. A local run starts one agent process for each."""
     min_nodes: Annotated[int, Field(ge=1, le=1024)] | None = None

@@ -39,7 +39,8 @@ class Model(Section):
     """The base model."""
 
     name: Text
-    """A Hugging Face hub id, or a folder with `config.json`, safetensors weights and a tokenizer."""
+    """A Hugging Face hub id, or a folder with `config.json`, safetensors weights and a tokenizer. The folder
+    may be `s3://bucket/path`."""
     revision: Text = "main"
     """Branch, tag or commit of a hub model. It is pinned to a commit at the first start."""
     chat_template: Text | None = None

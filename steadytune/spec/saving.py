@@ -1,5 +1,6 @@
 """Checkpoints, where a run starts from, and what it leaves at the end."""
 
+import re
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
@@ -36,6 +37,8 @@ class Checkpoint(Section):
     `best`, else none."""
     keep_every_steps: Count | None = None
     """Also save every Nth step, and never delete those checkpoints."""
+    keep_spread: Count | None = None
+    """Also keep so many older checkpoints, spread over the whole run so far. It adds no save."""
     memory: Memory = Field(default_factory=Memory)
 
     _INTERVAL: ClassVar = "set everySteps or every, not both"
@@ -84,6 +87,10 @@ class StartFrom(Section):
         return self
 
 
+_NAME = "[A-Za-z0-9][A-Za-z0-9_.-]*"
+_PLACE_PATTERN = f"^(s3://{_NAME}(/.*)?|hf://{_NAME}/{_NAME}/?)$"
+
+
 class Export(Section):
     """The Hugging Face model or adapter that is written to `model/` at the end."""
 
@@ -95,3 +102,18 @@ class Export(Section):
     """Also write `merged/`, the base model with the LoRA adapter added in."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The dtype of a full or merged model. `auto` is the training precision. Adapters stay fp32."""
+    publish: Annotated[str, Field(max_length=1024)] | None = None
+    """Also upload it to `s3://bucket/path` or `hf://owner/name`. With `merge`, that is the merged model."""
+
+    _PLACE: ClassVar = "publish must be s3://bucket/path or hf://owner/name"
+    _NOTHING: ClassVar = "publish needs an export; enable it or remove the field"
+    cel: ClassVar = {
+        f"!has(self.publish) || self.publish.matches('{_PLACE_PATTERN}')": _PLACE,
+        "!has(self.publish) || self.enabled": _NOTHING,
+    }
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(self.publish is None or re.search(_PLACE_PATTERN, self.publish), self._PLACE)
+        require(self.enabled or not self.publish, self._NOTHING)
+        return self

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, PlainSerializer, model_validator
 
-from steadytune.spec.section import Count, Section, require
+from steadytune.spec.section import Count, Section, Text, require
 
 
 def _drop_default(schema: dict[str, Any]) -> None:
@@ -65,6 +65,8 @@ class Training(Section):
     """Your own loss, as `file.py:function` or `module:function`. It gets all of the job's permissions."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm. 0: no clipping."""
+    skip_bad_steps: Annotated[int, Field(ge=0, le=1000)] = 0
+    """How many steps whose loss or gradient is not finite are left out. The next one fails the job."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The compute dtype. `auto` is bf16 on GPUs that support it, else fp32. Trained weights stay fp32."""
     activation_checkpointing: Annotated[bool, _CHOSEN] = False
@@ -158,6 +160,10 @@ class Evaluation(Section):
     """Also evaluate before the first step. That loss is only for comparison, and never counts as the best."""
     early_stop_patience: Count | None = None
     """End the run after this many evaluations in a row that did not improve on the best."""
+    sample_prompts: Annotated[list[Text], Field(min_length=1, max_length=8)] | None = None
+    """Prompts for the model to answer at each evaluation. The report and the trackers show the answers."""
+    sample_tokens: Annotated[int, Field(ge=1, le=1024)] = 64
+    """The most tokens in such an answer."""
 
     _INTERVAL: ClassVar = "set everySteps or perEpoch, not both"
     cel: ClassVar = {"!(has(self.everySteps) && has(self.perEpoch))": _INTERVAL}

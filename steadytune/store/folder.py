@@ -60,6 +60,11 @@ class RunFolder:
     def reference(self) -> Path:
         return self.path / "reference.bin"
 
+    @property
+    def earlier_metrics(self) -> Path:
+        """Those of the run that this one continues."""
+        return self.path / "earlier-metrics.jsonl"
+
     def attempt(self, number: int) -> Path:
         return self.attempts / f"{number:04}"
 

@@ -34,7 +34,8 @@ def is_event(line: Line) -> bool:
 
 
 def is_metrics(line: Line) -> bool:
-    return type(line.get("step")) is int and all(isinstance(each, int | float) for each in line.values())
+    numbers = (value for name, value in line.items() if name != "samples")
+    return type(line.get("step")) is int and all(isinstance(each, int | float) for each in numbers)
 
 
 def read_log(path: Path, is_valid: Callable[[Line], bool]) -> Content:

@@ -7,7 +7,7 @@ from pydantic import AwareDatetime
 
 from steadytune.errors import BadInput
 from steadytune.records import Record, digest
-from steadytune.status import SaveTimings
+from steadytune.status import SaveTimings, Trouble
 from steadytune.store.folder import FORMAT_VERSION
 
 
@@ -47,6 +47,29 @@ class LossScale(Record):
     """Since it last changed."""
 
 
+class Alarm(Record):
+    """Steps that went wrong in one way, with few calm ones between them."""
+
+    kind: Trouble
+    step: int
+    last_step: int
+    loss: float
+    usual: float
+    """The loss before."""
+
+
+class Health(Record):
+    """What a run needs of its own history to tell when training goes wrong."""
+
+    losses: list[float] = []
+    """Of the last steps that were no spike."""
+    lowest: float | None = None
+    """The lowest median that those have had."""
+    alarms: list[Alarm] = []
+    skipped: list[int] = []
+    """The steps that were not finite."""
+
+
 class LoopState(Record):
     """What a checkpoint holds besides tensors."""
 
@@ -55,6 +78,7 @@ class LoopState(Record):
     loss_scale: LossScale | None = None
     scores: list[Score] = []
     """Every evaluation up to this step. The best steps and early stopping follow from them."""
+    health: Health = Health()
 
 
 class Sealed(Record):

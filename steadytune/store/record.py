@@ -1,5 +1,8 @@
 """`run.json`: what a run was started with. It is written once every check before step 1 has passed."""
 
+import json
+import os
+from pathlib import Path
 from typing import Literal, Self
 
 from steadytune import recipe
@@ -7,7 +10,7 @@ from steadytune.errors import BadInput
 from steadytune.records import Record, digest
 from steadytune.spec import JobSpec
 from steadytune.status import PassSize
-from steadytune.store import files
+from steadytune.store import checkpoints, files
 from steadytune.store.attempts import Claim
 from steadytune.store.contents import FileId, TokenizedData
 from steadytune.store.folder import RunFolder
@@ -88,15 +91,25 @@ def read_record(folder: RunFolder) -> RunRecord | None:
         ) from None
 
 
-def other_recipe(differences: list[str]) -> BadInput:
+def other_recipe(differences: list[str], way_on: str = "") -> BadInput:
     return BadInput(
         f"The run folder holds a run with another recipe: {'; '.join(differences)}. "
         "Undo that to resume it, or choose a new folder (spec.storage.path, or --output) to start afresh."
+        + way_on
     )
 
 
-def check_settings(folder: RunFolder, spec: JobSpec) -> None:
-    """The part of the recipe that can be compared without reading the model or the data."""
+def check_settings(folder: RunFolder, spec: JobSpec, root: Path | None = None) -> None:
+    """The part of the recipe that can be compared without reading the model or the data.
+
+    `root` is the volume's, in a cluster.
+    """
     record = read_record(folder)
-    if record and (differences := recipe.differences(record.spec, spec)):
+    if not (record and (differences := recipe.differences(record.spec, spec))):
+        return
+    if not (checkpoints.committed(folder) and (restore := recipe.way_on(record.spec, spec))):
         raise other_recipe(differences)
+    place = os.path.relpath(folder.path, root) if root else str(folder.path.absolute())
+    what = "go on from its last step" if restore == "all" else "begin with its weights and optimizer"
+    lines = f"  startFrom:\n    run: {json.dumps(place, ensure_ascii=False)}\n    restore: {restore}"
+    raise other_recipe(differences, f" To {what} instead, choose a new folder and write under spec:\n{lines}")

@@ -16,11 +16,13 @@ def surplus(
     newest: Checkpoint,
     policy: spec.Checkpoint,
     ranking: Sequence[int] = (),
+    alarms: Sequence[int] = (),
 ) -> list[Checkpoint]:
     """What may go, now that `newest` is committed. Nothing at or above it ever does, nor a good one of a
     later step.
 
-    `ranking` is the evaluated steps, best first.
+    `ranking` is the evaluated steps, best first. `alarms` are steps that went wrong. Their cause may be the
+    update of the step before, so the last checkpoint before each of the two stays.
     """
     # A step that was redone is there twice; one past `newest` is from an attempt that was left behind.
     by_step = {
@@ -31,8 +33,21 @@ def surplus(
     kept |= set([step for step in ranking if step in by_step][: policy.keep_best or 0])
     if policy.keep_every_steps:
         kept |= {step for step in steps if step and step % policy.keep_every_steps == 0}
+    for bad in {each - back for each in alarms for back in (0, 1)}:
+        kept |= set([step for step in steps if step < bad][-1:])
+    kept |= _spread([step for step in steps if step not in kept], kept, policy.keep_spread or 0)
     spared = {by_step[step] for step in kept} | {each for each in good if each.step > newest.step}
     return sorted(each for each in places if each < newest and each not in spared)
+
+
+def _spread(steps: list[int], kept: set[int], count: int) -> set[int]:
+    """Drops the step whose loss leaves the smallest gap, until so many are left."""
+    left = set(steps) if count else set()
+    while len(left) > count:
+        line = sorted({0, *left, *kept})
+        gaps = {step: after - before for before, step, after in zip(line, line[1:], line[2:], strict=False)}
+        left.remove(min(left, key=lambda step: (gaps.get(step, 0), -step)))
+    return left
 
 
 def prune(
@@ -41,11 +56,12 @@ def prune(
     policy: spec.Checkpoint,
     on_progress: Callable[[], None] = lambda: None,
     ranking: Sequence[int] = (),
+    alarms: Sequence[int] = (),
 ) -> None:
     with suppress(OSError):  # The next commit tries again.
         places = checkpoints.places(claim.folder)
         good = [each for each in places if each.is_committed() and not each.known_damage()]
-        for checkpoint in surplus(places, good, newest, policy, ranking):
+        for checkpoint in surplus(places, good, newest, policy, ranking, alarms):
             claim.check()
             remove(checkpoint)
             on_progress()

@@ -56,6 +56,8 @@ def metrics_until(claim: Claim, attempt: int, step: int) -> Salvaged:
 
 
 def _is_whole(line: Line) -> bool:
+    if "skipped" in line:
+        return "time" in line
     return line.keys() >= (_OF_THE_START if "loss" not in line and "tokens" not in line else _OF_A_STEP)
 
 

@@ -68,7 +68,9 @@ def assert_same_bits(run, other):
     def shards(folder):
         return {path.name: path.read_bytes() for path in folder.checkpoints()[-1].glob("*.safetensors")}
 
-    run.assert_same_result(other)
+    for line, expected in zip(run.curve(), other.curve(), strict=True):
+        assert {name: line.get(name) for name in expected} == expected
+    assert run.export() == other.export()
     assert shards(run)
     assert shards(run) == shards(other)
 

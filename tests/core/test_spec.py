@@ -131,3 +131,34 @@ def test_broken_job_files(tmp_path, content, words):
 @pytest.mark.parametrize(("text", "value"), [("250ms", 0.25), ("1.5s", 1.5), ("10m", 600), ("1h30m", 5400)])
 def test_durations(text, value):
     assert seconds(text) == value
+
+
+def test_fields_are_set_from_the_command_line(tmp_path):
+    (tmp_path / "job.yaml").write_text(JOB + "  resources: {limits: &a {cpu: 1}, requests: *a}\n")
+    changes = ["training.learningRate=3e-4", "lora.targets=[a, b]", "lora.targets.1=c=d", "model.revision="]
+
+    spec = read_job(tmp_path / "job.yaml", [*changes, "resources.limits.cpu=2"])
+
+    assert (spec.training.learning_rate, spec.lora.targets, spec.model.revision) == (
+        3e-4,
+        ["a", "c=d"],
+        "main",
+    )
+    assert (spec.resources.limits, spec.resources.requests) == ({"cpu": 2}, {"cpu": 1})
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("training.seed", "write a field and its value"),
+        ("spec.nodes=2", "begins inside spec. Write nodes"),
+        ("trainig.seed=1", "Did you mean training"),
+        ("model.name.x=1", "is a value, which has no fields"),
+        ("training.betas=[1", "value of --set training.betas is not valid YAML"),
+    ],
+)
+def test_a_change_that_cannot_be_made(tmp_path, change, words):
+    (tmp_path / "job.yaml").write_text(JOB)
+
+    with pytest.raises(BadInput, match=words):
+        read_job(tmp_path / "job.yaml", [change])

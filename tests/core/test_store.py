@@ -253,3 +253,16 @@ def test_a_live_holder_keeps_its_lock_from_lapsing(tmp_path, monkeypatch):
         hold(RunFolder(tmp_path), "new", "path")
     os.close(live)
     beat.unlink()
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.integers(1, 9), min_size=40, max_size=200), st.integers(2, 8))
+def test_spread_checkpoints_cover_the_whole_run(intervals, count):
+    policy, kept = spec.Checkpoint(keepLast=2, keepSpread=count), set()
+    for step in itertools.accumulate(intervals):
+        kept.add(newest := checkpoints.Checkpoint(1, step, Path(str(step))))
+        kept -= set(retention.surplus(kept, kept, newest, policy))
+
+    steps = sorted(each.step for each in kept)
+    assert len(steps) == count + 2
+    assert max(b - a for a, b in itertools.pairwise([0, *steps])) <= 2 * steps[-1] / count + 9

@@ -45,6 +45,20 @@ tests:
               summary: a/full cannot save.
               description: Its SaveFailing condition names the error. Mend the volume; do not restart the job.
 
+  - name: a loss spike alerts at once
+    interval: 1m
+    input_series:
+      - {series: 'steadytune_condition{namespace="a", finetunejob="j", condition="LossSpike"}', values: 0 0 1 1 0}
+    alert_rule_test:
+      - {alertname: SteadytuneTrainingGoneWrong, eval_time: 1m}
+      - alertname: SteadytuneTrainingGoneWrong
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, finetunejob: j, condition: LossSpike}
+            exp_annotations:
+              summary: a/j has the condition LossSpike.
+              description: The condition names the step and its rows. The last checkpoint from before it is kept.
+
   - name: a replica alerts if it falls behind the snapshots or is never sent, and not if both are merely old
     interval: 1m
     input_series:

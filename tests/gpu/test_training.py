@@ -153,7 +153,9 @@ def test_a_pass_never_waits_for_the_device(tmp_path, device):
     attention.switch(model, on=True)
     examples = [Example(list(range(2, 2 + length)), [False] + [True] * (length - 1)) for length in (30, 7)]
 
-    loss_of = partial(Supervised().sums, examples=examples, expected_gradient=1)
+    def loss_of(log_probs):
+        return Supervised().sums(log_probs, examples, 1)[0]
+
     forward = partial(compute_loss, model, examples, loss_of, "packed", model.device, chunked=True)
 
     forward().backward()  # It loads the kernels.

@@ -285,3 +285,16 @@ def test_the_operators_pull_secrets_join_the_templates():
 
     pod = build_pod(job, "team", "p", 0, "i", "hash", [], pull_secrets=["shared"])
     assert pod["spec"]["imagePullSecrets"] == [{"name": "shared"}, {"name": "own"}]
+
+
+def test_every_pod_gets_the_s3_secret_by_reference():
+    job = Job("uid", "bot", parse_spec(merged(MINIMAL, {"s3": {"secretName": "store"}})))
+
+    found = variables(build_pod(job, "team", "p", 1, "i", "hash", []))
+
+    assert [
+        found[name]["valueFrom"]["secretKeyRef"] for name in ("AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL")
+    ] == [
+        {"name": "store", "key": "AWS_SECRET_ACCESS_KEY", "optional": False},
+        {"name": "store", "key": "AWS_ENDPOINT_URL", "optional": True},
+    ]

@@ -93,7 +93,7 @@ def test_notes_in_a_folder_of_conversations_are_not_trained_on(tmp_path):
         ({"train": "data/*.png"}, "train: .*has no data file"),
         ({"train": "data/*.csv"}, "train: .*matches no file"),
         ({"train": "data/latest.jsonl[:25%]"}, r"train: .*A slice goes in spec\.data\.split"),
-        ({"train": "s3://bucket/name"}, "train: .*neither a path nor a hub data set"),
+        ({"train": "gs://bucket/name"}, "train: .*neither a path nor a hub data set"),
         ({"split": "tets"}, r"split: the source has no split tets\. Did you mean test"),
         ({"eval": "data/latest.jsonl", "evalSplit": "test"}, "evalSplit: .*Choose from: train"),
         ({"subset": "main"}, "subset: only hub data sets have subsets"),

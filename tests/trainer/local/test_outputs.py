@@ -84,7 +84,16 @@ def test_the_run_folder(undisturbed):
     }
     for path in filter(lambda each: each.is_file(), run.path.rglob("*")):
         assert str(run.path).encode() not in path.read_bytes(), path
-        assert path.suffix in ("", ".json", ".jsonl", ".safetensors", ".arrow", ".jinja", ".steadytune")
+        assert path.suffix in (
+            "",
+            ".json",
+            ".jsonl",
+            ".safetensors",
+            ".arrow",
+            ".jinja",
+            ".steadytune",
+            ".alive",
+        )
         assert path.stat().st_mode == (run.path / "run.json").stat().st_mode, path
 
 

@@ -71,13 +71,22 @@ def test_70b_is_planned_from_its_configuration_alone(from_config):
 
     assert plan["parameters"] == plan["trainableParameters"] == 70_553_706_496
     assert plan["checkpointBytes"] == pytest.approx(12 * 70_553_706_496, rel=1e-4)
-    weights, tokenizer, gpu, host, tiers = plan["warnings"]
+    weights, tokenizer, gpu, host, stop, tiers = plan["warnings"]
     assert "has no .safetensors weights" in weights
     assert "has no tokenizer" in tokenizer
-    assert re.match(r"This may not fit: each GPU needs about 1\d\d\.\d GB and has 85.9 GB", gpu)
+    assert re.match(r"This may not fit: each GPU needs about 1\d\d\.\d GiB and has 80.0 GiB", gpu)
+    assert "a checkpoint of 846.6 GB takes 14.1 min to write" in stop
+    (nodes,) = map(
+        int, re.findall(r"It would fit if you add `lora: \{\}`, or set spec.nodes to (\d+)\.$", gpu)
+    )
+    assert [from_config(gpus(n, 8))["gpuBytes"] < 80 * 2**30 for n in (nodes - 1, nodes)] == [False, True]
+    assert plan["gpuHours"] == pytest.approx(8 * plan["seconds"] / 3600)
+    assert plan["seconds"] == pytest.approx(
+        2 * 6 * 70e9 * plan["data"]["tokens"] / (8 * 0.35 * 989e12), rel=0.05
+    )
     assert host.startswith("Training will wait for each save")
     (limit,) = re.findall(r"the limit that it needs: snapshots to restart from \((\d+Gi)\)", tiers)
-    assert len(from_config(gpus(1, 8, memory=limit))["warnings"]) == 3, "that limit is enough"
+    assert len(from_config(gpus(1, 8, memory=limit))["warnings"]) == 4, "that limit is enough"
 
 
 LLAMA_8B = {
@@ -107,6 +116,21 @@ def test_the_passes_are_fitted_to_the_gpu(from_config, tmp_path, gpu_memory, giv
 
     assert (plan["microBatchTokens"], plan["recomputedBlocks"]) == (tokens, blocks)
     assert not any("may not fit" in each for each in plan["warnings"])
+
+
+def test_for_a_row_that_is_too_long_only_what_helps_is_offered(from_config, tmp_path):
+    (tmp_path / "long.jsonl").write_text(json.dumps({"text": "word " * 31_999}) + "\n")
+    job = gpus(1, 1) | {"lora": {}, "data": {"train": "long.jsonl", "eval": None, "maxLength": 32_000}}
+    job["training"] = {"microBatchTokens": None}
+    config = LLAMA_8B | {"max_position_embeddings": 32_768}
+
+    (warning,) = (
+        each for each in from_config(job, "--gpu-memory=24Gi", **config)["warnings"] if "not fit" in each
+    )
+
+    assert "microBatchTokens" not in warning
+    job["data"]["maxLength"] = int(re.search(r"maxLength to (\d+)", warning)[1])
+    assert from_config(job, "--gpu-memory=24Gi", **config)["gpuBytes"] < 24 * 2**30
 
 
 def test_the_sizes_that_work_are_listed(from_config, validate):
@@ -301,7 +325,7 @@ def test_empty_prompts_are_warned_of_by_both(validate, new_job, tmp_path):
 
     (event,) = new_job(changes).run().events("warning")
 
-    assert event["message"].startswith("spec.data.train: the prompt is empty in 2 of 2 rows")
+    assert event["message"].startswith("spec.data.train: 2 of 2 rows (100%) have an empty prompt")
     assert validate(changes).err == f"warning: {event['message']}\n"
 
 
@@ -319,3 +343,19 @@ def test_a_run_on_gpus_is_compiled_if_it_is_long_enough(validate, changes, compi
     job = {"training": {"epochs": None, "maxSteps": 2**31 - 1, "batchSize": 6} | changes}
 
     assert json.loads(validate(job | gpus(1, 1), "--json").out)["compiled"] == compiled
+
+
+def test_data_that_is_lost_is_a_warning_with_its_fix(validate, tmp_path):
+    (tmp_path / "rows").mkdir()
+    for name in ("a.jsonl", "blood-test.jsonl"):
+        tiny.write_data(tmp_path / "rows" / name, 20)
+    data = {"train": str(tmp_path / "rows"), "maxLength": 30}
+
+    warned = validate({"data": data}).err
+
+    assert re.search(
+        r"\d of 20 rows \(\d+%\) are cut, and lose their ending. Raise spec.data.maxLength", warned
+    )
+    assert "no row of blood-test.jsonl is trained, because a word such as test" in warned
+    for fix in ({"split": "train+test"}, {"split": "train"}, {"eval": data["train"]}):
+        assert validate({"data": data | fix | {"maxLength": None}}).err == ""

@@ -175,13 +175,13 @@ def test_the_page_of_a_long_run_is_small_and_keeps_a_spike(tmp_path):
 def test_the_page_can_go_elsewhere(tmp_path, capsys):
     folder = eventful(tmp_path / "run").write()
 
-    report.main(folder, Path("-"))
+    report.main(folder, [], Path("-"))
     assert Page(capsys.readouterr().out).state == "Succeeded"
-    report.main(folder, tmp_path / "page.html")
+    report.main(folder, [], tmp_path / "page.html")
     assert Page((tmp_path / "page.html").read_text()).state == "Succeeded"
     assert not (folder / "report.html").exists()
     with pytest.raises(BadInput, match="Name another file with --output"):
-        report.main(folder, tmp_path / "nowhere/page.html")
+        report.main(folder, [], tmp_path / "nowhere/page.html")
 
 
 VALUES = [None, "x", [], {}, -1, 0, 1e-320, 1e-29, 2**62, 9e10, 1e308, float("nan"), float("inf")]

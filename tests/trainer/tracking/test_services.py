@@ -13,6 +13,7 @@ from tests.spec_cases import MINIMAL
 from tests.standins import StandIn, Wandb
 from tests.trainer.tracking.leader import board_points
 
+SAMPLES = [{"prompt": "a", "response": "b"}]
 SECRET_TEMPLATE = {"spec": {"containers": [{"name": "trainer", "env": [{"name": "A", "value": "hunter2"}]}]}}
 
 
@@ -39,8 +40,9 @@ def test_wandb_has_one_run_with_every_step_once(new_leader, wandb):
 
     second = new_leader(tracking, training={"epochs": 7}).start(step=2).train(3, 6)
     second.until(lambda: second.events, "the run")
-    second.start(step=6).train(6, 6, evalLoss=0.5).train(7, 8).finish()
+    second.start(step=6).train(6, 6, evalLoss=0.5, samples=SAMPLES).train(7, 8).finish()
 
+    assert rows(wandb, "samples") == [(6, "Prompt: a\nResponse: b")]
     assert rows(wandb) == [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2), (6, 3), (7, 3), (8, 3)]
     assert rows(wandb, "evalLoss") == [(6, 0.5)]
     assert list(wandb.runs.values()) == [run]

@@ -79,3 +79,13 @@ def test_a_full_volume_without_rename_is_only_a_trouble_and_it_catches_up(new_le
 
         assert (shown(leader), leader.trouble) == ([(1, 1), (2, 1), (3, 2), (4, 2)], "")
         assert [event.type for event in leader.events] == ["trackerFailed", "tracker"]
+
+
+def test_samples_are_shown_as_text(new_leader):
+    leader = new_leader().start().train(1, 1, evalLoss=1.0, samples=[{"prompt": "a", "response": "*b*"}])
+    leader.finish()
+
+    (shown,) = (
+        plugin_event_accumulator.EventAccumulator(str(leader.folder.tensorboard)).Reload().Tensors("samples")
+    )
+    assert shown.tensor_proto.string_val == [b"    Prompt: a\n    Response: *b*"]

@@ -71,7 +71,7 @@ def test_fractional_epochs_and_evaluations_at_the_start_and_within_an_epoch(new_
 
     assert [line["step"] for line in run.metrics() if "evalLoss" in line] == [0, 2, 3, 5, 6, 8, 9]
     before = plain.mean_loss(plain.untrained(run), plain.examples(run, "eval"))
-    assert run.curve()[0] == {"step": 0, "evalLoss": pytest.approx(before, abs=1e-4)}
+    assert run.curve()[0] == {"step": 0, "evalLoss": pytest.approx(before, abs=1e-4), "evalTokenAccuracy": 0}
     run.assert_same_result(new_job(settings).run())
     assert Page.of(run.path).state == "Succeeded"
 

@@ -6,7 +6,6 @@ import time
 from steadytune.protocol import Progress, Report
 from steadytune.status import Failure
 from steadytune.text import printable
-from steadytune.units import show_duration
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +34,4 @@ class Narrator:
 
 
 def _describe_step(now: Progress) -> str:
-    facts = [f"Step {now.step} of {now.total_steps}", f"loss {now.loss:.4f}"]
-    if now.tokens_per_second:
-        facts.append(f"{now.tokens_per_second:,.0f} tokens/s")
-    if now.seconds_left:
-        facts.append(f"{show_duration(now.seconds_left)} left")
-    return f"{', '.join(facts)}. {now.describe_save()}".strip()
+    return f"Step {now.step} of {now.total_steps}, {now.describe_step()}. {now.describe_save()}".strip()

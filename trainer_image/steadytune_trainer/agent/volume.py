@@ -55,7 +55,7 @@ class Volume:
         """
         if self._root:
             paths.check_links(spec, self._root)
-        record.check_settings(self.folder, spec)
+        record.check_settings(self.folder, spec, self._root)
         claim = Claim(self.folder, number)
         claim.take(self._job_uid)
         self.sync_events()

@@ -4,6 +4,7 @@ import argparse
 import gc
 import importlib
 import importlib.util
+import re
 import signal
 import sys
 from pathlib import Path
@@ -23,6 +24,12 @@ _TRAINER_PACKAGES = ("torch", "peft", "rich", "pyarrow", "ijson")
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
+
+
+def _path(text: str) -> Path:
+    if re.match(r"[A-Za-z][\w+.-]*://", text):
+        raise argparse.ArgumentTypeError(f"must be a path on this machine, not {text.partition(':')[0]}://")
+    return Path(text)
 
 
 def _count(text: str) -> int:
@@ -50,16 +57,24 @@ def _parser() -> argparse.ArgumentParser:
 
     def on_job(name: str, text: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=text, description=text)
-        command.add_argument("job", type=Path, metavar="JOB.yaml", help="a FineTuneJob")
+        command.add_argument("job", type=_path, metavar="JOB.yaml", help="a FineTuneJob, or - for stdin")
+        command.add_argument(
+            "--set",
+            action="append",
+            default=[],
+            dest="changes",
+            metavar="FIELD=VALUE",
+            help="change a field of the spec, as in training.learningRate=1e-4; the value is YAML",
+        )
         return command
 
     def on_run(name: str, text: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=text, description=text)
-        command.add_argument("folder", type=Path, metavar="DIR", help="the run folder")
+        command.add_argument("folder", type=_path, metavar="DIR", help="the run folder")
         return command
 
     run = on_job("run", "Run a job on this machine. Run it again to resume.")
-    run.add_argument("--output", type=Path, required=True, metavar="DIR", help="the run folder")
+    run.add_argument("--output", type=_path, required=True, metavar="DIR", help="the run folder")
 
     preview = on_job("preview", "Show the first examples as the model will see them.")
     preview.add_argument("--limit", type=_count, default=5, metavar="N", help="how many (default: 5)")
@@ -73,12 +88,17 @@ def _parser() -> argparse.ArgumentParser:
         help="of one GPU, such as 40Gi (default: this machine's, else 80Gi)",
     )
     validate.add_argument(
-        "--output", type=Path, metavar="DIR", help="the run folder, to check its disk and recipe"
+        "--output", type=_path, metavar="DIR", help="the run folder, to check its disk and recipe"
     )
     validate.add_argument("--json", action="store_true", help="as a JSON object, with sizes in bytes")
 
     export = on_run("export", "Turn a checkpoint into a Hugging Face model or adapter.")
-    export.add_argument("--output", type=Path, required=True, metavar="OUT", help="a new or empty folder")
+    export.add_argument(
+        "--output",
+        required=True,
+        metavar="OUT",
+        help="a new or empty folder, s3://bucket/path or hf://owner/name",
+    )
     export.add_argument(
         "--step", type=_step, default="last", metavar="N", help="a step, best or last (default)"
     )
@@ -88,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
         choices=("auto", "bf16", "fp16", "fp32"),
         help="of a whole model's weights (default: spec.export.precision)",
     )
-    export.add_argument("--model", type=Path, metavar="FOLDER", help="the base model, if it has moved")
+    export.add_argument("--model", type=_path, metavar="FOLDER", help="the base model, if it has moved")
 
     checkpoints = on_run("checkpoints", "List a run's checkpoints, oldest first.")
     checkpoints.add_argument(
@@ -98,7 +118,13 @@ def _parser() -> argparse.ArgumentParser:
 
     report = on_run("report", "Write one page about a run: its loss, attempts, saves, time and failures.")
     report.add_argument(
-        "--output", type=Path, metavar="FILE", help="the page, or - for stdout (default: DIR/report.html)"
+        "others", type=_path, nargs="*", default=[], metavar="DIR", help="more runs, to compare with it"
+    )
+    report.add_argument(
+        "--output",
+        type=_path,
+        metavar="FILE",
+        help="the page, or - for stdout (default: DIR/report.html, or comparison.html for several runs)",
     )
     return parser
 

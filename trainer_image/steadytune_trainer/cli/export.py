@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 from rich.console import Console
@@ -15,15 +16,18 @@ from steadytune.store.folder import RunFolder
 from steadytune.store.record import RunRecord, read_record
 from steadytune.units import show_bytes
 from steadytune_trainer.cli.activity import Activity
+from steadytune_trainer.export import upload
 from steadytune_trainer.export.write import ENTRY_FILES, Export
+from steadytune_trainer.hub import buckets
 from steadytune_trainer.local import printing
 from steadytune_trainer.model.base import source
 
 
 def main(
-    folder: Path, output: Path, step: int | str, merge: bool, precision: str | None, model: Path | None
+    folder: Path, output: str, step: int | str, merge: bool, precision: str | None, model: Path | None
 ) -> int:
-    run, output = choice.open_run(folder), output.resolve()
+    run = choice.open_run(folder)
+    remote = upload.destination("--output", output) if upload.is_remote(output) else None
     if (record := read_record(run)) is None:
         raise BadInput(
             f"{folder} has no run.json, so its job has not trained yet. Let it save a checkpoint first."
@@ -44,16 +48,28 @@ def main(
 
     checkpoint = choice.choose(run, step, "--step", check, lambda text: printing.note(f"warning: {text}"))
     export = Export(record, checkpoint, merge, precision or record.spec.export.precision)
-    if not export.is_at(output):
-        _check_output(output)
-        base = _find_base(run, record, model, export.reads_base_weights)
-        _write(export, output, base)
-    elif damage := export.damage_at(output):
-        raise BadInput(f"--output: {output} holds this export, but {damage}. Remove it, and export again.")
-    size = show_bytes(sum(path.stat().st_size for path in output.glob("*.safetensors")))
+    if remote:
+        remote.check(record.fingerprints.recipe)
+        with tempfile.TemporaryDirectory(prefix="steadytune-export-") as scratch:
+            size = _export(export, Path(scratch) / "model", run, model)
+            with Activity() as activity:
+                remote.upload(Path(scratch) / "model", activity.tell)
+    else:
+        size = _export(export, target := Path(output).resolve(), run, model)
+        output = str(target)
     kind = "Adapter" if export.is_adapter else "Merged model" if merge else "Model"
     printing.result(f"{kind} of step {checkpoint.step} ({size}, {export.dtype_name}): {output}")
     return 0
+
+
+def _export(export: Export, output: Path, run: RunFolder, model: Path | None) -> str:
+    """Returns the size of its weights."""
+    if not export.is_at(output):
+        _check_output(output)
+        _write(export, output, _find_base(run, export.record, model, export.reads_base_weights))
+    elif damage := export.damage_at(output):
+        raise BadInput(f"--output: {output} holds this export, but {damage}. Remove it, and export again.")
+    return show_bytes(sum(path.stat().st_size for path in output.glob("*.safetensors")))
 
 
 def _check_output(output: Path) -> None:
@@ -90,9 +106,11 @@ def _write(export: Export, output: Path, base: Path) -> None:
 
 def _find_base(run: RunFolder, record: RunRecord, named: Path | None, weights: bool) -> Path:
     known, model = record.model, record.spec.model
-    if known.commit and not named:
+    if (known.commit or model.name.startswith(buckets.SCHEME)) and not named:
         with Activity() as activity:
-            return source.fetch_again(model, run.path, known, weights, activity.tell)[0]
+            named = source.fetch_again(model, run.path, known, weights, activity.tell)[0]
+        if known.commit:
+            return named
     places = [named] if named else [run.path / each for each in known.folders] or [Path(model.name)]
     needed = {name: each for name, each in known.files.items() if weights or "safetensors" not in name}
     for place in places:

@@ -20,9 +20,9 @@ from steadytune_trainer.local import printing
 from steadytune_trainer.model.base import source, tokenizer
 
 
-def main(job: Path, limit: int, json: bool) -> int:
+def main(job: Path, changes: list[str], limit: int, json: bool) -> int:
     """Of a mix, it shows so many examples of each source."""
-    spec, root = read_job(job), job.parent
+    spec, root = read_job(job, changes), job.parent
     with Activity() as activity:
         requests = Request.train(spec.data, bool(spec.preference))
         sources = [find(root, spec.data, each, on_download=activity.tell) for each in requests]

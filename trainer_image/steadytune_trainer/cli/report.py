@@ -9,22 +9,29 @@ from steadytune.store import files
 from steadytune.store.choice import open_run
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.local import printing
+from steadytune_trainer.report import comparison
 from steadytune_trainer.report.history import History
 from steadytune_trainer.report.page import render
 
 
-def main(folder: Path, output: Path | None) -> int:
-    run = RunFolder(folder)
-    if not run.events.is_file():  # A copy of the logs alone will do.
-        run = open_run(folder)
-    history = History(run)
-    page = render(history, time.time()).encode()
-    for flaw in history.flaws:
-        printing.note(f"warning: {flaw}")
+def main(folder: Path, others: list[Path], output: Path | None) -> int:
+    if len(others) >= comparison.MOST_RUNS:
+        raise BadInput(f"A page compares up to {comparison.MOST_RUNS} runs. Name fewer.")
+    # A copy of the logs alone will do.
+    runs = [
+        RunFolder(each) if RunFolder(each).events.is_file() else open_run(each) for each in (folder, *others)
+    ]
+    histories = list(map(History, runs))
+    page = (
+        comparison.render(histories, time.time()) if others else render(histories[0], time.time())
+    ).encode()
+    for history in histories:
+        for flaw in history.flaws:
+            printing.note(f"warning: {f'{history.folder.path}: ' * bool(others)}{flaw}")
     if output == Path("-"):
         sys.stdout.buffer.write(page)
         return 0
-    target = output or folder / "report.html"
+    target = output or (Path("comparison.html") if others else folder / "report.html")
     try:
         if output:
             output.write_bytes(page)

@@ -22,13 +22,20 @@ from steadytune_trainer.local import printing
 from steadytune_trainer.local.display import Display, describe_time
 from steadytune_trainer.local.driver import LocalDriver
 from steadytune_trainer.model.base import source
+from steadytune_trainer.report.history import History
+from steadytune_trainer.report.timeline import Timeline
 from steadytune_trainer.runtime.grid import Grid
 
 _CLUSTER_FIELDS = ("storage", "image", "podTemplate", "scheduling", "ttlSecondsAfterFinished")
+_GONE_WRONG = {
+    "lossSpike": "the loss spiked at step",
+    "zeroGradient": "the gradient was zero at step",
+    "skipped": "these steps were not finite, and were skipped:",
+}
 
 
-def main(job: Path, output: Path) -> int:
-    spec, folder, uid = read_job(job), RunFolder(output), str(uuid.uuid4())
+def main(job: Path, changes: list[str], output: Path) -> int:
+    spec, folder, uid = read_job(job, changes), RunFolder(output), str(uuid.uuid4())
     _check_quickly(spec, job.parent, folder)
     held = hold(folder, uid, "--output")
     with Display() as display:
@@ -74,20 +81,32 @@ def _mention_cluster_fields(job: Job, display: Display) -> None:
         display.say(f"Used only in a cluster: {', '.join(unused)}.", "dim")
     if spec.resources:
         display.say("Of resources, only the GPU count is used here.", "dim")
-    for secret in job.secrets:
+    if spec.s3:
+        display.say("In place of spec.s3, a local run uses the AWS variables and configuration.", "dim")
+    for secret in (each for each in job.secrets if not each.field.startswith("spec.s3")):
         login = {"HF_TOKEN": " or the hub login", "WANDB_API_KEY": " or the W&B login"}.get(secret.name, "")
         display.say(f"In place of {secret.field}, a local run uses {secret.name}{login}.", "dim")
 
 
 def _summary(status: JobStatus, spec: JobSpec, folder: RunFolder) -> str:
+    """Of the whole run, however many commands it took."""
+    history = History(folder)
     losses = {"last loss": status.loss, "evaluation loss": status.eval_loss}
     facts = [f"{name} {value:.4f}" for name, value in losses.items() if value is not None]
-    facts.append(counted(status.restarts, "restart"))
+    facts.append(counted(len(history.failures), "restart"))
     early = f" of {status.total_steps}, stopping early" if status.step < (status.total_steps or 0) else ""
-    lines = [f"Succeeded at step {status.step}{early}: {', '.join(facts)}.", describe_time(status.time)]
+    lines = [
+        f"Succeeded at step {status.step}{early}: {', '.join(facts)}.",
+        describe_time(Timeline(history.attempts).split),
+    ]
+    for kind, words in _GONE_WRONG.items():
+        if steps := sorted({each.details.step or 0 for each in history.events(kind)}):
+            lines.append(f"Warning: {words} {', '.join(map(str, steps[:10]))}. See {folder.events}.")
     if spec.export.enabled:
         which = " of the best step" if spec.export.select == "best" else ""
         lines.append(f"{'Adapter' if spec.lora else 'Model'}{which}: {folder.export}")
         if spec.export.merge:
             lines.append(f"Merged model: {folder.merged}")
+        if spec.export.publish:
+            lines.append(f"Published: {spec.export.publish}")
     return "\n".join(lines)

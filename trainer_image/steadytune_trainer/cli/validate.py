@@ -2,6 +2,7 @@
 
 import json as json_format
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,33 +17,36 @@ from steadytune.store import checkpoints
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import RunRecord, check_settings, read_record
 from steadytune.text import counted, printable
-from steadytune.units import quantity_bytes, show_bytes
+from steadytune.units import quantity_bytes, show_bytes, show_memory
 from steadytune_trainer.checkpoint import start_from
 from steadytune_trainer.checkpoint.peft_adapter import PeftAdapter
 from steadytune_trainer.cli.activity import Activity
+from steadytune_trainer.cli.duration import Duration
 from steadytune_trainer.data import mix
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.sources.files import check_paths
 from steadytune_trainer.data.tokens.survey import Survey, describe_lengths, survey
+from steadytune_trainer.hub import buckets
 from steadytune_trainer.local import printing
 from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import advice, checklist, compilation, disk
 from steadytune_trainer.preflight.checklist import Needs
-from steadytune_trainer.preflight.fitting import Fitting, with_passes
+from steadytune_trainer.preflight.fitting import Fitting
 from steadytune_trainer.preflight.node_counts import NodeCounts
 from steadytune_trainer.preflight.tiers import TierPlan
 from steadytune_trainer.runtime import memory
 from steadytune_trainer.train import same_run
+from steadytune_trainer.train.flops import Flops
 from steadytune_trainer.train.objectives.choice import objective_of, try_out
 from steadytune_trainer.train.objectives.own import OwnLoss
 
 ASSUMED_GPU_BYTES = 80 * 2**30
 
 
-def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> int:
-    spec, root, warnings = read_job(job), job.parent, list[str]()
+def main(job: Path, changes: list[str], gpu_memory: int | None, output: Path | None, json: bool) -> int:
+    spec, root, warnings = read_job(job, changes), job.parent, list[str]()
     check_paths(root, spec.data)
     own_loss = OwnLoss(spec.training.loss, root) if spec.training.loss else None
     if output:
@@ -56,7 +60,7 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
         folder, commit = source.fetch(spec.model, root, None, weights=False, on_progress=activity.tell)
     has_weights = not commit and any(path.suffix == ".safetensors" for path in source.model_files(folder))
     skeleton = Skeleton.build(folder, spec, with_weights=has_weights)
-    if not (commit or has_weights):
+    if not (commit or has_weights or spec.model.name.startswith(buckets.SCHEME)):
         warnings.append(f"{folder} has no .safetensors weights. They are needed to run the job.")
     with Activity() as activity:
         train, held_out = _survey(spec, root, folder, activity, warnings)
@@ -92,8 +96,7 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
     room = disk.room_bytes(output or root, plan.checkpoint_bytes) if output or not spec.storage else None
     capacity = advice.Capacity(gpu, _host_bytes(spec), room)
     subject = checklist.Subject(
-        with_passes(spec, passes),
-        skeleton,
+        fitting,
         plan,
         capacity,
         checklist.by_field(spec, train.by_source),
@@ -108,14 +111,22 @@ def main(job: Path, gpu_memory: int | None, output: Path | None, json: bool) -> 
     tiers = TierPlan.of(spec, plan, capacity.host)
     counts = NodeCounts.of(spec, lack_of_memory)
     warnings += filter(None, [tiers.shortage(), counts.warning()])
+    trained = float(lengths.sum()) * train.summary.trained_tokens / train.summary.tokens
+    epoch_flops = Flops.of(skeleton).of_lengths(lengths.astype(float), trained)
+    duration = Duration.of(spec, plan, epoch_flops * plan.steps / plan.steps_per_epoch)
     compiled = compilation.is_wanted(spec, plan, lengths)
     if json:
         chosen = passes.model_dump(exclude={"ranks"}) | {"compiled": compiled, "notChecked": unchecked}
+        chosen |= {
+            "seconds": duration.seconds,
+            "gpuHours": duration.gpu_hours,
+            "assumption": duration.assumption,
+        }
         print(json_format.dumps(_facts(spec, tiers, counts, train, held_out, warnings) | chosen, indent=1))
     else:
         a_pass = advice.describe_passes(passes, fitting.blocks) + ", compiled" * compiled
         a_pass += ", with products in FP8" * spec.training.fp8
-        printing.result(_describe(spec, tiers, a_pass, counts, capacity, train, held_out) + "\n")
+        printing.result(_describe(spec, tiers, a_pass, duration, counts, capacity, train, held_out) + "\n")
         for needs, names in unchecked.items():
             printing.result(f"Not checked without {needs}: {'; '.join(names)}.")
     sys.stdout.flush()
@@ -140,7 +151,7 @@ def _only_in_a_run(spec: JobSpec, has_weights: bool, resumes: bool) -> list[tupl
         "that the checkpoint to start from is intact and fits": resumes or bool(spec.start_from),
     }
     found = [(name, Needs.WEIGHTS) for name, applies in of_weights.items() if applies]
-    return [*found, ("the GPUs and a trial save", Needs.MACHINE)]
+    return [*found, (f"the GPUs and a trial save{' and upload' * bool(spec.export.publish)}", Needs.MACHINE)]
 
 
 def _has_tokenizer(folder: Path) -> bool:
@@ -204,20 +215,21 @@ def _describe(
     spec: JobSpec,
     tiers: TierPlan,
     passes: str,
+    duration: Duration,
     counts: NodeCounts,
     capacity: advice.Capacity,
     train: Survey,
     held_out: Survey | None,
 ) -> str:
-    def within(need: int, has: int | None) -> str:
-        return show_bytes(need) + (f" of {show_bytes(has)}" if has else "")
+    def within(need: int, has: int | None, show: Callable[[float], str] = show_memory) -> str:
+        return show(need) + (f" of {show(has)}" if has else "")
 
     plan = tiers.estimate
     held, device = plan.memory, "GPU" if plan.on_gpu else "CPU"
     parts = (
-        f"weights {show_bytes(held.weights)}, optimizer {show_bytes(held.optimizer)}, gathered layers "
-        f"{show_bytes(held.gathered)}, activations of {plan.micro_batch_tokens:,} tokens "
-        f"{show_bytes(held.activations)}"
+        f"weights {show_memory(held.weights)}, optimizer {show_memory(held.optimizer)}, gathered layers "
+        f"{show_memory(held.gathered)}, activations of {plan.micro_batch_tokens:,} tokens "
+        f"{show_memory(held.activations)}"
     )
     epoch = Batches(len(train.lengths), spec, _sizes(spec, train)).of_epoch()
     tokens = int(train.lengths[epoch].sum()) * plan.steps // plan.steps_per_epoch
@@ -236,6 +248,7 @@ def _describe(
         "Ranks": f"{counted(spec.nodes, 'pod')} of {ranks}, in {plan.precision}, {plan.grid.describe()}",
         "Nodes": counts.describe() if spec.is_elastic else None,
         "A pass": passes,
+        "Time": duration.describe(),
         "GPU memory": f"about {within(plan.gpu_bytes, capacity.gpu)} on each GPU ({parts})"
         if plan.on_gpu
         else None,
@@ -245,7 +258,7 @@ def _describe(
         "A crash": f"costs {tiers.cost_of_crash()}",
         "A lost node": f"costs {tiers.cost_of_lost_node()}",
         "Export": show_bytes(plan.export_bytes) if spec.export.enabled else "none",
-        "Disk": within(plan.disk_bytes, capacity.disk) + ", besides the base model",
+        "Disk": within(plan.disk_bytes, capacity.disk, show_bytes) + ", besides the base model",
     }
     table = [f"{name + ':':<13}{text}" for name, text in rows.items() if text]
     return "\n".join([*table, "", describe_lengths(train)])

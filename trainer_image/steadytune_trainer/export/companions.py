@@ -6,7 +6,6 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from steadytune.store.record import RunRecord
-from steadytune_trainer.data.chat.templates import Template
+from steadytune_trainer.data.chat.turn_ends import trained_ends
 from steadytune_trainer.hub.selection import CONFIG, INDEX, PROCESSOR_NAMES
 from steadytune_trainer.model.base import source, tokenizer
 
@@ -54,7 +53,7 @@ def write(record: RunRecord, base: Path, folder: Path, is_adapter: bool) -> list
     if record.spec.model.add_tokens:
         _add_tokens(folder, loaded)
     config = json.loads((base / CONFIG).read_bytes())
-    notes = _stop_at(_trained_ends(record, loaded), loaded, config, folder, is_adapter)
+    notes = _stop_at(trained_ends(record, loaded), loaded, config, folder, is_adapter)
     if "vision_config" in config and not any((folder / name).exists() for name in PROCESSOR_NAMES):
         notes.append(
             f"{base} has no preprocessor_config.json, which servers want of this model. Copy the "
@@ -82,15 +81,6 @@ def _add_tokens(folder: Path, loaded: PreTrainedTokenizerBase) -> None:
     with _edited(folder / "tokenizer.json") as whole:
         if whole:
             whole["added_tokens"] = [{"id": number, **each} for number, each in added.items()]
-
-
-def _trained_ends(record: RunRecord, loaded: PreTrainedTokenizerBase) -> list[str]:
-    """Without a template, as in plain text, an example ends with the tokenizer's EOS."""
-    summary = record.train.summary
-    shapes = summary.shape.split("; ") if summary else [""]
-    plain = [each.startswith("plain text") or not loaded.chat_template for each in shapes]
-    marks = [] if all(plain) else Template(loaded, datetime.now(UTC)).end_marks
-    return [*marks, *([str(loaded.eos_token)] if any(plain) and loaded.eos_token else [])]
 
 
 def _stop_at(

@@ -11,6 +11,7 @@ from steadytune.store import choice, files
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint.policy import RETRY_SECONDS
+from steadytune_trainer.export import upload
 from steadytune_trainer.export.write import ENTRY_FILES, Export
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
@@ -48,7 +49,22 @@ def publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: P
             link.pause(RETRY_SECONDS)
         else:
             link.set_trouble(Trouble.SAVE_FAILING, None)
-            return
+            break
+    if place := check_destination(record):
+        folder = (
+            assignment.claim.folder.merged if record.spec.export.merge else assignment.claim.folder.export
+        )
+        assignment.claim.check()
+        place.upload(folder, partial(link.enter, "exporting"))
+        link.event("publish", f"Uploaded {folder.name}/ to {record.spec.export.publish}.", path=folder.name)
+
+
+def check_destination(record: RunRecord) -> upload.Destination | None:
+    """Also before step 1, while a mistake costs nothing."""
+    if not (address := record.spec.export.publish):
+        return None
+    (place := upload.destination("spec.export.publish", address)).check(record.fingerprints.recipe)
+    return place
 
 
 def _publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: Path, link: Link) -> None:

@@ -78,7 +78,7 @@ class Downloads:
                     backoff.after(f"the transfer of {name} failed: {describe(error)}")
 
         try:
-            with _repeating(lambda: self._show("Downloading", wanted)):
+            with repeating(lambda: self._show("Downloading", wanted)):
                 in_parallel(patience, download, cached.missing(wanted))
         finally:
             cached.sweep()
@@ -109,7 +109,7 @@ class Downloads:
 
 
 @contextmanager
-def _repeating(call: Callable[[], object]) -> Iterator[None]:
+def repeating(call: Callable[[], object]) -> Iterator[None]:
     done = threading.Event()
 
     def repeat() -> None:

@@ -1,4 +1,4 @@
-"""What the hub's client raises when the fault is the hub's. Workers and commands import it at no cost."""
+"""What is raised when the fault is the hub's or S3's. Workers and commands import it at no cost."""
 
 
 class Unavailable(OSError):

@@ -20,7 +20,7 @@ LINE_SECONDS = 10
 # The command's closing lines, or the workers' own notes, say these better.
 _TOLD_ELSEWHERE = (
     *(*Phase, *Shortage, "Training", "Stopping", "LengthChanged"),
-    *("CheckpointDamaged", "SaveFailing", "TrackerFailing", "PlanWarning"),
+    *("CheckpointDamaged", "SaveFailing", "TrackerFailing", "PlanWarning", "LossSpike", "ZeroGradient"),
 )
 
 
@@ -37,7 +37,6 @@ class Display:
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=16),
             progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(),
             progress.TextColumn(
                 "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)
             ),
@@ -100,7 +99,7 @@ def _describe(status: JobStatus, leader: Report | None) -> str:
     now = leader.progress if leader and leader.is_training else None
     if status.phase is not Phase.RUNNING or now is None or now.loss is None:
         return status.message
-    parts = [f"loss {now.loss:.4f}", f"{now.tokens_per_second or 0:,.0f} tokens/s"]
+    parts = [now.describe_step()]
     if now.saving_step is not None:
         parts.append(f"saving step {now.saving_step} ({now.saved_fraction:.0%})")
     elif status.latest_checkpoint:

@@ -34,6 +34,11 @@ class LogProbs(Protocol):
         """One example's after the other's."""
         ...
 
+    @property
+    def hits(self) -> torch.Tensor:
+        """How many of the tokens were the likeliest. It is known once `total` has been called."""
+        ...
+
 
 def compute_loss(
     model: PreTrainedModel,
@@ -84,6 +89,11 @@ class _PlainLogProbs:
     def per_token(self) -> torch.Tensor:
         scored = (self.labels != IGNORED).nonzero()[:, 0].to(self.logits.device, non_blocking=True)
         return self._reduced("none").index_select(0, scored)
+
+    @property
+    def hits(self) -> torch.Tensor:
+        labels = self.labels.to(self.logits.device, non_blocking=True)
+        return (self.logits.argmax(-1) == labels).sum(dtype=torch.float32)
 
     def _reduced(self, reduction: str) -> torch.Tensor:
         labels = self.labels.to(self.logits.device, non_blocking=True)

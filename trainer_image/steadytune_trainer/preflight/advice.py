@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from steadytune.spec import JobSpec
 from steadytune.status import PassSize
-from steadytune.units import show_bytes
+from steadytune.units import seconds, show_bytes, show_memory, show_seconds
 from steadytune_trainer.model import layers, lora
 from steadytune_trainer.model.build import LARGE_MODEL_BYTES
 from steadytune_trainer.model.precision import DTYPES
@@ -13,6 +13,7 @@ from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.estimate import Estimate
 from steadytune_trainer.runtime.grid import Grid
 
+NODE_BYTES_PER_SECOND = 1e9
 SAFE_SHARE = 0.75
 """`sharding: auto` trades memory for speed only within this share of it, as the estimate may be low."""
 
@@ -67,29 +68,33 @@ def lack_of_memory(estimate: Estimate, capacity: Capacity) -> str | None:
         ("pod", estimate.process_bytes, capacity.host),
     ):
         if has and needs > has:
-            return f"each {what} would need about {show_bytes(needs)} and has {show_bytes(has)}"
+            return f"each {what} would need about {show_memory(needs)} and has {show_memory(has)}"
     return None
 
 
-def warnings(spec: JobSpec, skeleton: Skeleton, estimate: Estimate, capacity: Capacity) -> list[str]:
-    return [*_of_size(spec, estimate, capacity), *_of_steps(spec, estimate), *_of_model(spec, skeleton)]
+def warnings(
+    spec: JobSpec, skeleton: Skeleton, estimate: Estimate, capacity: Capacity, remedy: Callable[[], str]
+) -> list[str]:
+    """`remedy` says what would make the job fit."""
+    of_size = _of_size(estimate, capacity, remedy)
+    return [*of_size, *_of_stops(spec, estimate), *_of_steps(spec, estimate), *_of_model(spec, skeleton)]
 
 
-def _of_size(spec: JobSpec, estimate: Estimate, capacity: Capacity) -> Iterator[str]:
+def _of_size(estimate: Estimate, capacity: Capacity, remedy: Callable[[], str]) -> Iterator[str]:
     if capacity.gpu and estimate.gpu_bytes > capacity.gpu:
         yield (
-            f"This may not fit: each GPU needs about {show_bytes(estimate.gpu_bytes)} and has "
-            f"{show_bytes(capacity.gpu)}. {_how_to_shrink(spec, estimate)}"
+            f"This may not fit: each GPU needs about {show_memory(estimate.gpu_bytes)} and has "
+            f"{show_memory(capacity.gpu)}. {remedy()}"
         )
     if capacity.host and estimate.host_bytes > capacity.host:
         need = (
-            f"each pod needs about {show_bytes(estimate.host_bytes)} of host memory and has "
-            f"{show_bytes(capacity.host)}. Raise spec.resources.limits.memory."
+            f"each pod needs about {show_memory(estimate.host_bytes)} of host memory and has "
+            f"{show_memory(capacity.host)}. Raise spec.resources.limits.memory."
         )
         if estimate.host_bytes - estimate.snapshot_bytes <= capacity.host:
             yield f"Training will wait for each save: with snapshots, {need}"
         else:
-            shrink = "" if estimate.on_gpu else f" {_how_to_shrink(spec, estimate)}"
+            shrink = "" if estimate.on_gpu else f" {remedy()}"
             yield f"This may not fit: {need}{shrink}"
     if capacity.disk is not None and estimate.disk_bytes > capacity.disk:
         yield (
@@ -98,19 +103,17 @@ def _of_size(spec: JobSpec, estimate: Estimate, capacity: Capacity) -> Iterator[
         )
 
 
-def _how_to_shrink(spec: JobSpec, estimate: Estimate) -> str:
-    memory, training = estimate.memory, spec.training
-    if memory.activations > memory.total / 2:
-        ways = ["lower spec.training.microBatchTokens or spec.data.maxLength"]
-        ways += [] if training.recomputed(1) else ["set spec.training.activationCheckpointing"]
-    else:
-        ways = ["set spec.training.sharding to full" if estimate.grid.replicas > 1 else "add nodes"]
-        ways += (
-            []
-            if spec.model.quantization
-            else ["set spec.model.quantization" if spec.lora else "use spec.lora"]
+def _of_stops(spec: JobSpec, estimate: Estimate) -> Iterator[str]:
+    least, timeout = (
+        estimate.checkpoint_bytes / (NODE_BYTES_PER_SECOND * spec.nodes),
+        spec.recovery.stop_timeout,
+    )
+    if spec.checkpoint.enabled and least > seconds(timeout):
+        yield (
+            f"Even at {show_bytes(NODE_BYTES_PER_SECOND)}/s from each node, a checkpoint of "
+            f"{show_bytes(estimate.checkpoint_bytes)} takes {show_seconds(least)} to write. When all pods "
+            f"leave together, they have only {timeout}. Raise spec.recovery.stopTimeout."
         )
-    return f"To need less, {', or '.join(ways)}."
 
 
 def _of_steps(spec: JobSpec, estimate: Estimate) -> Iterator[str]:

@@ -15,8 +15,9 @@ from steadytune.spec import JobSpec
 from steadytune_trainer.data.sources.request import Request
 from steadytune_trainer.data.tokens.examples import Example
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight import advice, compilation, end_token
+from steadytune_trainer.preflight import advice, compilation, end_token, remedies
 from steadytune_trainer.preflight.estimate import Estimate
+from steadytune_trainer.preflight.fitting import Fitting
 
 
 class Needs(StrEnum):
@@ -28,9 +29,7 @@ class Needs(StrEnum):
 
 @dataclass(frozen=True)
 class Subject:
-    spec: JobSpec
-    """With the size of its passes."""
-    skeleton: Skeleton
+    fitting: Fitting
     plan: Estimate
     capacity: advice.Capacity
     summaries: dict[str, DataSummary]
@@ -39,6 +38,14 @@ class Subject:
     examples: Iterable[Example]
     """The first few."""
     device: torch.device
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.fitting.spec
+
+    @property
+    def skeleton(self) -> Skeleton:
+        return self.fitting.skeleton
 
 
 class Check(NamedTuple):
@@ -52,6 +59,16 @@ def by_field(spec: JobSpec, summaries: Iterable[DataSummary | None]) -> dict[str
     """Takes those of the training data's sources."""
     fields = (each.field for each in Request.train(spec.data, bool(spec.preference)))
     return {field: each for field, each in zip(fields, summaries, strict=True) if each}
+
+
+def _plan(job: Subject) -> list[str]:
+    return advice.warnings(
+        job.spec, job.skeleton, job.plan, job.capacity, lambda: remedies.describe(job.fitting)
+    )
+
+
+def _losses(job: Subject) -> list[str]:
+    return [text for field, summary in job.summaries.items() for text in summary.warnings(field)]
 
 
 def _vocabulary(job: Subject) -> None:
@@ -79,12 +96,8 @@ def _slow_precision(job: Subject) -> Iterator[str]:
 
 
 CHECKS = (
-    Check(
-        "the plan", Needs.PLAN, lambda job: advice.warnings(job.spec, job.skeleton, job.plan, job.capacity)
-    ),
-    Check(
-        "the prompts", Needs.PLAN, lambda job: (each.warning(name) for name, each in job.summaries.items())
-    ),
+    Check("the plan", Needs.PLAN, _plan),
+    Check("what is lost of the data", Needs.PLAN, _losses),
     Check("that the model has an embedding for each token", Needs.TOKENS, _vocabulary),
     Check(
         "that an adapter can learn the end token",

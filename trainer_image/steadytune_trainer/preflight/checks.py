@@ -14,7 +14,7 @@ from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import advice, checklist, compilation, disk
 from steadytune_trainer.preflight.checklist import Needs
-from steadytune_trainer.preflight.fitting import Fitting, with_passes
+from steadytune_trainer.preflight.fitting import Fitting
 from steadytune_trainer.preflight.tiers import TierPlan
 from steadytune_trainer.runtime import memory
 from steadytune_trainer.runtime.grid import Grid
@@ -80,8 +80,7 @@ def check(
         tiers = TierPlan.of(spec, plan, min(hosts))
         room = disk.room_bytes(assignment.run_folder, plan.checkpoint_bytes)
         subject = checklist.Subject(
-            with_passes(spec, passes),
-            skeleton,
+            fitting,
             plan,
             advice.Capacity(gpu, host, room),
             checklist.by_field(spec, [each.summary for each in record.train.parts]),

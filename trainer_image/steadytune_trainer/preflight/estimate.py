@@ -155,9 +155,9 @@ def _header_bytes(trained: list[Weight], grid: Grid, rank: int, with_optimizer: 
 def _checkpoints_kept(spec: JobSpec, batches: Batches) -> int:
     saving, steps = spec.checkpoint, batches.total_steps
     for_good = steps // saving.keep_every_steps if saving.keep_every_steps else 0
-    most = steps
+    most, kept = steps, saving.keep_last + spec.keep_best + for_good + (saving.keep_spread or 0)
     if saving.every_steps:
         evaluations = spec.evaluation.count(steps, batches.steps_per_epoch) if spec.keep_best else 0
         asked = sum((steps - 1) // each for each in step_intervals(spec, batches.steps_per_epoch))
         most = min(steps, asked + evaluations + 1)
-    return min(most + bool(spec.start_from), saving.keep_last + 1 + spec.keep_best + for_good)
+    return min(most + bool(spec.start_from), kept + 1)

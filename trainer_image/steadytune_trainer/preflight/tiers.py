@@ -6,7 +6,7 @@ from typing import Self
 
 from steadytune.spec import JobSpec
 from steadytune.text import counted
-from steadytune.units import show_bytes
+from steadytune.units import show_bytes, show_memory
 from steadytune_trainer.preflight.estimate import Estimate
 from steadytune_trainer.tiers.plan import SPARE_SHARE, Tiers
 
@@ -45,13 +45,13 @@ class TierPlan:
 
     def describe(self) -> str:
         tiers, sizes = self.tiers, self.bytes_by_tier(self.tiers)
-        parts = [f"{counted(tiers.slots, 'snapshot')} {show_bytes(sizes['snapshots'])}"]
+        parts = [f"{counted(tiers.slots, 'snapshot')} {show_memory(sizes['snapshots'])}"]
         if tiers.replicas:
             parts += [
-                f"{counted(tiers.replicas * tiers.replica_slots, 'replica')} {show_bytes(sizes['replicas'])}"
+                f"{counted(tiers.replicas * tiers.replica_slots, 'replica')} {show_memory(sizes['replicas'])}"
             ]
         if sizes["frozenWeights"]:
-            parts += [f"frozen weights {show_bytes(sizes['frozenWeights'])}"]
+            parts += [f"frozen weights {show_memory(sizes['frozenWeights'])}"]
         return ", ".join(parts)
 
     def shortage(self) -> str | None:

@@ -14,21 +14,30 @@ from steadytune_trainer.report.timeline import Timeline
 FLAGGED_FAILURES = 50
 
 
-def series(history: History, value: Callable[[Step], float | None]) -> list[Point]:
+def series(steps: list[Step], value: Callable[[Step], float | None]) -> list[Point]:
     """Without what is not finite, or is too large to scale."""
-    return [(each.step, y) for each in history.steps if (y := value(each)) is not None and abs(y) < 1e30]
+    return [(each.step, y) for each in steps if (y := value(each)) is not None and abs(y) < 1e30]
 
 
 def loss(history: History) -> Element | None:
-    trained, held_out = series(history, lambda s: s.loss), series(history, lambda s: s.eval_loss)
+    trained, held_out = series(history.steps, lambda s: s.loss), series(history.steps, lambda s: s.eval_loss)
     if not trained:
         return None
-    plot = Plot("Loss by step", _steps_axis(history), Axis.around([y for _, y in trained + held_out]))
+    earlier = series(history.earlier_steps, lambda s: s.loss)
+    steps = Axis((earlier or [(history.steps[0].step, 0)])[0][0] - 1, history.steps[-1].step, whole=True)
+    plot = Plot("Loss by step", steps, Axis.around([y for _, y in earlier + trained + held_out]))
     keys = {"training": "loss (mean and range)" if len(trained) > 2 * COLUMNS else "loss"}
     for _, failure in history.failures[-FLAGGED_FAILURES:]:
         if failure.details.step and failure.details.step <= history.steps[-1].step:
             plot.rule("failure", failure.details.step)
             keys["failure.dashed"] = "failure"
+    for alarm in history.events("lossSpike", "zeroGradient", "skipped")[-FLAGGED_FAILURES:]:
+        if alarm.details.step and alarm.details.step <= history.steps[-1].step:
+            plot.rule("redone", alarm.details.step)
+            keys["redone.dashed"] = "a step that went wrong"
+    if earlier:
+        plot.line("earlier", earlier + trained[:1])
+        keys["earlier"] = "the run that it continues"
     plot.line("training", trained)
     if held_out:
         plot.line("evaluating", held_out)
@@ -44,7 +53,7 @@ def loss(history: History) -> Element | None:
 
 
 def curve(history: History, title: str, value: Callable[[Step], float | None]) -> Element | None:
-    if not (points := series(history, value)):
+    if not (points := series(history.steps, value)):
         return None
     plot = Plot(f"{title} by step", _steps_axis(history), Axis.around([0, *(y for _, y in points)]))
     plot.line("training", points)

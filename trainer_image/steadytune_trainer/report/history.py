@@ -23,6 +23,11 @@ Number = Annotated[int, Field(ge=0, le=2**62)]
 State = Literal["Not started", "Running", "Succeeded", "Stopped", "Failed", "Unfinished"]
 
 
+class Sample(Record):
+    prompt: str
+    response: str
+
+
 @with_config(ConfigDict(alias_generator=to_camel))
 @dataclass(slots=True)
 class Step:
@@ -37,6 +42,9 @@ class Step:
     tokens: Number = 0
     reward_accuracy: float | None = None
     reward_margin: float | None = None
+    token_accuracy: float | None = None
+    tokens_per_second: float | None = None
+    samples: list[Sample] | None = None
 
 
 class Details(Record):
@@ -126,6 +134,8 @@ class History:
         by_step = {each.step: each for each in steps or (s for each in self.attempts for s in each.steps)}
         self.steps = [by_step[number] for number in sorted(by_step)]
         """The run's own curve: each step once."""
+        self.earlier_steps = self._read(folder.earlier_metrics, _STEP)
+        """Of the run that it continues."""
         self.state = self._state()
 
     def events(self, *types: str) -> list[Event]:

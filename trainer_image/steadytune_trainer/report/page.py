@@ -23,14 +23,14 @@ from steadytune_trainer.report.timeline import Timeline
 
 LISTED_CHECKPOINTS = 10
 LISTED_EVENTS = 30
+LISTED_SAMPLES = 5
 _NOTES = (
     *("data", "mix", "example", "plan", "compile", "startFrom", "reference"),
-    *("length", "earlyStop", "tracker", "export"),
+    *("length", "earlyStop", "tracker", "export", "publish"),
 )
 
 
-def render(history: History, now: float) -> str:
-    name, timeline = history.folder.path.resolve().name, Timeline(history.attempts)
+def document(name: str, now: float, *parts: Element | None) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -43,11 +43,19 @@ def render(history: History, now: float) -> str:
         tag("title", f"{name} - steadytune"),
         tag("style", resources.files(__package__).joinpath("style.css").read_text()),
     )
-    body = tag(
-        "body",
+    footer = tag("footer.note", f"Written by steadytune {__version__} at {moment(now)}. All times are UTC.")
+    html = tag("html", head, tag("body", *parts, footer), lang="en")
+    return f"<!doctype html>\n{tostring(html, 'unicode', 'html')}\n"
+
+
+def render(history: History, now: float) -> str:
+    name, timeline = history.folder.path.resolve().name, Timeline(history.attempts)
+    return document(
+        name,
+        now,
         _header(history, name, now),
-        tag("dl.figures", *starmap(_figure, _figures(history, timeline))),
-        _section(
+        tag("dl.figures", *starmap(_figure, figures(history, timeline))),
+        section(
             "Loss",
             charts.loss(history),
             _pair(
@@ -58,27 +66,30 @@ def render(history: History, now: float) -> str:
                 charts.curve(history, "Reward accuracy", lambda step: step.reward_accuracy),
                 charts.curve(history, "Reward margin", lambda step: step.reward_margin),
             ),
+            _pair(
+                charts.curve(history, "Token accuracy", lambda step: step.token_accuracy),
+                charts.curve(history, "Tokens per second", lambda step: step.tokens_per_second),
+            ),
         ),
-        _section(
+        section("Samples", *_samples(history)),
+        section(
             "Timeline", charts.progress(history, timeline), charts.size(history, timeline), _attempts(history)
         ),
-        _section("Where the time went", charts.time_split(timeline)),
-        _section("Failures", *failures.cards(history)),
-        _section("Warnings", *_events(history.events(*WARNING_EVENTS))),
-        _section("Saves", charts.saves(history), *_checkpoints(history)),
-        _section("Log", *_events(history.events(*_NOTES))),
-        _section("Settings", _settings(history)),
-        tag("footer.note", f"Written by steadytune {__version__} at {moment(now)}. All times are UTC."),
+        section("Where the time went", charts.time_split(timeline)),
+        section("Failures", *failures.cards(history)),
+        section("Warnings", *_events(history.events(*WARNING_EVENTS))),
+        section("Saves", charts.saves(history), *_checkpoints(history)),
+        section("Log", *_events(history.events(*_NOTES))),
+        section("Settings", _settings(history)),
     )
-    return f"<!doctype html>\n{tostring(tag('html', head, body, lang='en'), 'unicode', 'html')}\n"
 
 
-def _section(title: str, *parts: Element | None) -> Element | None:
+def section(title: str, *parts: Element | None) -> Element | None:
     return tag("section", tag("h2", title), *parts) if any(each is not None for each in parts) else None
 
 
-def _pair(*figures: Element | None) -> Element | None:
-    return tag("div.pair", *figures) if any(each is not None for each in figures) else None
+def _pair(*parts: Element | None) -> Element | None:
+    return tag("div.pair", *parts) if any(each is not None for each in parts) else None
 
 
 def _header(history: History, name: str, now: float) -> Element:
@@ -116,14 +127,14 @@ def _figure(title: str, value: str, remark: str) -> Element:
     return tag("div", tag("dt", title), tag("dd", value, tag("small", remark)))
 
 
-def _figures(history: History, timeline: Timeline) -> Iterator[tuple[str, str, str]]:
+def figures(history: History, timeline: Timeline) -> Iterator[tuple[str, str, str]]:
     if history.steps:
         starts = history.events("start")
         total = starts[-1].details.total_steps if starts else None
         yield "Step", f"{history.steps[-1].step:,}", f"of {total:,}" if total else ""
-    if losses := charts.series(history, lambda step: step.loss):
+    if losses := charts.series(history.steps, lambda step: step.loss):
         yield "Loss", f"{losses[-1][1]:.4f}", f"from {losses[0][1]:.4f}"
-    if scores := charts.series(history, lambda step: step.eval_loss):
+    if scores := charts.series(history.steps, lambda step: step.eval_loss):
         step, best = min(scores, key=lambda score: score[1])
         yield "Best evaluation loss", f"{best:.4f}", f"at step {step:,}"
     if timeline.length:
@@ -177,6 +188,18 @@ def _attempts(history: History) -> Element | None:
     numbers = {id(failure): number for number, (_, failure) in enumerate(history.failures, 1)}
     heads = ("Attempt", "Began", "Nodes", "Ranks", "Resumed from", "Steps", "Saves", "End")
     return table(heads, map(row, history.attempts)) if history.attempts else None
+
+
+def _samples(history: History) -> Iterator[Element]:
+    """For each prompt, its first answer and its latest."""
+    answers: dict[str, list[tuple[int, str]]] = {}
+    for step in history.steps:
+        for each in step.samples or []:
+            answers.setdefault(each.prompt, []).append((step.step, each.response))
+    for prompt, found in answers.items():
+        shown = found[:1] + found[1:][1 - LISTED_SAMPLES :]
+        rows = (tag("li", tag("time", f"Step {step:,}"), tag("span.cause", text)) for step, text in shown)
+        yield tag("article", tag("h3", prompt), tag("ul.events", *rows))
 
 
 def _events(events: list[Event]) -> list[Element]:

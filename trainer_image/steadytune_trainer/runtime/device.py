@@ -1,6 +1,7 @@
 """Chooses a rank's device. When a GPU cannot be used, it tells a bad node from a mistake in the job."""
 
 import os
+import resource
 import warnings
 from typing import Any
 
@@ -43,6 +44,13 @@ def choose_device(assignment: Assignment) -> torch.device:
 def uuid_of(device: torch.device) -> str | None:
     """As NVML spells it."""
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that this process's tensors have taken of its GPU, or else its peak resident size."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def memory_peaks(device: torch.device) -> dict[str, Any]:

@@ -19,6 +19,8 @@ class History(Record):
     last_start: float = 0
     retry_with: PassSize | None = None
     """After a lack of memory, until an attempt has started with that."""
+    skipped: list[int] = []
+    """Steps."""
 
     @classmethod
     def of(cls, events: Iterable[Line]) -> Self:
@@ -37,6 +39,8 @@ class History(Record):
             self.failures = [*self.failures, line["time"]][-RECENT:]
             with suppress(ValueError, KeyError):
                 self.retry_with = PassSize.model_validate(line["details"]["retryWith"])
+        elif line["type"] == "skipped" and type(step := line["details"].get("step")) is int:
+            self.skipped = [*self.skipped, step]
         self.last_commit = commit_in(line) or self.last_commit
 
     def forgive(self) -> None:

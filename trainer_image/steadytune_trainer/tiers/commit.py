@@ -180,7 +180,8 @@ class Commit:
             )
             policy = self._spec.checkpoint.model_copy(update={"keep_best": self._spec.keep_best})
             ranking = [score.step for score in best_first(manifest.loop.scores)]
-            retention.prune(claim, checkpoint, policy, self._advance, ranking)
+            alarms = [each.step for each in manifest.loop.health.alarms]
+            retention.prune(claim, checkpoint, policy, self._advance, ranking, alarms)
 
     def _manifest(self, draft: Manifest, receipts: list[m.Receipt]) -> Manifest:
         notes, took = [each.note for each in receipts if each.note], time.monotonic() - self._began

@@ -8,15 +8,17 @@ seconds over the checksums of a long history, so only its messages are used.
 
 import os
 import struct
+import textwrap
 import time
 from contextlib import suppress
+from typing import Any
 
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from steadytune.store import files
 from steadytune.store.attempts import Superseded
-from steadytune_trainer.tracking.feed import Feed, unseen
+from steadytune_trainer.tracking.feed import Feed, samples, unseen
 from steadytune_trainer.tracking.protocol import TrackerOrder
 
 # Readers take the files in the order of their names.
@@ -39,6 +41,8 @@ class Board:
     def update(self, order: TrackerOrder) -> None:
         for line, new in unseen(self._feed.read(), self._last_steps):
             summary = {"value": [{"tag": name, "simple_value": value} for name, value in new.items()]}
+            if "evalLoss" in new and (text := samples(line)):
+                summary["value"].append(_text("samples", text))
             self._unwritten += _record(Event(wall_time=line["time"], step=line["step"], summary=summary))
         with suppress(Superseded):
             if self._descriptor is None:
@@ -62,6 +66,12 @@ class Board:
             if path < self._path and path.stat().st_size:
                 files.publish(path, b"")  # A straggler keeps the old file, which then has no name.
         return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+
+def _text(tag: str, text: str) -> dict[str, Any]:
+    """Indented, so that TensorBoard shows it as it is and not as Markdown."""
+    tensor = {"dtype": "DT_STRING", "string_val": [textwrap.indent(text, "    ").encode()]}
+    return {"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
 
 
 def _record(event: Event) -> bytes:

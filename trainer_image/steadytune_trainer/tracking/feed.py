@@ -7,6 +7,7 @@ from contextlib import suppress
 from steadytune.store import logs
 from steadytune.store.attempts import Claim
 from steadytune.store.logs import Line
+from steadytune.text import printable
 from steadytune_trainer.tracking.protocol import TrackerOrder
 
 
@@ -41,6 +42,12 @@ def values(line: Line) -> dict[str, float]:
         for name, value in line.items()
         if name not in ("step", "time") and type(value) in (int, float)
     }
+
+
+def samples(line: Line) -> str | None:
+    """The step's prompts and responses, as one text."""
+    parts = [f"Prompt: {each['prompt']}\nResponse: {each['response']}" for each in line.get("samples", [])]
+    return printable("\n\n".join(parts), lines=True) if parts else None
 
 
 def unseen(lines: Iterable[Line], last_steps: dict[str, int]) -> Iterator[tuple[Line, dict[str, float]]]:

@@ -9,10 +9,11 @@ from mlflow.entities import Metric, Param, RunTag
 
 from steadytune.errors import BadInput
 from steadytune.store.logs import Line
-from steadytune_trainer.tracking.feed import unseen
+from steadytune_trainer.tracking.feed import samples, unseen
 from steadytune_trainer.tracking.protocol import Ending, TrackerOrder
 
 ID_TAG = "steadytune.run"
+TAG_CHARACTERS = 5000
 _STATUS = {Ending.FINISHED: "FINISHED", Ending.STOPPED: "KILLED", Ending.FAILED: "FAILED"}
 
 
@@ -63,7 +64,9 @@ class Run:
             for line, new in unseen(lines, self._last_steps)
             for key, value in new.items()
         ]
-        self._client.log_batch(self._id, metrics, synchronous=True)
+        # An artifact would need a store that this pod may have no access to.
+        tags = [RunTag("samples", text[:TAG_CHARACTERS]) for text in filter(None, map(samples, lines))]
+        self._client.log_batch(self._id, metrics, tags=tags[-1:], synchronous=True)
 
     def end(self, ending: Ending) -> None:
         self._client.set_terminated(self._id, _STATUS[ending])

@@ -11,7 +11,7 @@ import wandb
 
 from steadytune.errors import BadInput
 from steadytune.store.logs import Line
-from steadytune_trainer.tracking.feed import values
+from steadytune_trainer.tracking.feed import samples, values
 from steadytune_trainer.tracking.protocol import Ending, TrackerOrder
 
 # 255 is what W&B's own client sends for Ctrl-C.
@@ -77,7 +77,10 @@ class Run:
 
     def _log(self, line: Line) -> None:
         if line["step"] >= self._next_step:
-            self._run.log(values(line) | {"_timestamp": line["time"]}, step=line["step"], commit=True)
+            texts = {"samples": text} if (text := samples(line)) else {}
+            self._run.log(
+                {**values(line), **texts, "_timestamp": line["time"]}, step=line["step"], commit=True
+            )
             self._next_step = line["step"] + 1
 
     def end(self, ending: Ending) -> None:

@@ -22,9 +22,9 @@ from steadytune_trainer.checkpoint.trial import try_saving
 from steadytune_trainer.checkpoint.verify import await_file
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.arrow_file import Tokens
-from steadytune_trainer.export.publish import publish
+from steadytune_trainer.export.publish import check_destination, publish
 from steadytune_trainer.model import build
-from steadytune_trainer.model.base import source
+from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.model.kernels import attention, onednn
 from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.model.probe import Probe
@@ -39,6 +39,7 @@ from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.tiers.plan import Tiers
 from steadytune_trainer.train.announcing import announce
+from steadytune_trainer.train.bad_steps import BadSteps
 from steadytune_trainer.train.checkpointing import shard_layouts, start_checkpointer
 from steadytune_trainer.train.compiling import compile_step
 from steadytune_trainer.train.flops import Flops, peak_flops
@@ -49,6 +50,7 @@ from steadytune_trainer.train.objectives.choice import objective_of, try_out
 from steadytune_trainer.train.objectives.own import OwnLoss
 from steadytune_trainer.train.optimizer import Optimizer
 from steadytune_trainer.train.reference import Reference
+from steadytune_trainer.train.samples import Sampler
 from steadytune_trainer.train.saving import Saving
 from steadytune_trainer.train.schedule import Schedule
 from steadytune_trainer.train.starting_point import StartingPoint
@@ -75,6 +77,8 @@ class _Attempt:
         self._record = self._group.from_leader(
             partial(self._inputs.prepare, own_loss.code_hash if own_loss else None)
         )
+        if self._group.is_leader and not self._inputs.stored:
+            check_destination(self._record)
         self._tokens = self._open(self._record.train)
         if own_loss:
             try_out(self._objective, self._spec, self._tokens[0], self._group.device)
@@ -257,9 +261,21 @@ class _Attempt:
         checkpointer = start_checkpointer(
             assignment, record, self._agents, self._tiers, layouts, model.grid, start, batches, group, link
         )
-        saving = Saving(assignment, self._schedule, trainer, checkpointer, metrics, group, link)
+        skipped = group.broadcast(assignment.history.skipped)
+        bad_steps = BadSteps(
+            spec, start.health, skipped, self._tokens, batches, link if group.is_leader else None
+        )
+        template = record.model.chat_template_text or record.train.chat_template
+        sampler = Sampler(
+            model, record, partial(tokenizer.of_job, self._base, spec.model, template), group, link
+        )
+        saving = Saving(
+            assignment, self._schedule, trainer, checkpointer, metrics, bad_steps.state, group, link
+        )
         data = self._tokens, self._held_out, record.eval.sizes if record.eval else []
-        return Loop(self._schedule, trainer, *data, flops, saving, metrics, progress, group, link)
+        return Loop(
+            self._schedule, trainer, *data, flops, bad_steps, sampler, saving, metrics, progress, group, link
+        )
 
     def _commit(self, start: StartingPoint) -> None:
         if not self._group.is_leader:

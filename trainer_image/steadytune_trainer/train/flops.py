@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from steadytune_trainer.data.batches import Indices
 from steadytune_trainer.data.tokens.arrow_file import Tokens
@@ -65,7 +66,10 @@ class Flops:
     def of_examples(self, tokens: Tokens, examples: Indices) -> float:
         cuts = tokens.rejected_at[examples]
         lengths = np.concatenate([cuts, tokens.lengths[examples] - cuts]).astype(float)
-        pairs, trained = (lengths * (lengths + 1) / 2).sum(), tokens.trained_counts[examples].sum()
+        return self.of_lengths(lengths, float(tokens.trained_counts[examples].sum()))
+
+    def of_lengths(self, lengths: NDArray[np.float64], trained_tokens: float) -> float:
+        pairs = (lengths * (lengths + 1) / 2).sum()
         return float(
-            self.per_token * lengths.sum() + self.per_trained_token * float(trained) + self.per_pair * pairs
+            self.per_token * lengths.sum() + self.per_trained_token * trained_tokens + self.per_pair * pairs
         )

@@ -4,17 +4,24 @@ import time
 from dataclasses import dataclass, field
 
 from steadytune.protocol import Progress
+from steadytune.store.logs import Line
 from steadytune.store.manifest import Score, best_first
+from steadytune.text import printable
 from steadytune_trainer.data.tokens.arrow_file import Tokens
+from steadytune_trainer.runtime.device import peak_bytes
 from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.train.bad_steps import BadSteps
 from steadytune_trainer.train.flops import Flops
 from steadytune_trainer.train.metrics import Metrics
+from steadytune_trainer.train.samples import Sampler
 from steadytune_trainer.train.saving import Saving
 from steadytune_trainer.train.schedule import Schedule
 from steadytune_trainer.train.starting_point import StartingPoint
 from steadytune_trainer.train.stragglers import StragglerWatch
-from steadytune_trainer.train.trainer import Trainer
+from steadytune_trainer.train.trainer import Pass, Trainer
+
+SHOWN_CHARACTERS = 300
 
 
 @dataclass
@@ -26,6 +33,8 @@ class Loop:
     held_out_sizes: list[int]
     """From each source of a mix."""
     flops: Flops
+    bad_steps: BadSteps
+    sampler: Sampler
     saving: Saving
     metrics: Metrics
     progress: Progress
@@ -65,47 +74,58 @@ class Loop:
         with self.link.clock.charging("blocked"):
             return saving.at_end(step, stop)
 
-    def _train(self, step: int) -> tuple[dict[str, float | None], bool]:
+    def _train(self, step: int) -> tuple[Line, bool]:
         """Returns the step's metrics, and whether any rank wants a stop."""
         link, progress, began = self.link, self.progress, time.monotonic()
         link.clock.charge("redone" if step <= self.metrics.highest_step else "training")
         link.enter("forward", "Training.", step)
-        found = self.trainer.accumulate(self.tokens, step)
+        found = None if self.bad_steps.was_skipped(step) else self.trainer.accumulate(self.tokens, step)
         scale = self.trainer.loss_scale
         with link.clock.charging("blocked"):
             self.saving.checkpointer.wait_for_copy()
-        learning_rate = self.trainer.update(step, found.gradient_norm)
+        if found:
+            progress.learning_rate = self.trainer.update(step, found.gradient_norm)
+        else:
+            self.bad_steps.skip(step)
 
         with link.clock.charging("blocked"):
             flags = self.saving.flags(step)
-        stop, *rest = self.group.sum(
-            link.stop.requested, *found.sums, *flags, *self.stragglers.forward_seconds()
-        )
-        sums, rest = rest[: len(found.sums)], rest[len(found.sums) :]
-        loss, *means = (each / found.terms for each in sums)
+        own = found.sums if found else []
+        stop, *rest = self.group.sum(link.stop.requested, *own, *flags, *self.stragglers.forward_seconds())
+        sums, rest = rest[: len(own)], rest[len(own) :]
         self.saving.learn(rest[: len(flags)])
-        self.stragglers.record(rest[len(flags) :], time.monotonic() - began)
-        progress.step, progress.loss = step, loss
-        took, examples = time.monotonic() - began, self.schedule.batches.examples(step)
-        progress.tokens_per_second = found.tokens / took
-        progress.flops_per_second = self.flops.of_examples(self.tokens, examples) / took
-        line = {
-            "loss": progress.loss,
-            "learningRate": learning_rate,
+        self.stragglers.record(rest[len(flags) :], took := time.monotonic() - began)
+        progress.step, progress.epoch = step, step / self.schedule.batches.steps_per_epoch
+        line = self._account(found, sums, took) if found else {"skipped": 1}
+        return line | {"epoch": progress.epoch, "lossScale": scale.value if scale else None}, stop > 0
+
+    def _account(self, found: Pass, sums: list[float], took: float) -> Line:
+        """`sums` are those of all ranks."""
+        progress, step = self.progress, self.progress.step
+        loss, *means = (each / found.terms for each in sums)
+        self.bad_steps.observe(step, loss, found.gradient_norm)
+        progress.loss, progress.tokens_per_second = loss, found.tokens / took
+        progress.flops_per_second = (
+            self.flops.of_examples(self.tokens, self.schedule.batches.examples(step)) / took
+        )
+        return {
+            "loss": loss,
+            "learningRate": progress.learning_rate,
             "tokens": found.trained_tokens,
             "gradNorm": found.gradient_norm,
-            "lossScale": scale.value if scale else None,
             **dict(zip(self.trainer.metrics, means, strict=True)),
+            "tokensPerSecond": round(progress.tokens_per_second, 1),
+            "peakMemoryBytes": peak_bytes(self.group.device),
         }
-        return line, stop > 0
 
-    def _evaluate(self, scored: bool = True) -> dict[str, float] | None:
+    def _evaluate(self, scored: bool = True) -> Line | None:
         """None if a stop cut it short."""
         assert self.held_out is not None
         with self.link.clock.charging("evaluating"):
             self.link.enter("evaluating", "Evaluating.")
             found = self.trainer.evaluate(self.held_out, self.held_out_sizes)
-        if found is None:
+            samples = self.sampler.answer() if found else None
+        if found is None or samples is None:
             return None
         step, loss, facts = self.progress.step, found["evalLoss"], {}
         self.progress.eval_loss, message = loss, f"Evaluation loss before training: {loss:.4f}."
@@ -117,7 +137,10 @@ class Loop:
             facts = {"bestStep": best.step}
         if self.group.is_leader:
             self.link.event("evaluation", message + _further(found), step=step, loss=loss, **facts)
-        return found
+            for each in samples:
+                prompt, response = (printable(text, SHOWN_CHARACTERS) for text in each.values())
+                self.link.event("sample", f"To «{prompt}», step {step} answers «{response}».", step=step)
+        return found | ({"samples": samples} if samples else {})
 
 
 def _further(evaluation: dict[str, float]) -> str:

@@ -32,12 +32,12 @@ class Metrics:
         self._resumed_line = self._history[-1] if self._history else {}
         self.resumed_loss: float | None = self._resumed_line.get("loss")
 
-    def write(self, step: int, **values: float | None) -> None:
+    def write(self, step: int, **values: object) -> None:
         """`values` by their names in the file. Those that are None are left out."""
         known = {name: value for name, value in values.items() if value is not None}
         self._append({"step": step, **known, "time": time.time()})
 
-    def amend_resumed_line(self, evaluation: dict[str, float]) -> None:
+    def amend_resumed_line(self, evaluation: logs.Line) -> None:
         if self._log and self._resumed_line:
             self._log.close()
             self._log = logs.Log(self._claim, self._claim.folder.metrics, self._history[:-1], self._warn)

@@ -33,10 +33,10 @@ class Optimizer:
         trainable = self._model.trainable
         return {name: local(each.grad) for name, each in trainable.items() if each.grad is not None}
 
-    def gradient_norm(self) -> float:
-        """Collective."""
+    def gradient_norm(self, loss: torch.Tensor) -> float:
+        """Collective. It is not finite either if some rank's `loss` is not."""
         mine = [each for name, each in self._gradients().items() if name in self._owned and each.numel()]
-        norm = torch.nn.utils.get_total_norm(mine).item()
+        norm = torch.nn.utils.get_total_norm(mine).add(0 * loss).item()
         return math.sqrt(self._group.sum(norm * norm)[0])
 
     def step(self, rate: float, norm: float, loss_scale: float) -> None:

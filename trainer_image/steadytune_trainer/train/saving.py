@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import LoopState
+from steadytune.store.manifest import Health, LoopState
 from steadytune_trainer.checkpoint.checkpointer import Checkpointer
 from steadytune_trainer.checkpoint.policy import RETRY_SECONDS
 from steadytune_trainer.runtime.group import Group
@@ -29,13 +29,14 @@ class Saving:
         trainer: Trainer,
         checkpointer: Checkpointer,
         metrics: Metrics,
+        health: Health,
         group: Group,
         link: Link,
     ) -> None:
         self.checkpointer, self._ledger = checkpointer, checkpointer.ledger
         self._spec, self._folder = assignment.launch.spec, assignment.claim.folder
         self._schedule, self._trainer, self._metrics = schedule, trainer, metrics
-        self._group, self._link = group, link
+        self._health, self._group, self._link = health, group, link
         self._save_wanted = self._snapshot_wanted = False
 
     @property
@@ -115,6 +116,7 @@ class Saving:
             precision=trainer.model.precision,
             loss_scale=trainer.loss_scale,
             scores=list(self._schedule.scores),
+            health=self._health.model_copy(deep=True),
         )
         metrics = self._metrics.since(written.step if written else 0)
         self.checkpointer.take(step, state, metrics, save, waited_seconds, blocking)

@@ -8,8 +8,11 @@ from typing import Self
 import torch
 
 from steadytune.records import digest
+from steadytune.store import files, logs
+from steadytune.store.attempts import Claim
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import LossScale, Manifest, Score
+from steadytune.store.folder import RunFolder
+from steadytune.store.manifest import Health, LossScale, Manifest, Score
 from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint import start_from
 from steadytune_trainer.checkpoint.agents import Agents
@@ -113,6 +116,8 @@ class StartingPoint:
         step = origin.manifest.step if wanted.restore == "all" else 0
         start_from.check_length(step, batches.total_steps)
         if group.is_leader:
+            if step:
+                _keep_curve(RunFolder(assignment.root / str(wanted.run)), step, assignment.claim)
             what = f"step {origin.manifest.step} of {wanted.run}"
             message = f"Starting from {what} (restore: {wanted.restore})."
             link.event(
@@ -136,6 +141,12 @@ class StartingPoint:
         return self.adapter.xxh3 if self.adapter else None
 
     @property
+    def health(self) -> Health:
+        """A run that continues another knows its losses, and begins without its alarms."""
+        known = self.source.manifest.loop.health if self.source and self.step else Health()
+        return known.model_copy(deep=True) if self.own else Health(losses=known.losses, lowest=known.lowest)
+
+    @property
     def loss_scale(self) -> LossScale | None:
         return self.source.manifest.loop.loss_scale if self.source and self.with_optimizer else None
 
@@ -151,3 +162,12 @@ class StartingPoint:
             await_file(self.adapter.path, link)
             weights = {name: each for name, each in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
             self.adapter.load(weights, link.tick)
+
+
+def _keep_curve(other: RunFolder, step: int, claim: Claim) -> None:
+    """For the report, as the other run may then be deleted."""
+    logged = (logs.read_log(path, logs.is_metrics).lines for path in (other.earlier_metrics, other.metrics))
+    claim.check()
+    files.publish(
+        claim.folder.earlier_metrics, logs.encode(n for each in logged for n in each if n["step"] <= step)
+    )

@@ -86,26 +86,26 @@ class Trainer:
         if training != self._training:
             self._training = self.model.module.train(training).training
 
-    def accumulate(self, tokens: Tokens, step: int) -> Pass:
-        """In fp16, a step that overflows is taken again at half the loss scale, so no example is skipped."""
-        indices = self.batches.examples(step)
+    def accumulate(self, tokens: Tokens, step: int) -> Pass | None:
+        """None if the step is not finite, which then has left no trace.
+
+        In fp16, a step that overflows is first taken again at half the loss scale.
+        """
+        indices, first_scale = self.batches.examples(step), self.loss_scale
         terms = self._objective.count_terms(tokens, indices)
         while True:
             # FSDP averages over ranks, and we want their sum.
             sums = self._backward(tokens, indices, step, self._scale * self.model.grid.data / terms)
-            norm = self._optimizer.gradient_norm() / self._scale
+            norm = self._optimizer.gradient_norm(sums[0]) / self._scale
             if math.isfinite(norm):
                 trained, length = (
                     int(each[indices].sum()) for each in (tokens.trained_counts, tokens.lengths)
                 )
                 return Pass((sums * self._counts_loss).tolist(), terms, trained, length, norm)
-            if self._scale <= 1:
-                fix = "spec.training.precision bf16, or " if self.loss_scale else ""
-                raise Diverged(
-                    f"the gradient is not finite. Start a new run with {fix}a lower "
-                    "spec.training.learningRate."
-                )
             self._optimizer.forget_gradients()
+            if self._scale <= 1:
+                self.loss_scale = first_scale
+                return None
             self.loss_scale = LossScale(value=self._scale / 2)
 
     def _backward(self, tokens: Tokens, indices: Indices, step: int, weight: float) -> torch.Tensor:

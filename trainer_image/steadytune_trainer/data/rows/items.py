@@ -1,6 +1,7 @@
 """A source's rows in order, each with its shape, and the choice of those held out for evaluation."""
 
 import json
+import os
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -37,6 +38,8 @@ class File:
     bare: bool
     """Whether its first row is just a prompt and a completion."""
     title_rows: int
+    name: str
+    """Its path from the folder that has all of the source's files."""
 
 
 class Item(NamedTuple):
@@ -65,6 +68,7 @@ def read_items(source: Source, data: spec.Data, on_progress: OnProgress) -> Iter
         return sum(1 for _ in _reported(rows, f"Counting the rows of {field}", on_progress))
 
     first: File | None = None
+    top = os.path.commonpath([path.absolute().parent for path in source.files])
     for part, paths in source.parts:
         readers = [FileReader(path, field, data, names_to_look_for(columns)) for path in paths]
         start, stop = part.bounds(partial(count, readers))
@@ -80,7 +84,8 @@ def read_items(source: Source, data: spec.Data, on_progress: OnProgress) -> Iter
                 if file is None or reader is not current:
                     shape, current = choose_shape(row, columns, request.pairs), reader
                     shape = replace(shape, extra=tuple(data.extra_fields or ()))
-                    file = File(request, str(reader.path), shape, shape.is_bare(row), reader.title_rows)
+                    name = os.path.relpath(reader.path, top)
+                    file = File(request, str(reader.path), shape, shape.is_bare(row), reader.title_rows, name)
                     first = first or file
                     _check_shape(shape, first, data)
             except BadInput as error:

@@ -5,12 +5,15 @@ import glob
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune_trainer.data.sources.request import FORMATS, Request, Source, suffix_of, unreadable
 from steadytune_trainer.data.sources.splits import TRAIN, split_of
+from steadytune_trainer.hub import buckets
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_infos?|dataset_dict|state)\.json", re.I)
 
@@ -18,7 +21,9 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_infos?|dataset_d
 def check_paths(root: Path, data: spec.Data) -> None:
     """The checks that take no time."""
     for request in Request.train(data) + Request.eval(data):
-        if not request.hub:
+        if request.in_s3:
+            buckets.Place.of(request.field, request.name)
+        elif not request.hub:
             find(root, data, request)
 
 
@@ -39,14 +44,49 @@ def find(
             f"{request.option('subset')}: only hub data sets have subsets. "
             f"Remove the field, and name the subset's files in {request.field}."
         )
+    if request.in_s3:
+        copy, name = _copy_from_s3(request, on_download)
+        found = _find_local(root, data, replace(request, name=name), copy)
+        return replace(found, request=request, label=request.name)
     try:
-        return _find_local(root, data, request)
+        return _find_local(root, data, request, root)
     except OSError as error:
         raise unreadable(request.field, error.filename or root / request.name, error) from None
 
 
-def _find_local(root: Path, data: spec.Data, request: Request) -> Source:
-    path, field = root / request.name, request.field
+def _copy_from_s3(request: Request, tell: Callable[[str], None]) -> tuple[Path, str]:
+    """A folder that stands for the bucket, with the files that the request may mean; and its name there."""
+    from steadytune_trainer.hub import bucket_cache  # It imports the hub's library.
+
+    place = buckets.Place.of(request.field, request.name)
+    listing = bucket_cache.survey(place, re.split(r"[*?[]", place.key)[0], tell)
+    patterns = (
+        glob.escape(place.key),
+        f"{glob.escape(place.prefix)}*",
+        place.key,
+        place.key.replace("**/", ""),
+    )
+    state = {
+        key: each
+        for key, each in listing.items()
+        if suffix_of(Path(key)) and any(fnmatchcase(key, pattern) for pattern in patterns)
+    }
+    if not state:
+        raise BadInput(f"{request.field}: {place} has no file that ends in {FORMATS}. Correct the path.")
+    return bucket_cache.fill(place, state, list(state), tell), place.key or "."
+
+
+def _identity(path: Path, data: spec.Data) -> Path:
+    if not (data.eval or "").startswith(buckets.SCHEME):
+        return path.resolve()
+    from steadytune_trainer.hub import bucket_cache
+
+    return bucket_cache.identity(path)
+
+
+def _find_local(root: Path, data: spec.Data, request: Request, top: Path) -> Source:
+    """The request's name starts at `top`."""
+    path, field = top / request.name, request.field
     if path.is_dir():
         base, names = path, _matches(path, "**")
     elif path.exists():
@@ -54,8 +94,8 @@ def _find_local(root: Path, data: spec.Data, request: Request) -> Source:
             raise BadInput(f"{field}: the format of {path} is not supported. Save it as {FORMATS}.")
         path.open("rb").close()
         return Source(request, str(path), [(each, [path]) for each in request.slices([TRAIN])])
-    elif not (names := _matches(base := root, request.name)):
-        raise _missing(root, request)
+    elif not (names := _matches(base := top, request.name)):
+        raise _missing(top, request)
 
     splits: dict[str, list[Path]] = defaultdict(list)
     for name in names:
@@ -63,9 +103,9 @@ def _find_local(root: Path, data: spec.Data, request: Request) -> Source:
             splits[split_of(name) if base == path else TRAIN].append(file)
     if not splits:
         raise BadInput(f"{field}: {path} has no data file. Add files that end in {FORMATS}.")
-    held_out = set() if request.for_eval else _evaluation_files(root, data, request.name)
+    held_out = set() if request.for_eval else _evaluation_files(root, data, request, top != root)
     parts = [
-        (each, [file for file in splits[each.split] if file.resolve() not in held_out])
+        (each, [file for file in splits[each.split] if _identity(file, data) not in held_out])
         for each in request.slices(splits)
     ]
     used = {file for _, files in parts for file in files}
@@ -76,13 +116,18 @@ def _find_local(root: Path, data: spec.Data, request: Request) -> Source:
         )
     for file in used:
         file.open("rb").close()
-    return Source(request, str(path), parts, [name for name in names if base / name not in used])
+    unused = [name for name in names if base / name not in used]
+    others = {file for each in splits.values() for file in each if _identity(file, data) not in held_out}
+    by_name = [name for name in unused if base / name in others and not (request.split or request.for_eval)]
+    return Source(request, str(path), parts, unused, other_split_files=by_name)
 
 
-def _evaluation_files(root: Path, data: spec.Data, train: str) -> set[Path]:
+def _evaluation_files(root: Path, data: spec.Data, train: Request, in_s3: bool) -> set[Path]:
     """They are no training files, even if they lie among them; unless slices divide the one source."""
-    requests = (each for each in Request.eval(data) if not (each.hub or (each.split and each.name == train)))
-    return {path.resolve() for request in requests for path in find(root, data, request).files}
+    written = data.train if train.place is None else (data.sources or [])[train.place].path
+    near = (each for each in Request.eval(data) if not each.hub and each.in_s3 == in_s3)
+    requests = (each for each in near if not (each.split and each.name == written))
+    return {_identity(path, data) for request in requests for path in find(root, data, request).files}
 
 
 def _matches(folder: Path, pattern: str) -> list[str]:

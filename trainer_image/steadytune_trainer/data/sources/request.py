@@ -10,6 +10,7 @@ from urllib.parse import unquote
 from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune_trainer.data.sources.splits import Slice, choose_slices
+from steadytune_trainer.hub import buckets
 
 TEXT_SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".txt")
 ARROW_SUFFIXES = (".parquet", ".arrow")
@@ -66,13 +67,17 @@ class Request:
         return f"spec.data.eval{name.title()}" if self.for_eval else f"spec.data.{name}"
 
     @property
+    def in_s3(self) -> bool:
+        return self.name.startswith(buckets.SCHEME)
+
+    @property
     def hub(self) -> HubName | None:
-        if "://" not in self.name:
+        if "://" not in self.name or self.in_s3:
             return None
         if not (match := _HUB.fullmatch(self.name)):
             raise BadInput(
                 f"{self.field}: {self.name} is neither a path nor a hub data set. Download it to the volume, "
-                "or write hf://owner/name, which may go on with @revision and /path."
+                "or write s3://bucket/path or hf://owner/name, which may go on with @revision and /path."
             )
         return HubName(match[1], unquote(match[2] or "main"), match[3] or "")
 
@@ -90,6 +95,8 @@ class Source:
     parts: list[tuple[Slice, list[Path]]]
     unused_files: Sequence[str] = ()
     commit: str | None = None
+    other_split_files: Sequence[str] = ()
+    """Of the unused ones, those that only their names have kept out."""
 
     @property
     def files(self) -> list[Path]:

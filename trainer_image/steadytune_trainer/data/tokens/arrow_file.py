@@ -32,6 +32,7 @@ _SCHEMA = pa.schema(
 )
 # A file has these columns only if its examples do.
 _CUTS, _FIELDS = pa.field("rejected_at", pa.int64()), pa.field("fields", pa.large_binary())
+_ORIGINS = pa.field("origin", pa.large_binary())
 
 
 class Block(NamedTuple):
@@ -44,9 +45,12 @@ class Block(NamedTuple):
     rejected_at: NDArray[np.int64]
     field_lengths: NDArray[np.int64]
     fields: NDArray[np.uint8]
+    origin_lengths: NDArray[np.int64]
+    origins: NDArray[np.uint8]
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> Self:
+        origins = [example.origin.encode(errors="replace") for example in examples]
         return cls(
             np.array([len(example.tokens) for example in examples], np.int64),
             np.array([example.trained.count(True) for example in examples], np.int64),
@@ -55,6 +59,8 @@ class Block(NamedTuple):
             np.array([example.rejected_at for example in examples], np.int64),
             np.array([len(example.fields) for example in examples], np.int64),  # JSON is ASCII.
             np.frombuffer("".join(example.fields for example in examples).encode(), np.uint8),
+            np.array(list(map(len, origins)), np.int64),
+            np.frombuffer(b"".join(origins), np.uint8),
         )
 
 
@@ -119,12 +125,14 @@ class TokenWriter(TokenHasher):
         columns, schema = counts + lists, _SCHEMA
         if block.rejected_at.any():
             columns, schema = [*columns, _array(pa.int64(), rows, block.rejected_at)], schema.append(_CUTS)
-        if len(block.fields):
-            ends = np.concatenate([[0], np.cumsum(block.field_lengths)])
-            texts = pa.Array.from_buffers(
-                _FIELDS.type, rows, [None, *map(pa.py_buffer, (ends, block.fields))]
-            )
-            columns, schema = [*columns, texts], schema.append(_FIELDS)
+        for column, lengths, content in (
+            (_FIELDS, block.field_lengths, block.fields),
+            (_ORIGINS, block.origin_lengths, block.origins),
+        ):
+            if len(content):
+                ends = np.concatenate([[0], np.cumsum(lengths)])
+                texts = pa.Array.from_buffers(column.type, rows, [None, *map(pa.py_buffer, (ends, content))])
+                columns, schema = [*columns, texts], schema.append(column)
         self._opened(schema).write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
 
 
@@ -171,9 +179,7 @@ class Tokens:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Example:
-        index = range(len(self))[index]
-        number = bisect_right(self._starts, index) - 1
-        batch, row = self._batches[number], index - self._starts[number]
+        batch, row = self._place(index := range(len(self))[index])
         _, offsets, _, tokens = batch["tokens"].buffers()
         start, stop = np.frombuffer(offsets, np.int64, 2, 8 * row).tolist()
         bits = np.frombuffer(batch["trained"].buffers()[3], np.uint8)[start // 8 : stop // 8 + 1]
@@ -183,6 +189,18 @@ class Tokens:
         reference = None if self.reference is None else tuple(self.reference[index].tolist())
         self._release_pages()
         return Example(ids, trained.view(bool).tolist(), int(self.rejected_at[index]), fields, reference)
+
+    def origin(self, index: int) -> tuple[str, str]:
+        """The file and the place in it. The tokens of an earlier release know only an example's number."""
+        batch, row = self._place(index)
+        if _ORIGINS.name not in batch.schema.names:
+            return "", f"example {index + 1}"
+        file, _, place = batch[_ORIGINS.name][row].as_py().decode().partition("\0")
+        return file, place
+
+    def _place(self, index: int) -> tuple[pa.RecordBatch, int]:
+        number = bisect_right(self._starts, index) - 1
+        return self._batches[number], index - self._starts[number]
 
     def largest_token(self) -> int:
         """It reads the whole file."""

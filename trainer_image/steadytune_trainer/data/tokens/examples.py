@@ -33,6 +33,8 @@ class Example:
     """`spec.data.extraFields`, as JSON."""
     reference: tuple[float, float] | None = None
     """The log-probabilities of a pair's responses at the run's starting point."""
+    origin: str = field(default="", compare=False)
+    """Its file and its place there, with a NUL between them. It is written, and read only on request."""
 
     @property
     def sequences(self) -> list["Example"]:
@@ -110,8 +112,12 @@ class ExampleMaker:
                 examples = self._fit_pair(self._encode_pair(content, item), tally)
             else:
                 examples = self._fit(self._encode(content, item.file), isinstance(content, str), tally)
-            if extra := item.file.shape.read_extra(item.row):
-                examples = [replace(each, fields=json.dumps(extra, default=str)) for each in examples]
+            extra = item.file.shape.read_extra(item.row)
+            fields, origin = (
+                json.dumps(extra, default=str) if extra else "",
+                f"{item.file.name}\0{item.place}",
+            )
+            examples = [replace(each, fields=fields, origin=origin) for each in examples]
         except BadInput as error:
             raise item.blame(error) from None
         tally.files[item.file.path] = item.file
@@ -209,6 +215,7 @@ class ExampleMaker:
                 "unused_fields": list(tally.unused_fields),
                 "files": len(files),
                 "unused_files": [name for source in sources for name in source.unused_files],
+                "other_split_files": [name for source in sources for name in source.other_split_files],
                 "examples": tally.lengths.total(),
                 "tokens": sum(length * count for length, count in tally.lengths.items()),
                 "title_rows": sum(file.title_rows for file in files),

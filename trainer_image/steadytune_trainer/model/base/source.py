@@ -7,7 +7,15 @@ from pathlib import Path
 from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.store.record import BaseModelId
-from steadytune_trainer.hub.selection import CONFIG, NAME_CODE, PROCESSOR_NAMES, Selection, no_config
+from steadytune_trainer.hub import buckets
+from steadytune_trainer.hub.selection import (
+    CONFIG,
+    EVERYTHING,
+    NAME_CODE,
+    PROCESSOR_NAMES,
+    Selection,
+    no_config,
+)
 from steadytune_trainer.hub.selection import INDEX as INDEX
 
 HUB = "hf://"
@@ -15,7 +23,17 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def locate(model: spec.Model, root: Path, weights: bool = True) -> Path | None:
-    """The model's folder, or None if the name is for the hub to answer."""
+    """The model's folder, or None if the name is for the hub or for S3 to answer."""
+    if model.name.startswith(buckets.SCHEME):
+        buckets.Place.of("spec.model.name", model.name)
+        if model.revision != "main":
+            raise BadInput("spec.model.revision: a folder in S3 has no revisions. Remove the field.")
+        return None
+    if "://" in model.name:
+        scheme = model.name.partition("://")[0]
+        raise BadInput(
+            f"spec.model.name: {scheme}:// is not read. Name a folder, a hub id or s3://bucket/path."
+        )
     folder = root / model.name
     if folder.is_dir():
         if model.revision != "main":
@@ -48,6 +66,10 @@ def fetch_again(
 ) -> tuple[Path, str | None]:
     """Like `fetch`, with every file that a run began with, even if the hub no longer lists its files."""
     selection = Selection(weights, model.trust_remote_code, frozenset(known.files))
+    if model.name.startswith(buckets.SCHEME) and known.folders:  # The copy that the leader has checked.
+        copy = Path(known.folders[-1])
+        if all((copy / name).is_file() for name in selection.among(())):
+            return copy, None
     return _fetch(model, root, known.commit, selection, on_progress)
 
 
@@ -56,6 +78,8 @@ def _fetch(
 ) -> tuple[Path, str | None]:
     if folder := locate(model, root, selection.weights):
         return folder, None
+    if model.name.startswith(buckets.SCHEME):
+        return _copy_from_s3(model, selection, tell), None
     from steadytune_trainer.hub.models import HubModel  # Its client is slow to import.
 
     on_hub = HubModel(model, selection, tell, f"spec.model.name: there is no folder {root / model.name}")
@@ -63,6 +87,21 @@ def _fetch(
     folder = on_hub.fill(pinned)
     _check_files(folder, model.name, selection.weights)
     return folder, pinned
+
+
+def _copy_from_s3(model: spec.Model, selection: Selection, tell: Callable[[str], None]) -> Path:
+    from steadytune_trainer.hub import bucket_cache
+
+    place = buckets.Place.of("spec.model.name", model.name)
+    listing = bucket_cache.survey(place, place.prefix, tell)
+    names = EVERYTHING.among(key.removeprefix(place.prefix) for key in listing)
+    if CONFIG not in names:
+        raise no_config(model.name)
+    state = {place.prefix + name: listing[place.prefix + name] for name in names}
+    wanted = [place.prefix + name for name in selection.among(names) if name in names]
+    folder = bucket_cache.fill(place, state, wanted, tell) / place.key
+    _check_files(folder, model.name, selection.weights)
+    return folder
 
 
 def _check_files(folder: Path, name: str, weights: bool) -> None:

@@ -5,7 +5,7 @@ Logits are by far the largest activation, so none is kept for the backward pass.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -53,13 +53,17 @@ def replaced(model: PreTrainedModel, by: Callable[[torch.Tensor], torch.Tensor])
         yield
 
 
-@dataclass(frozen=True)
+@dataclass
 class ChunkedLogProbs:
     model: PreTrainedModel
     hidden: torch.Tensor
     targets: torch.Tensor
     fused: "Scorer | None" = None
     """The compiled form of `score`."""
+    hits: torch.Tensor = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.hits = torch.zeros((), device=self.hidden.device)
 
     def total(self, expected_gradient: float) -> torch.Tensor:
         """Each chunk's gradient is worked out with its value, so no logit is computed twice."""
@@ -68,7 +72,14 @@ class ChunkedLogProbs:
         apply: Callable[..., torch.Tensor] = _Total.apply
         expected = expected_gradient if torch.is_grad_enabled() else None
         return apply(
-            self.hidden, head.weight, head.bias, self.targets, cap_of(self.model), expected, self.fused
+            self.hidden,
+            head.weight,
+            head.bias,
+            self.targets,
+            cap_of(self.model),
+            expected,
+            self.fused,
+            self.hits,
         )
 
     def per_token(self) -> torch.Tensor:
@@ -92,39 +103,45 @@ def _chunk_rows(weight: torch.Tensor, fused: bool = False) -> int:
     return (rows - rows % GPU_TILE_ROWS or rows) * (1 + fused) if weight.is_cuda else rows
 
 
-Scorer = Callable[[torch.Tensor, torch.Tensor, float | None, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+Scorer = Callable[[torch.Tensor, torch.Tensor, float | None, torch.Tensor], tuple[torch.Tensor, ...]]
 
 
 def score(
     logits: torch.Tensor, targets: torch.Tensor, cap: float | None, factor: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The targets' summed log-probabilities, and the loss's gradient times `factor`. Only for the compiler,
-    which makes one kernel of it that keeps nothing in fp32.
+) -> tuple[torch.Tensor, ...]:
+    """The targets' summed log-probabilities, how many are the likeliest, and the loss's gradient times
+    `factor`. Only for the compiler, which makes one kernel of it that keeps nothing in fp32.
     """
     scores = logits.float()
     if cap:
         scores = (scores / cap).tanh()
         factor, scores = factor * (1 - scores.square()), scores * cap
-    scores = scores.log_softmax(-1)
+    hits, scores = count_hits(scores, targets), scores.log_softmax(-1)
     is_target = torch.arange(scores.shape[1], device=scores.device) == targets[:, None]
     gradient = (scores.exp() - is_target.float()) * factor
-    return scores.gather(1, targets[:, None]).sum(), gradient.to(logits.dtype)
+    return scores.gather(1, targets[:, None]).sum(), hits, gradient.to(logits.dtype)
+
+
+def count_hits(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """By the largest value, which is found several times faster than its place."""
+    return (logits.gather(1, targets[:, None])[:, 0] >= logits.amax(-1)).sum()
 
 
 def _score_in_place(
     logits: torch.Tensor, targets: torch.Tensor, cap: float | None, factor: float | None
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """As `score`, in as little memory as separate kernels allow. These logits are already capped."""
     slope = 1 - (logits.float() / cap).square() if cap and factor is not None else None
     scores, chosen, dtype = logits.log_softmax(-1, dtype=torch.float32), targets[:, None], logits.dtype
+    hits = count_hits(logits, targets)
     del logits
     total = scores.gather(1, chosen).sum()
     if factor is None:
-        return total, None
+        return total, hits, None
     scores.exp_()
     scores.scatter_(1, chosen, scores.gather(1, chosen) - 1)
     # Scaled before it is rounded, or fp16 would lose the small ones.
-    return total, scores.mul_(factor if slope is None else slope.mul_(factor)).to(dtype)
+    return total, hits, scores.mul_(factor if slope is None else slope.mul_(factor)).to(dtype)
 
 
 class _Total(torch.autograd.Function):
@@ -138,7 +155,9 @@ class _Total(torch.autograd.Function):
         cap: float | None,
         expected_gradient: float | None,
         fused: Scorer | None,
+        hits: torch.Tensor,
     ) -> torch.Tensor:
+        """It adds to `hits`."""
         context.expected_gradient = expected_gradient
         factor = None if expected_gradient is None else -expected_gradient
         wanted = zip((hidden, weight, bias), context.needs_input_grad, strict=False)
@@ -153,14 +172,15 @@ class _Total(torch.autograd.Function):
             # A graph for any number of rows does not cover a single one.
             if fused and factor is not None and len(targets[rows]) > 1:
                 scale = torch.full_like(total, factor)
-                value, gradient = fused(
+                value, found, gradient = fused(
                     logits_of(hidden[rows], weight, bias, None), targets[rows].clone(), cap, scale
                 )
             else:
-                value, gradient = _score_in_place(
+                value, found, gradient = _score_in_place(
                     logits_of(hidden[rows], weight, bias, cap), targets[rows], cap, factor
                 )
             total += value
+            hits += found
             if gradient is None:
                 continue
             if of_hidden is not None:
@@ -177,4 +197,4 @@ class _Total(torch.autograd.Function):
         gradients, context.gradients = context.gradients, None
         # By a tensor, as CUDA would multiply by a number's reciprocal, and the ratio might miss 1.
         ratio = handed / torch.full_like(handed, context.expected_gradient)
-        return *(None if each is None else each.mul_(ratio) for each in gradients), None, None, None, None
+        return *(None if each is None else each.mul_(ratio) for each in gradients), *[None] * 5

@@ -23,6 +23,10 @@ def objective_of(spec: JobSpec, own: Loss | None) -> Objective:
 class _MadeUp:
     values: torch.Tensor
 
+    @property
+    def hits(self) -> torch.Tensor:
+        return self.per_token().new_zeros(())
+
     def total(self, expected_gradient: float) -> torch.Tensor:
         return self.values.sum()
 

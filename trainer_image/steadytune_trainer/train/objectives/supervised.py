@@ -9,10 +9,10 @@ from steadytune_trainer.model.forward import LogProbs
 
 
 class Supervised:
-    metrics = ()
+    metrics = ("tokenAccuracy",)
 
     def count_terms(self, tokens: Tokens, examples: Indices) -> int:
         return int(tokens.trained_counts[examples].sum())
 
     def sums(self, log_probs: LogProbs, examples: list[Example], expected_gradient: float) -> torch.Tensor:
-        return -log_probs.total(-expected_gradient).reshape(1)
+        return torch.stack([-log_probs.total(-expected_gradient), log_probs.hits])

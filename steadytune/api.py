@@ -1,0 +1,136 @@
+"""steadytune from Python. None of it imports torch: a job trains in processes of its own."""
+
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from steadytune.errors import BadInput, RunFailed
+from steadytune.spec import API_VERSION, KIND, JobSpec
+from steadytune.status import CheckpointStatus
+from steadytune.store import checkpoints, choice, logs, preference
+from steadytune.store.folder import RunFolder
+from steadytune.store.record import read_record
+
+PathLike = str | os.PathLike[str]
+_ERROR, _BAD_INPUT = "error: ", 2
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. Each property reads it afresh, so it also follows a job that is running."""
+
+    path: Path
+
+    @property
+    def spec(self) -> JobSpec | None:
+        """With its defaults. None until the job has passed its checks."""
+        record = read_record(RunFolder(self.path))
+        return record.spec if record else None
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`."""
+        return logs.read_log(RunFolder(self.path).metrics, logs.is_metrics).lines
+
+    @property
+    def events(self) -> list[dict[str, Any]]:
+        """The lines of `events.jsonl`."""
+        return logs.read_log(RunFolder(self.path).events, logs.is_event).lines
+
+    @property
+    def checkpoints(self) -> list[CheckpointStatus]:
+        """Oldest first, without those that are known to be damaged. Their paths start at the run folder."""
+        found = (
+            preference.first_intact([each], lambda one: one.status(one.read_manifest()))
+            for each in checkpoints.committed(RunFolder(self.path))
+            if not each.known_damage()
+        )
+        return list(filter(None, found))
+
+    @property
+    def export(self) -> Path | None:
+        """The model or adapter, once it has been written."""
+        return _if_whole(RunFolder(self.path).export)
+
+    @property
+    def merged(self) -> Path | None:
+        return _if_whole(RunFolder(self.path).merged)
+
+
+def _if_whole(export: Path) -> Path | None:
+    return export if (export / "steadytune.json").is_file() else None
+
+
+def open_run(folder: PathLike) -> Run:
+    return Run(choice.open_run(Path(folder)).path)
+
+
+def run(job: PathLike | Mapping[str, Any], output: PathLike, set: Mapping[str, Any] | None = None) -> Run:
+    """As `steadytune run`: it trains on this machine, or resumes, and returns when the job has succeeded.
+
+    `job` is a job file, or a FineTuneJob or its spec as a dict, whose paths start at the working directory.
+    `set` changes fields, as in `{"training.learningRate": 1e-4}`. It raises `BadInput` for a mistake in the
+    job, and `RunFailed` for any other failure. An interrupt saves before it is raised.
+    """
+    if not importlib.util.find_spec("steadytune_trainer"):
+        raise BadInput("Running a job needs the trainer. Install steadytune with the [trainer] extra.")
+    text, name = "", "-"
+    if isinstance(job, Mapping):
+        text = _as_json(job if "spec" in job else {"apiVersion": API_VERSION, "kind": KIND, "spec": job})
+    else:
+        name = str(Path(job).absolute())
+    command = [sys.executable, "-P", "-m", "steadytune_trainer", "run", name, f"--output={os.fspath(output)}"]
+    command += [f"--set={field}={_as_json(value)}" for field, value in (set or {}).items()]
+    status, error = _call(command, text)
+    if status:
+        raise (BadInput if status == _BAD_INPUT else RunFailed)(
+            error or f"The run ended with status {status}."
+        )
+    return open_run(output)
+
+
+def _as_json(value: object) -> str:
+    def plain(each: Any) -> object:
+        if isinstance(each, os.PathLike | Mapping):
+            return os.fspath(each) if isinstance(each, os.PathLike) else dict(each)
+        raise BadInput(f"A job cannot hold a {type(each).__name__}. Use text, numbers, lists and dicts.")
+
+    return json.dumps(value, ensure_ascii=False, default=plain)
+
+
+def _call(command: list[str], job: str) -> tuple[int, str]:
+    """Its output goes through `sys.stderr`, which a notebook shows. An interrupt reaches it only from us."""
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, **pipes, errors="replace", start_new_session=True) as process:
+        assert process.stdin
+        assert process.stdout
+        try:
+            with process.stdin:
+                process.stdin.write(job)
+            error = _relay(process.stdout)
+        except KeyboardInterrupt:
+            try:
+                process.send_signal(signal.SIGTERM)
+                _relay(process.stdout)
+            finally:
+                process.kill()
+            raise
+    return process.returncode, error
+
+
+def _relay(output: IO[str]) -> str:
+    """Returns the last error, which is for the exception to show."""
+    error = ""
+    for line in output:
+        if error or line.startswith(_ERROR):
+            error += line
+        else:
+            print(line, end="", file=sys.stderr, flush=True)
+    return error.removeprefix(_ERROR).strip()
