@@ -23,7 +23,7 @@ from benchmarks.work import LLAMAS, Work
 ON_GPU = ["saves", "snapshots", "throughput"]
 ON_CPU = ["saves", "slow", "recovery", "throughput", "goodput", "scale", "snapshots"]
 ON_CPU += ["tiers", "tiers_goodput", "overhead", "soak", "spares", "compiled_restart"]
-MEASURES = [*ON_CPU, "job", "preference", "preference_learning", "fp8_loss", "cluster", "elastic"]
+MEASURES = [*ON_CPU, "job", "preference", "preference_learning", "cluster", "elastic"]
 
 
 def parse():
@@ -33,7 +33,7 @@ def parse():
         "measures",
         nargs="*",
         help=f"Default: {' '.join(ON_CPU)}; with a GPU, {' '.join(ON_GPU)}. "
-        "Also job, through a kill; preference, preference_learning and fp8_loss, which need --data; "
+        "Also job, through a kill; preference and preference_learning, which need --data; "
         "and cluster and elastic, on the lab",
     )
     add(

@@ -3,7 +3,6 @@
 A CPU's speed drifts, so there all trainers are alive at once and take each step in turn.
 """
 
-import importlib.util
 import math
 import re
 import time
@@ -16,7 +15,6 @@ from benchmarks import contenders, figures
 from benchmarks.throughput_peers import DEFAULTS, UNSLOTH, trl_settings, unsloth_settings
 from benchmarks.work import EXAMPLES, job, share_examples
 from steadytune_trainer.model.kernels import onednn
-from steadytune_trainer.preflight.compilation import FP8_CAPABILITY
 from tests.runs import Folder, merged
 
 BATCH = 8
@@ -24,7 +22,7 @@ GPU_BATCH, GPU_TOKENS = 32, 500
 GPU_WARM_STEPS = 3
 """Not timed. A first step allocates, and on a GPU the next few still compile kernels for new lengths."""
 OURS, STOCK = "steadytune", "steadytune, on torch's own matrix products"
-COMPILED, FP8 = "steadytune, compiled", "steadytune, in FP8"
+COMPILED = "steadytune, compiled"
 FIRST_LOSS_TOLERANCE = 0.02
 
 
@@ -64,8 +62,6 @@ class Race:
         found = {OURS: self._our_starter("ours", spec)}
         if compiled:
             found[COMPILED] = self._our_starter("compiled", merged(spec, {"training": {"compile": True}}))
-        if compiled and self._method != "QLoRA" and has_fp8():
-            found[FP8] = self._our_starter("fp8", merged(spec, {"training": {"compile": True, "fp8": True}}))
         if onednn.is_faster_on_onednn() and not (work.on_gpu or search or work.brief):
             found[STOCK] = self._our_starter("stock", spec, "stock_products")
         return found
@@ -83,7 +79,7 @@ class Race:
         changes = {
             "model": {"quantization": {}} if self._method == "QLoRA" else {},
             "data": {"split": f"train[:{count}]"},
-            "training": {"learningRate": self._rate, "compile": False},
+            "training": {"learningRate": self._rate},
             "checkpoint": {"enabled": False},
         }
         return merged(job(self._model, data, self._batch, self._ranks, self._method != "Full"), changes)
@@ -154,17 +150,12 @@ class Race:
         found["tokensPerSecond"].append(tokens / seconds)
         found.setdefault("examplesPerSecond", []).append(self._batch / seconds)
         found["devicePeak"] = line["devicePeak"]
-        if name in (OURS, COMPILED, FP8):
+        if name in (OURS, COMPILED):
             found.setdefault("flopsPerSecond", []).append(line["flopsPerSecond"])
             found.setdefault("matrixRate", []).append(self._ranks * _matrix_rate(trainer))
         if not self._work.on_gpu:
             found["ranksPeak"], found["otherProcesses"] = trainer.memory()
         figures.progress(f"{self._home.name}: {name}: {tokens / seconds:.0f} tokens/s")
-
-
-def has_fp8():
-    on_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= FP8_CAPABILITY
-    return on_gpu and bool(importlib.util.find_spec("torchao"))
 
 
 def _learning(trainer, last):
@@ -224,9 +215,6 @@ def _of_compiled(work, case, on_gpu):
     yield figures.verdict(f"{work}, compiled against eager", figures.median(gains), 1)
     text = f"{work}, compiled, percent of the matrix rate of {rate / 1e9:,.0f} GFLOP/s"
     yield figures.verdict(text, share, 50 if on_gpu else 90)
-    if FP8 in case:
-        faster = [eager / fp8 for eager, fp8 in zip(ratio(case, COMPILED), ratio(case, FP8), strict=False)]
-        yield figures.verdict(f"{work}, FP8 against compiled bf16", figures.median(faster), 1)
     for family, target in {"TRL": 1.3 if on_gpu else 2, UNSLOTH: 1}.items():
         if peer := best_peer(case, family):
             leads = [gain * lead for gain, lead in zip(gains, ratio(case, peer), strict=False)]

@@ -795,12 +795,8 @@ spec:
                     default: auto
                   compile:
                     type: boolean
-                    description: 'Run the blocks and the loss through `torch.compile`. The first start takes longer,
-                      and later ones reuse its kernels. Default: on GPUs in bf16, if the run is long enough to gain.'
-                  fp8:
-                    type: boolean
-                    description: 'Compute the blocks'' large matrix products in FP8, and the rest in bf16. It is
-                      faster and less exact. It needs `compile: true`, torchao and a GPU such as the H100.'
+                    description: Run the blocks and the loss through `torch.compile`. The first start takes longer,
+                      and later ones reuse its kernels.
                     default: false
                   deterministic:
                     type: boolean
@@ -823,9 +819,6 @@ spec:
                   message: 'set activationCheckpointing: true or recomputedBlocks, not both'
                 - rule: '!(has(self.compile) && self.compile && self.deterministic)'
                   message: compiled kernels are not deterministic; set compile or deterministic, not both
-                - rule: '!has(self.fp8) || !self.fp8 || has(self.compile) && self.compile && self.precision in [''auto'',
-                    ''bf16'']'
-                  message: 'fp8 needs compile: true, and precision bf16 or auto'
                 - rule: '!(has(self.epochs) && has(self.maxSteps))'
                   message: set epochs or maxSteps, not both
                 - rule: '!has(self.warmupRatio) || self.warmupSteps == 0'
@@ -884,9 +877,6 @@ spec:
                 - rule: has(self.precision) == has(oldSelf.precision) && (!has(self.precision) || self.precision
                     == oldSelf.precision)
                   message: 'precision cannot be edited, as it defines the run; create a new job with a new storage.path.
-                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
-                - rule: has(self.fp8) == has(oldSelf.fp8) && (!has(self.fp8) || self.fp8 == oldSelf.fp8)
-                  message: 'fp8 cannot be edited, as it defines the run; create a new job with a new storage.path.
                     To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
                   message: seed cannot be edited, as it defines the run; create a new job with a new storage.path
@@ -1425,9 +1415,6 @@ spec:
             - rule: '!has(self.model.quantization) || has(self.lora)'
               message: 'model.quantization needs lora, as quantized weights cannot be trained; add `lora: {}` or
                 remove it'
-            - rule: '!has(self.training.fp8) || !self.training.fp8 || !has(self.model.quantization) && !has(self.preference)
-                && self.training.tensorParallel == 1'
-              message: training.fp8 does not go with model.quantization, preference or tensorParallel; remove one
             - rule: '!has(self.training.minLearningRate) || self.training.minLearningRate <= (has(self.training.learningRate)
                 ? self.training.learningRate : has(self.preference) ? (has(self.lora) ? 1e-5 : 1e-6) : (has(self.lora)
                 ? 2e-4 : 2e-5))'

@@ -18,8 +18,7 @@ PROJECT = [
     *("benchmarks", "examples", "kit", "tests", "pyproject.toml", "LICENSE"),
 ]
 # Those for other makers' GPUs and other CUDA versions are three quarters of all the wheels.
-# FP8 needs none of torchao's own kernels.
-UNUSED = re.compile(r"bitsandbytes/libbitsandbytes_(?!cpu|cuda13)|torchao/_C")
+UNUSED = re.compile(r"bitsandbytes/libbitsandbytes_(?!cpu|cuda13)")
 MAIN = "from kit.command import main\n\nraise SystemExit(main())\n"
 
 

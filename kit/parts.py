@@ -21,9 +21,8 @@ SECONDS = {
     "scale": 15,
     "exactness": 90,
     "compiled_restart": 90,
-    "fp8_loss": 120,
 } | dict.fromkeys(RACES, 400)
-ON_REQUEST = ["exactness", "compiled_restart", "fp8_loss", *RACES]
+ON_REQUEST = ["exactness", "compiled_restart", *RACES]
 """The first uses no GPU. It tells whether the machine's versions of torch and transformers suit us."""
 DEFAULT = [name for name in SECONDS if name not in ON_REQUEST]
 EXACTNESS = [
@@ -73,13 +72,7 @@ def part(
         ]
         arguments += ["--rounds=1"] if rehearse else [f"--unsloth={unsloth.absolute()}"] if unsloth else []
     else:
-        arguments = [
-            "benchmarks",
-            name,
-            "--brief",
-            "--keep",
-            *(inputs if name in ("job", "fp8_loss") else []),
-        ]
+        arguments = ["benchmarks", name, "--brief", "--keep", *(inputs if name == "job" else [])]
         arguments += ["--ranks=1", "--rounds=1"] if rehearse else []
         arguments += ["--llama=tiny"] if rehearse and not (name == "job" and inputs) else []
     return Part(name, [sys.executable, "-m", *arguments], SECONDS[name])

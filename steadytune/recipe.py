@@ -21,7 +21,6 @@ SECTIONS = ("model", "lora", "data", "training", "startFrom", "preference")
 _NEUTRAL = {
     "spec.data.dropNulls": False,
     "spec.training.epsilon": 1e-8,
-    "spec.training.fp8": False,
     "spec.lora.rslora": False,
     "spec.lora.dora": False,
 }

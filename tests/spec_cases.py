@@ -1,7 +1,6 @@
 """Specs that both pydantic and the API server must judge alike."""
 
 MINIMAL = {"model": {"name": "m"}, "data": {"train": "t.jsonl"}, "storage": {"claimName": "data"}}
-FP8 = {"fp8": True, "compile": True}
 
 # A change to MINIMAL, and what both of their messages must contain.
 INVALID = [
@@ -16,11 +15,6 @@ INVALID = [
     ({"training": {"schedule": "cosin"}}, "cosine"),
     ({"training": {"epochs": 1, "maxSteps": 5}}, "set epochs or maxSteps, not both"),
     ({"training": {"compile": True, "deterministic": True}}, "set compile or deterministic, not both"),
-    ({"training": {"fp8": True}}, "fp8 needs compile: true"),
-    ({"training": FP8 | {"precision": "fp16"}}, "fp8 needs compile: true"),
-    ({"training": FP8, "preference": {}}, "training.fp8 does not go with"),
-    ({"training": FP8 | {"tensorParallel": 2}}, "training.fp8 does not go with"),
-    ({"training": FP8, "lora": {}, "model": {"quantization": {}}}, "training.fp8 does not go with"),
     ({"checkpoint": {"every": "1m", "everySteps": 5}}, "set everySteps or every, not both"),
     ({"checkpoint": {"every": "10 minutes"}}, "spec.checkpoint.every"),
     ({"checkpoint": {"keepLast": 0}}, "spec.checkpoint.keepLast"),
@@ -97,7 +91,6 @@ INVALID = [
 VALID = [
     {},
     {"lora": {}},
-    {"training": FP8},
     {"export": {"publish": "s3://bucket/a b"}, "s3": {"secretName": "s"}, "checkpoint": {"keepSpread": 4}},
     {
         "lora": {"alpha": 32, "targets": ["q_proj", "v_proj"]},

@@ -5,7 +5,7 @@
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS requirements
-# Leave out the trackers' extras for a smaller image. Add fp8 for training.fp8.
+# Leave out the trackers' extras for a smaller image.
 ARG EXTRAS=trainer,s3,wandb,mlflow
 WORKDIR /
 COPY pyproject.toml tools/requirements.py /

@@ -74,15 +74,6 @@ _RULES = [
         "model.quantization needs lora, as quantized weights cannot be trained; add `lora: {}` or remove it",
     ),
     _Rule(
-        "!has(self.training.fp8) || !self.training.fp8 || "
-        "!has(self.model.quantization) && !has(self.preference) && self.training.tensorParallel == 1",
-        lambda spec: (
-            not spec.training.fp8
-            or not (spec.model.quantization or spec.preference or spec.training.tensor_parallel > 1)
-        ),
-        "training.fp8 does not go with model.quantization, preference or tensorParallel; remove one",
-    ),
-    _Rule(
         "!has(self.training.minLearningRate) || self.training.minLearningRate <= "
         "(has(self.training.learningRate) ? self.training.learningRate : "
         "has(self.preference) ? (has(self.lora) ? 1e-5 : 1e-6) : (has(self.lora) ? 2e-4 : 2e-5))",

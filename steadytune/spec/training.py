@@ -14,7 +14,7 @@ def _drop_default(schema: dict[str, Any]) -> None:
 
 # The job chooses such a field if it is left out, so the API server must not fill it in.
 _CHOSEN = Field(json_schema_extra=_drop_default)
-CHOSEN_FIELDS = frozenset({"micro_batch_tokens", "activation_checkpointing", "compile"})
+CHOSEN_FIELDS = frozenset({"micro_batch_tokens", "activation_checkpointing"})
 
 FUNCTION_PATTERN = r"^(.+\.py|[A-Za-z_][A-Za-z0-9_.]*):[A-Za-z_][A-Za-z0-9_]*$"
 # A whole number stays one, as the hashes in a stored job's status are of its digits.
@@ -78,12 +78,9 @@ class Training(Section):
     sharding: Literal["auto", "full", "hybrid"] = "auto"
     """`full` shards over all ranks. `hybrid` shards within a node and replicates across nodes, for less
     network traffic. `auto` shards as little as the memory allows."""
-    compile: Annotated[bool, _CHOSEN] = False
+    compile: bool = False
     """Run the blocks and the loss through `torch.compile`. The first start takes longer, and later ones
-    reuse its kernels. Default: on GPUs in bf16, if the run is long enough to gain."""
-    fp8: bool = False
-    """Compute the blocks' large matrix products in FP8, and the rest in bf16. It is faster and less exact.
-    It needs `compile: true`, torchao and a GPU such as the H100."""
+    reuse its kernels."""
     deterministic: bool = False
     """Use only deterministic GPU kernels, for bit-identical results. CPU runs are always deterministic."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 42
@@ -93,7 +90,6 @@ class Training(Section):
     _WARMUP: ClassVar = "set warmupSteps or warmupRatio, not both"
     _FLAT: ClassVar = "minLearningRate has no effect on a constant schedule; remove it or change the schedule"
     _COMPILED: ClassVar = "compiled kernels are not deterministic; set compile or deterministic, not both"
-    _FP8: ClassVar = "fp8 needs compile: true, and precision bf16 or auto"
     _RECOMPUTED: ClassVar = "set activationCheckpointing: true or recomputedBlocks, not both"
     _DECAY: ClassVar = "set decaySteps or decayRatio, not both"
     _NEEDS_WSD: ClassVar = "decaySteps and decayRatio need schedule: wsd"
@@ -103,8 +99,6 @@ class Training(Section):
         "!(has(self.recomputedBlocks) && has(self.activationCheckpointing) "
         "&& self.activationCheckpointing)": _RECOMPUTED,
         "!(has(self.compile) && self.compile && self.deterministic)": _COMPILED,
-        "!has(self.fp8) || !self.fp8 || has(self.compile) && self.compile "
-        "&& self.precision in ['auto', 'bf16']": _FP8,
         "!(has(self.epochs) && has(self.maxSteps))": _LENGTH,
         "!has(self.warmupRatio) || self.warmupSteps == 0": _WARMUP,
         "!has(self.minLearningRate) || self.schedule != 'constant'": _FLAT,
@@ -115,17 +109,11 @@ class Training(Section):
         require(not (self.decay_steps and self.decay_ratio), self._DECAY)
         require(not (self.decay_steps or self.decay_ratio) or self.schedule == "wsd", self._NEEDS_WSD)
         require(not (self.compile and self.deterministic), self._COMPILED)
-        require(not self.fp8 or (self.compile and self.precision in ("auto", "bf16")), self._FP8)
         require(self.recomputed_blocks is None or not self.activation_checkpointing, self._RECOMPUTED)
         require(not (self.epochs and self.max_steps), self._LENGTH)
         require(self.warmup_ratio is None or not self.warmup_steps, self._WARMUP)
         require(self.min_learning_rate is None or self.schedule != "constant", self._FLAT)
         return self
-
-    @property
-    def chooses_to_compile(self) -> bool:
-        """Whether the spec leaves that to the job."""
-        return not (self.deterministic or "compile" in self.model_fields_set)
 
     def recomputed(self, blocks: int) -> int:
         return blocks if self.activation_checkpointing else min(blocks, self.recomputed_blocks or 0)

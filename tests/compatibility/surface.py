@@ -55,7 +55,6 @@ def parse(text: str) -> Surface:
 CHOSEN_INSTEAD = {
     ("crd v1alpha1 spec.training.microBatchTokens", "default=4096"),
     ("crd v1alpha1 spec.training.activationCheckpointing", "default=false"),
-    ("crd v1alpha1 spec.training.compile", "default=false"),
 }
 # These took integers, and now take any number.
 WIDENED = {"crd v1alpha1 spec.training.epochs"}

@@ -36,7 +36,6 @@ JOBS = {
     "lora-hybrid": LORA | {"training": {"sharding": "hybrid"}},
     "lora-compiled": LORA | {"nodes": 1, "training": {"compile": True}},
     "full-fsdp-compiled": {"training": {"sharding": "full", "compile": True}},
-    "lora-fp8": LORA | {"nodes": 1, "training": {"compile": True, "fp8": True}},
     "qlora-fsdp-fp16": QLORA | {"training": {"sharding": "full", "precision": "fp16"}},
     "qlora-tensor": QLORA | TENSOR | {"training": {"tensorParallel": 2, "activationCheckpointing": True}},
 }
@@ -56,7 +55,7 @@ def new_job(once, tmp_path, device):
     spec = merged(tiny_spec(folder, folder / "rows.jsonl", training=training), {"data": {"shuffle": False}})
 
     def make(name, **changes):
-        if device == "cpu" and name.endswith(("compiled", "fp8")):
+        if device == "cpu" and name.endswith("compiled"):
             pytest.skip("compiling for the CPU rehearses nothing")
         return Forked(tmp_path / str(next(numbers)), merged(merged(spec, JOBS[name]), changes), device=device)
 

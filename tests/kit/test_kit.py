@@ -269,13 +269,10 @@ def version(requirement):
     return Version(only.version)
 
 
-CARRIED = ("trainer", "fp8", "bench", "liger")
-
-
 def test_the_rehearsal_has_what_we_declare_and_the_oldest_torch_transformers_and_peft():
     project = tomllib.loads((pack.ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    declared = [*project["dependencies"], *(each for name in CARRIED for each in extras[name])]
+    declared = [*project["dependencies"], *extras["trainer"], *extras["bench"], *extras["liger"]]
     declared = {canonicalize_name(each.name): each for each in map(Requirement, declared)}
     del declared["matplotlib"]  # Only the chart needs it.
     pinned = requirements("constraints.txt")

@@ -377,7 +377,7 @@ def test_an_order_names_only_what_the_job_set_so_that_an_older_image_can_read_it
 
 
 def test_an_order_tells_a_setting_that_was_spelt_out_from_one_that_the_job_may_choose():
-    training = {"microBatchTokens": 4096, "activationCheckpointing": False, "compile": False}
+    training = {"microBatchTokens": 4096, "activationCheckpointing": False}
     spec = parse_spec({"model": {"name": "m"}, "data": {"train": "t"}, "training": training}).on(1)
 
     assert Launch(spec=spec, leader_address="a", store_port=1).plain()["spec"]["training"] == training

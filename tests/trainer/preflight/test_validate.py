@@ -316,7 +316,7 @@ def test_what_was_not_checked_is_named(validate):
         "Not checked without reading the weights: that an adapter can learn the end token" in validate({}).out
     )
     for_a_cluster = json.loads(validate({"storage": {"claimName": "c"}}, "--json").out)
-    assert "the compiler and FP8" in for_a_cluster["notChecked"]["running the job"]
+    assert "the compiler" in for_a_cluster["notChecked"]["running the job"]
 
 
 def test_empty_prompts_are_warned_of_by_both(validate, new_job, tmp_path):
@@ -327,22 +327,6 @@ def test_empty_prompts_are_warned_of_by_both(validate, new_job, tmp_path):
 
     assert event["message"].startswith("spec.data.train: 2 of 2 rows (100%) have an empty prompt")
     assert validate(changes).err == f"warning: {event['message']}\n"
-
-
-@pytest.mark.parametrize(
-    ("changes", "compiled"),
-    [
-        ({}, True),
-        ({"maxSteps": 10}, False),
-        ({"compile": False}, False),
-        ({"deterministic": True}, False),
-        ({"maxSteps": 10, "compile": True}, True),
-    ],
-)
-def test_a_run_on_gpus_is_compiled_if_it_is_long_enough(validate, changes, compiled):
-    job = {"training": {"epochs": None, "maxSteps": 2**31 - 1, "batchSize": 6} | changes}
-
-    assert json.loads(validate(job | gpus(1, 1), "--json").out)["compiled"] == compiled
 
 
 def test_data_that_is_lost_is_a_warning_with_its_fix(validate, tmp_path):

@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -145,12 +144,3 @@ def lose_the_compiler():
 def test_compiling_is_refused_without_a_compiler(new_job):
     with pytest.raises(BadInput, match=r"spec\.training\.compile: .*no-such-compiler"):
         new_job(COMPILED).run(prepare=lose_the_compiler)
-
-
-def lose_torchao():
-    sys.modules["torchao"] = None
-
-
-def test_fp8_is_refused_without_torchao(new_job):
-    with pytest.raises(BadInput, match=r"needs torchao, which is not installed\. Install steadytune\[fp8\]"):
-        new_job(COMPILED, training={"fp8": True}).run(prepare=lose_torchao)

@@ -31,7 +31,7 @@ from steadytune_trainer.local import printing
 from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight import advice, checklist, compilation, disk
+from steadytune_trainer.preflight import advice, checklist, disk
 from steadytune_trainer.preflight.checklist import Needs
 from steadytune_trainer.preflight.fitting import Fitting
 from steadytune_trainer.preflight.node_counts import NodeCounts
@@ -114,18 +114,16 @@ def main(job: Path, changes: list[str], gpu_memory: int | None, output: Path | N
     trained = float(lengths.sum()) * train.summary.trained_tokens / train.summary.tokens
     epoch_flops = Flops.of(skeleton).of_lengths(lengths.astype(float), trained)
     duration = Duration.of(spec, plan, epoch_flops * plan.steps / plan.steps_per_epoch)
-    compiled = compilation.is_wanted(spec, plan, lengths)
     if json:
-        chosen = passes.model_dump(exclude={"ranks"}) | {"compiled": compiled, "notChecked": unchecked}
-        chosen |= {
+        chosen = passes.model_dump(exclude={"ranks"}) | {
+            "notChecked": unchecked,
             "seconds": duration.seconds,
             "gpuHours": duration.gpu_hours,
             "assumption": duration.assumption,
         }
         print(json_format.dumps(_facts(spec, tiers, counts, train, held_out, warnings) | chosen, indent=1))
     else:
-        a_pass = advice.describe_passes(passes, fitting.blocks) + ", compiled" * compiled
-        a_pass += ", with products in FP8" * spec.training.fp8
+        a_pass = advice.describe_passes(passes, fitting.blocks)
         printing.result(_describe(spec, tiers, a_pass, duration, counts, capacity, train, held_out) + "\n")
         for needs, names in unchecked.items():
             printing.result(f"Not checked without {needs}: {'; '.join(names)}.")

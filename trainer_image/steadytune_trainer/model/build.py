@@ -62,14 +62,6 @@ def _quantize_and_split(build: _Build) -> None:
             model.set_submodule(name, SplitLinear(layer, exchange))
 
 
-def _use_fp8(build: _Build) -> None:
-    if build.spec.training.fp8:
-        from steadytune_trainer.model.kernels import fp8  # Only such a job has torchao.
-
-        for block in build.blocks:
-            fp8.convert(block, emulated=build.mesh.device_type == "cpu")
-
-
 def _wrap_blocks(build: _Build) -> None:
     """For recomputation, and for the compiler, which follows once the probe has seen the model work."""
     training = build.spec.training
@@ -127,7 +119,6 @@ def _load(build: _Build) -> None:
 
 PASSES = (
     _quantize_and_split,
-    _use_fp8,
     _fuse_adapters,
     _drop_no_activations,
     _wrap_blocks,

@@ -12,8 +12,6 @@ def precision_of(spec: JobSpec, device_type: str) -> str:
     """A GPU that is only planned for, and is not in this machine, is taken to have bf16."""
     if spec.training.precision != "auto":
         return spec.training.precision
-    if spec.training.fp8:
-        return "bf16"
     lacks_bf16 = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
     return "fp32" if device_type == "cpu" or lacks_bf16 else "bf16"
 

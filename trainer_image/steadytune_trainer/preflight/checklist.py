@@ -2,6 +2,8 @@
 it has what they need, and names the others. The leader runs them before step 1.
 """
 
+import os
+import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -15,7 +17,7 @@ from steadytune.spec import JobSpec
 from steadytune_trainer.data.sources.request import Request
 from steadytune_trainer.data.tokens.examples import Example
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight import advice, compilation, end_token, remedies
+from steadytune_trainer.preflight import advice, end_token, remedies
 from steadytune_trainer.preflight.estimate import Estimate
 from steadytune_trainer.preflight.fitting import Fitting
 
@@ -81,6 +83,14 @@ def _vocabulary(job: Subject) -> None:
         )
 
 
+def _compiler(job: Subject) -> None:
+    if job.spec.training.compile and not shutil.which(compiler := os.environ.get("CXX", "g++")):
+        raise BadInput(
+            f"spec.training.compile: torch.compile needs {compiler}, which is not installed. Remove the "
+            "field, or use an image that has it."
+        )
+
+
 def _slow_precision(job: Subject) -> Iterator[str]:
     precision = job.plan.precision
     if job.device.type == "cuda":
@@ -104,7 +114,7 @@ CHECKS = (
         Needs.WEIGHTS,
         lambda job: [end_token.warning(job.skeleton, job.examples)],
     ),
-    Check("the compiler and FP8", Needs.MACHINE, lambda job: compilation.check(job.spec, job.device)),
+    Check("the compiler", Needs.MACHINE, _compiler),
     Check("the precision", Needs.MACHINE, _slow_precision),
 )
 

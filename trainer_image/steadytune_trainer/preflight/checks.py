@@ -12,7 +12,7 @@ from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight import advice, checklist, compilation, disk
+from steadytune_trainer.preflight import advice, checklist, disk
 from steadytune_trainer.preflight.checklist import Needs
 from steadytune_trainer.preflight.fitting import Fitting
 from steadytune_trainer.preflight.tiers import TierPlan
@@ -35,7 +35,6 @@ class Choices(NamedTuple):
     tiers: Tiers
     passes: PassSize
     smaller_passes: PassSize | None
-    compiled: bool
 
 
 def check(
@@ -63,7 +62,6 @@ def check(
             "spec.training.precision: only some of the job's GPUs have bf16. Set it to fp16, or keep the job "
             "on one kind of GPU with a nodeSelector in spec.podTemplate."
         )
-    compilation.check(spec, group.device)  # On every rank, as their GPUs may differ.
     gpu = min(group.gather(torch.cuda.get_device_properties(group.device).total_memory)) if on_gpu else None
 
     hosts = group.gather(memory.limit_bytes() * spec.workers_per_node // assignment.ranks_on_host)
@@ -109,8 +107,7 @@ def check(
                 link.event("warning", message)
         link.set_trouble(Trouble.PLAN_WARNING, " ".join(found))
         link.set_trouble(Trouble.MEMORY_TIER_DROPPED, tiers.shortage())
-        compiled = compilation.is_wanted(spec, plan, lengths) and compilation.has_compiler()
-        return Choices(plan.grid, tiers.tiers, passes, fitting.smaller(passes), compiled)
+        return Choices(plan.grid, tiers.tiers, passes, fitting.smaller(passes))
 
     return group.from_leader(on_leader)
 

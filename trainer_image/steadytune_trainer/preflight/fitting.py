@@ -22,11 +22,7 @@ FULL_SHARE = 0.9
 
 
 def with_passes(spec: JobSpec, size: PassSize) -> JobSpec:
-    settings = size.model_dump(exclude={"ranks"}, by_alias=False)
-    return with_training(spec, **settings, activation_checkpointing=False)
-
-
-def with_training(spec: JobSpec, **settings: object) -> JobSpec:
+    settings = size.model_dump(exclude={"ranks"}, by_alias=False) | {"activation_checkpointing": False}
     return spec.model_copy(update={"training": spec.training.model_copy(update=settings)})
 
 

@@ -31,7 +31,7 @@ from steadytune_trainer.model.probe import Probe
 from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import checks
-from steadytune_trainer.preflight.fitting import with_passes, with_training
+from steadytune_trainer.preflight.fitting import with_passes
 from steadytune_trainer.runtime import flight_recorder
 from steadytune_trainer.runtime.device import choose_device, memory_peaks, uuid_of
 from steadytune_trainer.runtime.group import Group, choose_threads
@@ -184,7 +184,7 @@ class _Attempt:
             group, link = self._group, self._link
             link.enter("loading", "Loading the base model.", step=start.step)
             stored = self._inputs.stored if group.is_leader else None
-            grid, self._tiers, self._record.passes, smaller, compiled = checks.check(
+            grid, self._tiers, self._record.passes, smaller = checks.check(
                 self._assignment,
                 self._skeleton,
                 [self._tokens, *([self._held_out] if self._held_out else [])],
@@ -195,7 +195,7 @@ class _Attempt:
                 group,
                 link,
             )
-            self._spec = with_training(with_passes(self._spec, self._record.passes), compile=compiled)
+            self._spec = with_passes(self._spec, self._record.passes)
             self._flops = Flops.of(self._skeleton)  # While its weights are whole and not packed.
             show = link.show_progress("loading", "Loading the base model")
             frozen = FrozenWeights(self._assignment, self._agents, self._record.fingerprints.recipe, link)
@@ -239,7 +239,7 @@ class _Attempt:
             chunked,
         )
         if spec.training.compile:
-            compile_step(trainer, spec.training, assignment.claim, group, link)
+            compile_step(trainer, assignment.claim, group, link)
         layouts = shard_layouts(assignment, self._agents, self._tiers, model, optimizer)
         if not start.own and (spec.checkpoint.enabled or spec.export.enabled):
             try_saving(layouts[group.rank], assignment.claim, spec.checkpoint.enabled, group, link)

@@ -12,11 +12,10 @@ from contextlib import contextmanager, suppress
 import psutil
 import torch
 
-from steadytune.spec import Training
 from steadytune.store.attempts import Claim
 from steadytune.text import counted
 from steadytune.units import show_seconds
-from steadytune_trainer.model.compiler import BLOCKS, Compiler
+from steadytune_trainer.model.compiler import Compiler
 from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS
@@ -28,10 +27,8 @@ CPU_TOKENS = 64
 _IMPORTED_WHILE_TRACING = ("sympy.tensor.tensor", "torch.export._trace", "torch.utils.cpp_extension")
 
 
-def import_compiler(training: Training) -> None:
-    """If the job may compile. It takes seconds, which other jobs need not pay."""
-    if not (training.compile or (training.chooses_to_compile and torch.cuda.is_available())):
-        return
+def import_compiler() -> None:
+    """It takes seconds, which other jobs need not pay."""
     for name in ("compile_fx", "async_compile", "codegen.cpp", "fx_passes.post_grad"):
         importlib.import_module(f"torch._inductor.{name}")
     for name in _IMPORTED_WHILE_TRACING:
@@ -40,7 +37,7 @@ def import_compiler(training: Training) -> None:
     torch._dynamo.trace_rules.get_torch_obj_rule_map()
 
 
-def compile_step(trainer: Trainer, training: Training, claim: Claim, group: Group, link: Link) -> None:
+def compile_step(trainer: Trainer, claim: Claim, group: Group, link: Link) -> None:
     """Collective."""
     link.enter("compiling", "Compiling the model.")
     began, model, on_cpu = time.monotonic(), trainer.model, group.device.type == "cpu"
@@ -55,8 +52,7 @@ def compile_step(trainer: Trainer, training: Training, claim: Claim, group: Grou
     if not group.is_leader:
         return
     for part, why in compiler.obstacles.items():
-        lost = f"compiling the {part}" + ", and so without FP8" * (training.fp8 and part == BLOCKS)
-        link.event("warning", f"spec.training.compile: the job goes on without {lost}. {why}")
+        link.event("warning", f"spec.training.compile: the job goes on without compiling the {part}. {why}")
     counts, took = torch._dynamo.utils.counters, time.monotonic() - began
     graphs, reused = counts["stats"]["unique_graphs"], counts["aot_autograd"]["autograd_cache_hit"]
     prepared = f"Prepared {counted(graphs, 'compiled graph')} in {show_seconds(took)}"

@@ -38,8 +38,9 @@ def main() -> None:
 
     successor.announce(registry)
     assignment = connection.wait_for_assignment()
-    with successor.without_starting_cuda():  # Before the fork, so that no restart pays for them.
-        import_compiler(assignment.launch.spec.training)
+    if assignment.launch.spec.training.compile:  # Before the fork, so that no restart pays for them.
+        with successor.without_starting_cuda():
+            import_compiler()
     while successor.can_fork() and (own := successor.fork(registry)):
         connection.forsake()
         connection = _connect(*own)
