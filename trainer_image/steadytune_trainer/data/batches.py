@@ -5,13 +5,12 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from steadytune.spec import JobSpec
 from steadytune.store.record import Rows
 from steadytune_trainer.data import mix
 
-Indices = NDArray[np.int64]
+Indices = mix.Indices
 MicroBatch = list[int]
 CPU_TOKENS = 512
 """A CPU gains little from more tokens in a pass, unless each pass has to gather the weights."""
