@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from steadytune_trainer.model.kernels import attention, lm_head, onednn
+from steadytune_trainer.model.kernels import attention, cpu_attention, lm_head, onednn
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
@@ -42,7 +43,9 @@ def attend(tensors, window):
 
 
 @pytest.mark.parametrize("window", [None, 8, 33])
-@pytest.mark.parametrize("way", ["one by one", "as one kernel", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize(
+    "way", ["one by one", "as one kernel", "in a graph", pytest.param("cuda", marks=NEEDS_GPU)]
+)
 def test_attention_stays_within_each_example_and_window(way, window, monkeypatch):
     torch.manual_seed(0)
     exact = [torch.randn(1, heads, sum(LENGTHS), 16, requires_grad=True) for heads in (6, 2, 2)]
@@ -50,6 +53,8 @@ def test_attention_stays_within_each_example_and_window(way, window, monkeypatch
     if way == "as one kernel":
         monkeypatch.setattr(attention, "has_kernel", lambda *_: True)
         monkeypatch.setattr(attention, "varlen_attn", kernel_as_documented)
+    if way == "in a graph":
+        monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     seen = torch.block_diag(*(torch.ones(n, n) for n in LENGTHS)).tril().triu(1 - (window or 100)).bool()
     expected = scaled_dot_product_attention(*exact, seen, scale=0.2, enable_gqa=True).transpose(1, 2)
 
@@ -57,6 +62,22 @@ def test_attention_stays_within_each_example_and_window(way, window, monkeypatch
 
     ours, theirs = ([each, *torch.autograd.grad(each, exact, gradient)] for each in (found, expected))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0.1 if way == "cuda" else 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("lengths", [LENGTHS, [5]])
+def test_the_cpus_operator_lays_out_its_results_as_the_compiler_expects(lengths, dtype):
+    tensors = [torch.randn(1, heads, sum(lengths), 16, dtype=dtype) for heads in (6, 2, 2)]
+    edges = attention.Spans(lengths, torch.device("cpu")).host_edges
+
+    def layouts(inputs):
+        results = cpu_attention.attend(*inputs, edges, None)
+        results += torch.ops.steadytune.attend_on_cpu_backward([results[0], *inputs, *results], edges, None)
+        return [(each.shape, each.stride()[1:], each.dtype) for each in results]
+
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        expected = layouts([mode.from_tensor(each) for each in tensors])
+    assert layouts(tensors) == expected
 
 
 def test_torchs_kernel_takes_the_arguments_that_it_is_given(monkeypatch):
