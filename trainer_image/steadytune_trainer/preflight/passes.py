@@ -38,8 +38,8 @@ def largest_passes(spec: JobSpec, grid: Grid, batches: Batches, lengths: Indices
 
 def _sample(steps: Iterable[Indices], lengths: Indices) -> list[Indices]:
     """The heaviest, and others at even distances in weight: a step that just fits its passes fills them."""
-    by_weight = sorted(steps, key=lambda each: lengths[each].sum())
-    weights = [lengths[each].sum() for each in by_weight]
+    weighed = sorted(((lengths[each].sum(), each) for each in steps), key=lambda pair: pair[0])
+    weights, by_weight = zip(*weighed, strict=True)
     places = np.searchsorted(weights, np.linspace(weights[0], weights[-1], _LIGHTER_STEPS), "right") - 1
     return [by_weight[each] for each in {*places, *range(len(weights))[-_HEAVIEST_STEPS:]}]
 
