@@ -6,6 +6,31 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: restricted
 ---
+# Source: steadytune/templates/network-policy.yaml
+# The operator makes the jobs' policies.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: steadytune-operator
+  namespace: steadytune-system
+  labels:
+    app.kubernetes.io/name: steadytune
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: steadytune
+      app.kubernetes.io/component: operator
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: metrics}]
+      from:
+        - namespaceSelector:
+            matchLabels:
+              kubernetes.io/metadata.name: monitoring
+
+---
 # Source: steadytune/templates/rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -758,6 +783,23 @@ spec:
                     description: How many steps whose loss or gradient is not finite are left out. The next one
                       fails the job.
                     default: 0
+                  skipSteps:
+                    type: array
+                    maxItems: 1000
+                    description: Steps to leave out with their rows, such as one that an alarm has named.
+                    items:
+                      type: integer
+                      minimum: 1
+                      maximum: 2147483648
+                      exclusiveMaximum: true
+                  divergencePatience:
+                    type: integer
+                    minimum: 1
+                    description: After so many steps in a row with a loss far above the first, the job checks whether
+                      the model has diverged, and fails if it has. It also checks after the last step.
+                    default: 20
+                    maximum: 2147483648
+                    exclusiveMaximum: true
                   precision:
                     type: string
                     enum:
@@ -874,6 +916,10 @@ spec:
                     == oldSelf.maxGradNorm)
                   message: 'maxGradNorm cannot be edited, as it defines the run; create a new job with a new storage.path.
                     To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
+                - rule: has(self.skipSteps) == has(oldSelf.skipSteps) && (!has(self.skipSteps) || self.skipSteps
+                    == oldSelf.skipSteps)
+                  message: 'skipSteps cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.precision) == has(oldSelf.precision) && (!has(self.precision) || self.precision
                     == oldSelf.precision)
                   message: 'precision cannot be edited, as it defines the run; create a new job with a new storage.path.
@@ -967,9 +1013,9 @@ spec:
                     exclusiveMaximum: true
                   keepBest:
                     type: integer
-                    minimum: 1
-                    description: 'Also save and keep the N steps with the lowest evaluation loss. Default: 1 if
-                      `export.select` is `best`, else none.'
+                    minimum: 0
+                    description: 'Also save and keep the N steps with the lowest evaluation loss. Default: 1 with
+                      evaluation data.'
                     maximum: 2147483648
                     exclusiveMaximum: true
                   keepEverySteps:
@@ -1351,9 +1397,8 @@ spec:
                     type: string
                     pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
                     maxLength: 48
-                    description: The time allowed to save and stop, as in a drain. It is also the pods' termination
-                      grace period.
-                    default: 5m
+                    description: 'The most time for the workers to stop, and the pods'' termination grace period.
+                      A write that takes longer is cut off. Default: no limit, and a grace period of a day.'
                     x-kubernetes-validations:
                     - rule: duration(self) > duration('0s')
                       message: must be longer than zero
@@ -1401,7 +1446,8 @@ spec:
             - rule: '!(has(self.evaluation.earlyStopPatience)) || has(self.data.eval) || has(self.data.evalFraction)'
               message: evaluation.earlyStopPatience needs data.eval or data.evalFraction; set one of them or remove
                 the field
-            - rule: '!(has(self.checkpoint.keepBest)) || has(self.data.eval) || has(self.data.evalFraction)'
+            - rule: '!(has(self.checkpoint.keepBest) && self.checkpoint.keepBest > 0) || has(self.data.eval) ||
+                has(self.data.evalFraction)'
               message: checkpoint.keepBest needs data.eval or data.evalFraction; set one of them or remove the field
             - rule: '!(self.export.select == ''best'') || has(self.data.eval) || has(self.data.evalFraction)'
               message: 'export.select: best needs data.eval or data.evalFraction; set one of them or remove the
@@ -1819,6 +1865,10 @@ spec:
               highestKeptStep:
                 type: integer
                 description: The highest step that has been in a snapshot. To pass it is progress, like a new checkpoint.
+              lostUntilStep:
+                type: integer
+                description: The step that the job had reached, if it stopped without saving that. `step` is then
+                  the saved one.
               saveRequest:
                 type: object
                 description: The last request by the annotation `steadytune.dev/save` that was answered.
@@ -1832,6 +1882,9 @@ spec:
                       why.
                 required:
                 - value
+              discardRequest:
+                type: string
+                description: The last value of the annotation `steadytune.dev/discard-unsaved` that was answered.
               lastFailure:
                 type: object
                 description: What went wrong first, and where.
@@ -1849,6 +1902,7 @@ spec:
                     - BadInput
                     - Hardware
                     - Hub
+                    - Diverged
                     description: The kind of fault.
                   message:
                     type: string
@@ -2081,6 +2135,7 @@ spec:
                         - BadInput
                         - Hardware
                         - Hub
+                        - Diverged
                         description: The kind of fault.
                       message:
                         type: string
@@ -2295,6 +2350,10 @@ rules:
   - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
     resources: [podgroups]
     verbs: [list, create, delete]
+  # Some clusters let only those change an object's owners who may delete it.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create, patch, delete]
   # To see that a node is deleted, or died before its pod's agent had started.
   - apiGroups: [""]
     resources: [nodes]
@@ -2419,6 +2478,10 @@ spec:
             - name: STEADYTUNE_TRAINER_PULL_SECRETS
               value: ""
             - name: STEADYTUNE_NAMESPACES
+              value: ""
+            - name: STEADYTUNE_NETWORK_POLICY
+              value: "true"
+            - name: STEADYTUNE_NETWORK_POLICY_NAMESPACES
               value: ""
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}

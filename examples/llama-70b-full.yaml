@@ -24,5 +24,3 @@ spec:
   nodes: 4
   resources:
     limits: {nvidia.com/gpu: 8, memory: 1280Gi}  # For snapshots and a replica. Without them, 400Gi is enough.
-  recovery:
-    stopTimeout: 30m  # If all pods leave together, they write a checkpoint of 847 GB.

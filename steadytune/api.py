@@ -20,6 +20,8 @@ from steadytune.store.record import read_record
 
 PathLike = str | os.PathLike[str]
 _ERROR, _BAD_INPUT = "error: ", 2
+CALLER_VARIABLE = "STEADYTUNE_CALLER"
+"""Holds the id of the process that has started `steadytune run`. When that dies, the run saves and stops."""
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,8 @@ def run(job: PathLike | Mapping[str, Any], output: PathLike, set: Mapping[str, A
     command += [f"--set={field}={_as_json(value)}" for field, value in (set or {}).items()]
     status, error = _call(command, text)
     if status:
-        raise (BadInput if status == _BAD_INPUT else RunFailed)(
-            error or f"The run ended with status {status}."
-        )
+        message = error or f"The run ended with status {status}."
+        raise BadInput(*message.split("\n")) if status == _BAD_INPUT else RunFailed(message)
     return open_run(output)
 
 
@@ -108,14 +109,17 @@ def _as_json(value: object) -> str:
 def _call(command: list[str], job: str) -> tuple[int, str]:
     """Its output goes through `sys.stderr`, which a notebook shows. An interrupt reaches it only from us."""
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, **pipes, errors="replace", start_new_session=True) as process:
+    environment = os.environ | {CALLER_VARIABLE: str(os.getpid())}
+    with subprocess.Popen(
+        command, **pipes, env=environment, errors="replace", start_new_session=True
+    ) as process:
         assert process.stdin
         assert process.stdout
         try:
             with process.stdin:
                 process.stdin.write(job)
             error = _relay(process.stdout)
-        except KeyboardInterrupt:
+        except BaseException:  # An interrupt, or an exit that a signal's handler has asked for.
             try:
                 process.send_signal(signal.SIGTERM)
                 _relay(process.stdout)

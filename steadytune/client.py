@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import aiohttp
 from yarl import URL
 
-from steadytune.pacing import Allowance
+from steadytune.pacing import Allowance, Wakefulness
 from steadytune.protocol import Order, Report
 
 log = logging.getLogger(__name__)
@@ -77,12 +77,15 @@ class AgentClient:
             asked, seen, was_heard = datetime.now(UTC), self._version, self.report is not None
             was_refused = self.refused
             url = self._url / "report" % {"after": seen, "wait": str(self._pace_seconds)}
+            timeout = self._pace_seconds + self.patience_seconds
             try:
-                await self._ask("GET", url, self._pace_seconds + self.patience_seconds)
+                await self._ask("GET", url, timeout)
                 if was_heard and self.silent_since:
                     self.back_since = datetime.now(UTC)
                 self.silent_since, self.refused, delay = None, False, 0.01
             except _SILENCE as error:
+                if (datetime.now(UTC) - asked).total_seconds() > timeout + Wakefulness.LATE_SECONDS:
+                    continue  # It was we who stood still.
                 self.refused |= was_heard and getattr(error, "errno", None) == errno.ECONNREFUSED
                 self.silent_since = self.silent_since or asked
                 delay = min(2 * delay + 0.02, self._pace_seconds / 2)

@@ -3,12 +3,25 @@
 import difflib
 from collections.abc import Iterable
 
+from steadytune.text import printable
 
-class BadInput(Exception):
-    """A mistake in the job, its data or its volume. The message names the field and the fix.
 
-    It is shown without a traceback, and ends a job without a restart.
+class UserError(Exception):
+    """An error that is shown without a traceback, and ends a job without a restart.
+
+    Each argument is one line of its message. A line break within one, as in a file's name, is escaped.
     """
+
+    def __str__(self) -> str:
+        return "\n".join(printable(str(line)) for line in self.args)
+
+
+class BadInput(UserError):
+    """A mistake in the job, its data or its volume. The message names the field and the fix."""
+
+
+class Diverged(UserError):
+    """The model has become far worse than it began. The message has the lines that go back."""
 
 
 class RunFailed(Exception):

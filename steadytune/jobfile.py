@@ -17,7 +17,7 @@ from steadytune.errors import BadInput, did_you_mean
 from steadytune.spec import API_VERSION, KIND, JobSpec
 from steadytune.spec.data import SPLIT_PATTERN
 from steadytune.spec.training import FUNCTION_PATTERN
-from steadytune.text import printable, shorten
+from steadytune.text import shorten
 from steadytune.units import DURATION_PATTERN
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 3 << 20, 100_000, 64
@@ -112,8 +112,7 @@ def read_job(path: Path, changes: Sequence[str] = ()) -> JobSpec:
     try:
         return parse_spec(reduce(_changed, changes, _written_spec(content, path)))
     except BadInput as error:
-        lines = [str(error), *_invisible_mistakes(content, path)]
-        raise BadInput(printable("\n".join(lines), lines=True)) from None
+        raise BadInput(*error.args, *_invisible_mistakes(content, path)) from None
 
 
 def _invisible_mistakes(content: bytes, path: Path) -> Iterator[str]:
@@ -205,7 +204,7 @@ def parse_spec(value: object) -> JobSpec:
     try:
         return JobSpec.model_validate(_without_nulls(value, JobSpec))
     except ValidationError as error:
-        raise BadInput("\n".join(map(_describe, error.errors()[:MOST_PROBLEMS]))) from None
+        raise BadInput(*map(_describe, error.errors()[:MOST_PROBLEMS])) from None
 
 
 def _without_nulls(value: object, section: Any) -> object:

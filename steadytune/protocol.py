@@ -20,11 +20,13 @@ from steadytune.units import show_duration
 
 AGENT_PORT = 8700
 PEER_PORT = 8701
-STORE_PORT = 29500
 CONFIG_VARIABLE = "STEADYTUNE_AGENT"
 # How many commits and notes a report repeats.
 RECENT = 64
-WARNING_EVENTS = ("warning", "saveFailed", "damaged", "trackerFailed", "lossSpike", "zeroGradient", "skipped")
+WARNING_EVENTS = (
+    *("warning", "saveFailed", "damaged", "stepsLost", "trackerFailed"),
+    *("lossSpike", "zeroGradient", "skipped"),
+)
 STEP_PHASES = ("forward", "backward", "optimizing")
 _DRIVERS_OWN: dict[str, bool | set[str]] = {
     **dict.fromkeys(("scheduling", "active_deadline_seconds", "ttl_seconds_after_finished"), True),
@@ -84,6 +86,7 @@ class Launch(Record):
     spec: JobSpec
     leader_address: str
     store_port: int
+    """Where the leader's agent serves the c10d store."""
     checkpoint: CheckpointStatus | None = None
     """The newest that the driver knows of. A volume may be slow to show it, so it is waited for."""
     saves: SaveTotals = Field(default_factory=SaveTotals)
@@ -92,6 +95,8 @@ class Launch(Record):
     """By node index, the machine that each pod is on, so that a replica can go to another."""
     wanted_nodes: int | None = None
     """The job's full size. `spec.nodes` is this attempt's."""
+    reached_step: Whole = 0
+    """The last step that the driver knows to have been taken. A failing volume may have no word of it."""
 
     @field_serializer("spec")
     def _without_defaults(self, spec: JobSpec) -> dict[str, Any]:
@@ -166,6 +171,8 @@ class Progress(Record):
 
     first_step: Whole
     """The step that the attempt resumed from."""
+    lost_until_step: Whole | None = None
+    """The step that the job had reached before, if that is a later one."""
     step: Whole
     total_steps: Whole
     loss: float | None = None

@@ -13,7 +13,7 @@ FREE = {
     "model": {"tokenSecret", "trustRemoteCode"},
     "training": {
         *("microBatchTokens", "activationCheckpointing", "tensorParallel", "sharding", "deterministic"),
-        *("recomputedBlocks", "compile", "skipBadSteps", "epochs", "maxSteps"),
+        *("recomputedBlocks", "compile", "skipBadSteps", "divergencePatience", "epochs", "maxSteps"),
     },
 }
 SECTIONS = ("model", "lora", "data", "training", "startFrom", "preference")
@@ -34,6 +34,7 @@ def settings(spec: JobSpec) -> dict[str, Any]:
     """The recipe's settings by field name, with defaults filled in so that spelling one out is no change."""
     plain = spec.plain()
     plain["training"]["learningRate"] = spec.peak_learning_rate
+    plain["training"]["skipSteps"] = sorted(set(spec.training.skip_steps or [])) or None
     if spec.lora:
         plain["lora"] |= {"alpha": spec.lora.alpha_or_default, "targets": sorted(set(spec.lora.targets))}
     if spec.lora and spec.lora.extra_modules:

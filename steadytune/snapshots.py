@@ -78,7 +78,9 @@ class Flush(Record):
     snapshot: SnapshotId
     fraction: float = 0
     over: bool = False
+    """The snapshot is written, or can never be."""
     error: Message | None = None
+    """Why the last try failed."""
 
 
 class SnapshotStatus(Record):

@@ -40,6 +40,7 @@ class FailureKind(StrEnum):
     BAD_INPUT = "BadInput"
     HARDWARE = "Hardware"
     HUB = "Hub"
+    DIVERGED = "Diverged"
 
 
 class Trouble(StrEnum):
@@ -50,7 +51,7 @@ class Trouble(StrEnum):
     SAVE_OUTLASTS_STOP = "SaveOutlastsStopTimeout"
     CHECKPOINT_DAMAGED = "CheckpointDamaged"
     SLOW_RANK = "SlowRank"
-    GPUS_UNUSED = "GPUsUnused"
+    GPUS_UNUSED = "GPUsUnused"  # A label of the metrics. Such a job now fails instead.
     PLAN_WARNING = "PlanWarning"
     TRACKER_FAILING = "TrackerFailing"
     SNAPSHOTS_UNPINNED = "SnapshotsUnpinned"
@@ -61,10 +62,12 @@ class Trouble(StrEnum):
 
 
 class Shortage(StrEnum):
-    """Conditions that are true while the cluster keeps the job from training at its full size."""
+    """Conditions that are true while the cluster keeps the job from training at its full size, or its
+    volume keeps it from stopping."""
 
     WAITING = "Waiting"
     FEWER_NODES = "FewerNodes"
+    UNSAVED_STEPS = "UnsavedSteps"
 
 
 class PassSize(Record):
@@ -271,7 +274,11 @@ class JobStatus(Record):
     latest_snapshot: SnapshotStatus | None = None
     highest_kept_step: int = 0
     """The highest step that has been in a snapshot. To pass it is progress, like a new checkpoint."""
+    lost_until_step: int | None = None
+    """The step that the job had reached, if it stopped without saving that. `step` is then the saved one."""
     save_request: SaveRequest | None = None
+    discard_request: Message = ""
+    """The last value of the annotation `steadytune.dev/discard-unsaved` that was answered."""
     last_failure: Failure | None = None
     time: TimeSplit = Field(default_factory=TimeSplit)
     totals: Totals = Field(default_factory=Totals)

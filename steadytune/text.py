@@ -24,5 +24,9 @@ def shorten(message: str, limit: int) -> str:
     return message[: next(split, end)] + "..."
 
 
+def step_range(first: int, last: int) -> str:
+    return f"step {last}" if first >= last else f"steps {first} to {last}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -40,10 +40,12 @@ def once(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def base_spec(once):
-    """With dropout in the model itself, so that every run depends on its seeds."""
+    """With dropout in the model itself, so that every run depends on its seeds. It keeps no best step, so
+    that the steps which it saves do not depend on its losses.
+    """
     model = once("model", lambda folder: tiny.build_model(folder, attention_dropout=0.1))
     data = once("data", lambda folder: [tiny.write_data(folder / f"{n}.jsonl", n, seed=n) for n in (22, 7)])
-    return tiny_spec(model, data / "22.jsonl") | {
+    return tiny_spec(model, data / "22.jsonl", checkpoint={"keepBest": 0}) | {
         "data": {"train": f"{data}/22.jsonl", "eval": f"{data}/7.jsonl"}
     }
 

@@ -8,7 +8,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import time
 import traceback
 from functools import partial
@@ -59,7 +58,7 @@ class _Link(Link):
                 hang_here()
 
 
-def _work(assignment, listener, faults, prepare, device):
+def _work(assignment, faults, prepare, device):
     os.environ.update(WORKER_VARIABLES | os.environ, OMP_NUM_THREADS="1", NCCL_SOCKET_IFNAME="lo")
     import torch
 
@@ -70,7 +69,6 @@ def _work(assignment, listener, faults, prepare, device):
     elif torch.cuda.device_count() < assignment.ranks:
         share_one_gpu(assignment)
     torch.set_num_threads(1)
-    assignment.store_socket = listener.fileno()
     try:
         if prepare:
             prepare()
@@ -114,21 +112,18 @@ class Forked(Folder):
         claim = attempts.Claim(folder, checkpoints.last_attempt(folder) + 1)
         self.nodes.run(claim.number, spec, self.path)
         claim.take("job")
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            launch = Launch(spec=spec, leader_address="127.0.0.1", store_port=listener.getsockname()[1])
-            shared = {"job_uid": "job", "attempt": claim.number, "launch": launch, "store_socket": 0}
-            shared |= {"root": self._root, "run_folder": self.path}
-            shared |= {"agent_pid": os.getpid(), "peer_secret": SECRET}
-            shared["history"] = History.of(self._lines("events.jsonl"))
-            ranks = []
-            for rank in range(spec.ranks):
-                place = {"rank": rank, "rank_on_host": rank, "ranks": spec.ranks, "ranks_on_host": spec.ranks}
-                place["peer_port"] = self.nodes.address(rank // spec.workers_per_node).port
-                arguments = Assignment(**shared, **place), listener, {} if rank else faults, prepare
-                ranks.append(
-                    self._context.Process(target=_work, args=(*arguments, self._device), daemon=True)
-                )
-                ranks[-1].start()
+        launch = Launch(spec=spec, leader_address="127.0.0.1", store_port=self.nodes.address(0).port)
+        shared = {"job_uid": "job", "attempt": claim.number, "launch": launch}
+        shared |= {"root": self._root, "run_folder": self.path}
+        shared |= {"agent_pid": os.getpid(), "peer_secret": SECRET}
+        shared["history"] = History.of(self._lines("events.jsonl"))
+        ranks = []
+        for rank in range(spec.ranks):
+            place = {"rank": rank, "rank_on_host": rank, "ranks": spec.ranks, "ranks_on_host": spec.ranks}
+            place["peer_port"] = self.nodes.address(rank // spec.workers_per_node).port
+            arguments = Assignment(**shared, **place), {} if rank else faults, prepare, self._device
+            ranks.append(self._context.Process(target=_work, args=arguments, daemon=True))
+            ranks[-1].start()
         ended = partial(wait, [each.sentinel for each in ranks])
         try:
             if kill_when:
@@ -142,7 +137,7 @@ class Forked(Folder):
         assert over or kill_when, "the attempt hangs"
         errors = [path.read_text() for path in sorted(claim.path.glob("error-*"))]
         if any(each.exitcode == _BAD_INPUT for each in ranks):
-            raise BadInput(errors[0])
+            raise BadInput(*errors[0].split("\n"))
         if kill_when:
             assert not over, errors or "it ended before the kill"
         elif "kill" in faults.values():

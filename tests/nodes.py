@@ -2,7 +2,7 @@
 
 import socket
 
-from steadytune.snapshots import covered
+from steadytune.snapshots import Flush, covered
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.tiers import handover
 from steadytune_trainer.tiers.client import Peer
@@ -49,7 +49,7 @@ class Nodes:
 
     def flush(self):
         for snapshot in self.snapshots()[:1]:
-            handover.flush(self[0], snapshot, self[0].save, lambda _: None)
+            handover.flush(self[0], Flush(snapshot=snapshot), self[0].save)
 
     def lose(self, index):
         node, listener = self._nodes.pop(index)
@@ -60,9 +60,12 @@ class Nodes:
             commit.give_up()
         node.slots.close()
 
-    def close(self):
-        """No save is left to touch the folder later."""
+    def await_saves(self):
         for commit in filter(None, [self[index]._commit for index in self._nodes]):
             wait_for(lambda commit=commit: commit.wait(1).over, "a save to end")
+
+    def close(self):
+        """No save is left to touch the folder later."""
+        self.await_saves()
         for index in list(self._nodes):
             self.lose(index)

@@ -147,7 +147,7 @@ class Run(Folder):
         self._mount = mount
         self.home, self.spec, self.process = home, spec, None
         self.faults = Faults(home / "faults")
-        self._environment = {
+        self.environment = {
             **os.environ,
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_WAIT_POLICY": "PASSIVE",  # Tests share the cores, and spinning threads would hog them.
@@ -167,7 +167,7 @@ class Run(Folder):
                 "--output",
                 self._mount.path / "run" if self._mount else self.path,
             ]
-            self.process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=self._environment)
+            self.process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=self.environment)
         return self
 
     @property
@@ -207,10 +207,10 @@ class Run(Folder):
             children = psutil.Process(self.process.pid).children(recursive=True)
             self.process.kill()
             self.process.wait()
-            wait_for(lambda: not any(map(_is_alive, children)), "the agents and workers to end")
+            wait_for(lambda: not any(map(is_alive, children)), "the agents and workers to end")
 
 
-def _is_alive(process):
+def is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

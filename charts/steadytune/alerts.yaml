@@ -17,7 +17,7 @@ groups:
 
       - alert: SteadytuneSavesFailing
         expr: |
-          max by (namespace, finetunejob) (steadytune_condition{condition="SaveFailing"}) == 1
+          max by (namespace, finetunejob) (steadytune_condition{condition=~"SaveFailing|UnsavedSteps"}) == 1
           and on (namespace, finetunejob) steadytune_phase{phase=~"Running|Restarting"} == 1
         for: 5m
         labels: {severity: critical}

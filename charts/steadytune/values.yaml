@@ -37,12 +37,15 @@ userRoles:
   aggregate: false
 
 networkPolicy:
-  # Lets only the operator reach a job's agents, and only job pods of the same namespace its other ports.
-  enabled: false
-  # Where jobs run. Empty: the value `namespaces`.
+  # Gives each job a NetworkPolicy, which admits its own pods, the operator and the ports that its sidecars
+  # declare. The operator gets one too.
+  enabled: true
+  # The namespaces whose jobs get one. Empty: all of them.
   namespaces: []
-  # NetworkPolicy peers that may read the operator's metrics. Empty: anyone.
-  metricsFrom: []
+  # NetworkPolicy peers that may read the operator's metrics, which name every job. Empty: nobody.
+  metricsFrom:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
 
 # These two need the Prometheus Operator's CRDs. Their labels are what your Prometheus selects them by.
 serviceMonitor:

@@ -11,7 +11,8 @@ import aiohttp
 
 from steadytune_operator import metrics
 from steadytune_operator.kube import ApiError, Conflict, Key, Object, version_of
-from steadytune_operator.reconcile import Context, Reconciler, release_orphans
+from steadytune_operator.orphans import LOOK_SECONDS, Orphans
+from steadytune_operator.reconcile import Context, Reconciler
 from steadytune_operator.view import View
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ GATHER_SECONDS = 0.02
 
 
 class Lane:
-    """Makes passes over the job of one namespace and name, for as long as there is one."""
+    """Makes passes over the job of one namespace and name, for as long as it or one of its pods is there."""
 
     def __init__(self, context: Context, key: Key, on_end: Callable[[], object]) -> None:
         self.view = View(context.kube, key)
@@ -31,6 +32,7 @@ class Lane:
         """When the last pass ended, well or not."""
         self._context, self._key, self._on_end = context, key, on_end
         self._reconciler: Reconciler | None = None
+        self._orphans = Orphans(context.kube, context.session, self.view)
         self._task = asyncio.create_task(self._serve())
 
     async def _serve(self) -> None:
@@ -58,20 +60,24 @@ class Lane:
                 return
 
     async def _pass(self) -> float | None:
-        """Returns the most seconds until the next pass, or None if the job is gone."""
+        """Returns the most seconds until the next pass, or None if the job and its pods are gone."""
         if self._reconciler:
             await self._reconciler.writes.wait()
         self.wake.clear()
         await self.view.refresh()
         if self._reconciler and self._reconciler.uid != self.view.uid:
+            self._orphans.lost_after_seconds = (
+                self._reconciler.lost_after_seconds or self._orphans.lost_after_seconds
+            )
             self._reconciler.close()
             self._reconciler = None
-        await release_orphans(self._context.kube, self.view)
+        await self._orphans.tend()
         if not self.view.job:
-            return None
+            return LOOK_SECONDS if self.view.orphans else None
         self._reconciler = self._reconciler or Reconciler(self._context, self._key, self.view, self.wake.set)
         with metrics.RECONCILE_SECONDS.time():
-            return await self._reconciler.reconcile()
+            patience = await self._reconciler.reconcile()
+        return min(patience, LOOK_SECONDS) if self.view.orphans else patience
 
     def close(self) -> None:
         self._task.cancel()

@@ -8,6 +8,7 @@ from steadytune.recovery import Decision, Job, Obstacle
 from steadytune.spec import Scheduling
 from steadytune_operator import gangs
 from steadytune_operator.kube import ApiError, Conflict, Kube, Object, core, custom, is_owned_by
+from steadytune_operator.network import Network
 from steadytune_operator.observe import outlives_trainer
 from steadytune_operator.pods import UID_LABEL, build_pod, child_metadata, place_labels
 from steadytune_operator.view import View
@@ -24,14 +25,20 @@ class _Missing(Exception):
 
 class Fleet:
     def __init__(
-        self, kube: Kube, namespace: str, view: View, token_hash: str, pull_secrets: list[str]
+        self,
+        kube: Kube,
+        namespace: str,
+        view: View,
+        token_hash: str,
+        pull_secrets: list[str],
+        network: Network,
     ) -> None:
         self.refusal: Obstacle | None = None
         """Why the last pods could not be made."""
         self.default_queue = view.status.default_queue
         """The one that Kueue would put the job's pods in, one by one, if they named none."""
         self._kube, self._namespace, self._view, self._token_hash = kube, namespace, view, token_hash
-        self._pull_secrets = pull_secrets
+        self._pull_secrets, self._network = pull_secrets, network
         self._retry_at = self._pause = 0.0
         self._gang: str | None = None
         """The one whose predecessors are known to be gone. Empty: all are."""
@@ -44,7 +51,8 @@ class Fleet:
         for name in decision.delete:
             await self._delete(self._view.objects[name])
         for name in decision.write_off:
-            await self._write_off(self._view.objects[name])
+            await write_off(self._kube, self._view.objects[name])
+            self._view.expire()
         if decision.status.completion_time:
             for pod in filter(outlives_trainer, self._view.objects.values()):
                 # The kubelet then ends the sidecars and frees the GPUs. Deleting would lose the logs.
@@ -60,6 +68,8 @@ class Fleet:
                 time.monotonic() + self._pause,
             )
         await self._label_places(decision)
+        if not decision.status.completion_time:
+            await self._network.follow(job, list(self._view.objects.values()))
 
     async def _label_places(self, decision: Decision) -> None:
         for name, index in decision.indices.items():
@@ -127,6 +137,7 @@ class Fleet:
             elif queue := stored["metadata"]["labels"].get(gangs.QUEUE_LABEL):
                 self.default_queue = queue
                 return
+        await self._network.apply(job, list(self._view.objects.values()))
         for pod in pods:
             try:
                 self._view.notice_pod(await self._kube.create(path, pod))
@@ -146,20 +157,9 @@ class Fleet:
                 f"Install {scheduling.gang}, and the job starts; or remove spec.scheduling."
             ) from None
 
-    async def _delete(self, pod: Object, **options: int) -> None:
-        await self._kube.delete(_path(pod), pod["metadata"]["uid"], None, **options)
+    async def _delete(self, pod: Object) -> None:
+        await self._kube.delete(_path(pod), pod["metadata"]["uid"])
         self._view.expire()
-
-    async def _write_off(self, pod: Object) -> None:
-        """Safe though the pod may still run, because attempts fence each other."""
-        metadata = pod["metadata"]
-        others = [each for each in metadata.get("finalizers", []) if each != gangs.FINALIZER]
-        if others != metadata.get("finalizers", []):
-            await self._patch(
-                pod, {"metadata": {"finalizers": others, "resourceVersion": metadata["resourceVersion"]}}
-            )
-        if metadata.get("deletionGracePeriodSeconds"):
-            await self._delete(pod, gracePeriodSeconds=0)
 
     async def _patch(self, pod: Object, changes: Object) -> None:
         if changed := await self._kube.amend(_path(pod), pod["metadata"]["uid"], changes):
@@ -181,6 +181,17 @@ async def release_quota(kube: Kube, pod: Object) -> None:
     """Tells Kueue that the pod's group is over."""
     if gangs.expects_replacement(pod):
         await kube.amend(_path(pod), pod["metadata"]["uid"], {"metadata": {"annotations": gangs.LAST_WORD}})
+
+
+async def write_off(kube: Kube, pod: Object) -> None:
+    """Removes a deleted pod without waiting for its node. It may still run, but attempts fence each other."""
+    metadata = pod["metadata"]
+    others = [each for each in metadata.get("finalizers", []) if each != gangs.FINALIZER]
+    if others != metadata.get("finalizers", []):
+        changes = {"finalizers": others, "resourceVersion": metadata["resourceVersion"]}
+        await kube.amend(_path(pod), metadata["uid"], {"metadata": changes})
+    if metadata.get("deletionGracePeriodSeconds"):
+        await kube.delete(_path(pod), metadata["uid"], gracePeriodSeconds=0)
 
 
 def _path(pod: Object) -> str:

@@ -4,7 +4,7 @@ from steadytune import paths
 from steadytune.errors import BadInput
 from steadytune.jobfile import parse_spec
 from steadytune.recovery import Job, Obstacle
-from steadytune.spec import RETRY_ANNOTATION, SAVE_ANNOTATION, JobSpec
+from steadytune.spec import DISCARD_ANNOTATION, RETRY_ANNOTATION, SAVE_ANNOTATION, JobSpec
 from steadytune.status import MESSAGE_LIMIT, JobStatus
 from steadytune_operator.gangs import scheduling_of
 from steadytune_operator.kube import Object
@@ -25,7 +25,9 @@ class JobReader:
         status: JobStatus,
         refusal: Obstacle | None,
         default_queue: str | None = None,
+        folder_owner: str | None = None,
     ) -> Job:
+        """`folder_owner` names another job whose run folder this one asks for."""
         metadata, last = job["metadata"], self._last
         spec = last.spec if last and last.generation == metadata["generation"] else parse_spec(job["spec"])
         annotations = metadata.get("annotations", {})
@@ -36,11 +38,13 @@ class JobReader:
             generation=metadata["generation"],
             retry=annotations.get(RETRY_ANNOTATION, ""),
             save=annotations.get(SAVE_ANNOTATION, "")[:MESSAGE_LIMIT],
+            discard=annotations.get(DISCARD_ANNOTATION, "")[:MESSAGE_LIMIT],
             scheduling=scheduling_of(spec, metadata.get("labels", {}), default_queue),
             obstacle=self._check_namespace(metadata["namespace"])
             # A job that is under way on an older image was never held to this rule.
             or (None if status.attempt else _check_paths(spec))
             or _check_claim(spec, claim)
+            or _check_folder(folder_owner)
             or (refusal if refusal and refusal.fatal else None),
             refusal=refusal,
             labels=metadata.get("labels", {}),
@@ -64,6 +68,17 @@ def _check_paths(spec: JobSpec) -> Obstacle | None:
     except BadInput as error:
         return Obstacle(str(error), fatal=True)
     return None
+
+
+def _check_folder(owner: str | None) -> Obstacle | None:
+    if owner is None:
+        return None
+    return Obstacle(
+        f"spec.storage.path: that run folder belongs to the FineTuneJob {owner}. Create this job again with "
+        f"another path, or delete {owner} to go on with its run.",
+        fatal=False,
+        reason="RunFolder",
+    )
 
 
 def _check_claim(spec: JobSpec, claim: Object | None) -> Obstacle | None:

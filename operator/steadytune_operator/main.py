@@ -22,8 +22,10 @@ from kubernetes.aio import client, config
 from steadytune import __version__
 from steadytune.spec import API_VERSION, GROUP, KIND, PLURAL, VERSION
 from steadytune_operator.controller import Controller
+from steadytune_operator.folders import Folders
 from steadytune_operator.health import Health
 from steadytune_operator.kube import ALL_JOBS, Kube, job_path
+from steadytune_operator.network import Coverage
 from steadytune_operator.pods import UID_LABEL
 from steadytune_operator.reconcile import Context
 from steadytune_operator.tokens import load_key
@@ -38,6 +40,7 @@ class Options:
     pull_secrets: list[str]
     namespaces: list[str]
     """Those to serve. Empty: all."""
+    policies: Coverage
     metrics_port: int
     health_port: int
 
@@ -54,6 +57,10 @@ def _read_options() -> Options:
         trainer_image=os.environ["STEADYTUNE_TRAINER_IMAGE"],
         pull_secrets=_names("STEADYTUNE_TRAINER_PULL_SECRETS"),
         namespaces=_names("STEADYTUNE_NAMESPACES"),
+        policies=Coverage(
+            os.environ.get("STEADYTUNE_NETWORK_POLICY") != "false",
+            _names("STEADYTUNE_NETWORK_POLICY_NAMESPACES"),
+        ),
         metrics_port=int(os.environ.get("STEADYTUNE_METRICS_PORT", 8080)),
         health_port=int(os.environ.get("STEADYTUNE_HEALTH_PORT", 8081)),
     )
@@ -125,7 +132,16 @@ async def serve(options: Options) -> None:
         await _await_crd(kube, options.job_paths[0])
         key = await load_key(kube, options.own_namespace)
         controller = Controller(
-            Context(kube, session, key, options.trainer_image, options.own_namespace, options.pull_secrets)
+            Context(
+                kube,
+                session,
+                key,
+                options.trainer_image,
+                options.own_namespace,
+                options.pull_secrets,
+                options.policies,
+                Folders(kube),
+            )
         )
         prometheus_client.start_http_server(options.metrics_port)
         scope = ", ".join(options.namespaces) or "all namespaces"

@@ -9,10 +9,9 @@ from typing import Any
 from kubernetes.utils import parse_quantity
 
 from steadytune.errors import BadInput
-from steadytune.protocol import AGENT_PORT, CONFIG_VARIABLE, PEER_PORT, STORE_PORT, AgentConfig
+from steadytune.protocol import AGENT_PORT, CONFIG_VARIABLE, PEER_PORT, AgentConfig
 from steadytune.recovery import Job
 from steadytune.spec import API_VERSION, GPU_RESOURCES, GROUP, KIND, JobSpec, PodTemplate, Resources
-from steadytune.units import seconds
 from steadytune_operator import gangs
 from steadytune_operator.kube import Object
 
@@ -37,6 +36,11 @@ def child_metadata(job: Job, namespace: str, name: str) -> Object:
     return {"name": name, "namespace": namespace, "labels": labels, "ownerReferences": [owner]}
 
 
+def run_folder(namespace: str, name: str, path: str | None) -> PurePosixPath:
+    """From the claim's root."""
+    return PurePosixPath(path or f"runs/{namespace}/{name}")
+
+
 def build_pod(
     job: Job,
     namespace: str,
@@ -57,11 +61,11 @@ def build_pod(
         index=index,
         workers=spec.workers_per_node,
         root=str(VOLUME_ROOT),
-        run_folder=str(VOLUME_ROOT / (spec.storage.path or f"runs/{namespace}/{job.name}")),
+        run_folder=str(VOLUME_ROOT / run_folder(namespace, job.name, spec.storage.path)),
     )
     shm = f"{SHM_GIB_PER_WORKER * spec.workers_per_node}Gi"
     defaults = {
-        "terminationGracePeriodSeconds": max(1, round(seconds(spec.recovery.stop_timeout))),
+        "terminationGracePeriodSeconds": max(1, round(spec.recovery.grace_seconds)),
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
@@ -120,7 +124,6 @@ def _container(job: Job, image: str, config: AgentConfig) -> Object:
         + _secrets(job, config.index),
         "ports": [
             {"name": "agent", "containerPort": AGENT_PORT},
-            {"name": "store", "containerPort": STORE_PORT},
             {"name": "peers", "containerPort": PEER_PORT},
         ],
         "readinessProbe": {

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import aiohttp
 
 from steadytune.errors import BadInput
-from steadytune.pacing import Allowance
+from steadytune.pacing import Allowance, Wakefulness
 from steadytune.protocol import token_hash
 from steadytune.recovery import Decision, Job, Notice, Pod, PodState, decide
 from steadytune.spec import JobSpec
@@ -17,9 +17,11 @@ from steadytune.status import AttemptState, FailureKind, JobStatus, Phase
 from steadytune.units import seconds
 from steadytune_operator import metrics
 from steadytune_operator.agents import PACE_SECONDS, Agents
-from steadytune_operator.fleet import RETRY_SECONDS, Fleet, release_quota
+from steadytune_operator.fleet import RETRY_SECONDS, Fleet
+from steadytune_operator.folders import Folders
 from steadytune_operator.jobs import JobReader
 from steadytune_operator.kube import Key, Kube, job_path
+from steadytune_operator.network import Coverage, Network
 from steadytune_operator.status import needs_writing, post_events, progress_interval, write_status
 from steadytune_operator.tokens import job_token
 from steadytune_operator.view import RESYNC_SECONDS, View
@@ -33,6 +35,8 @@ class Context:
     trainer_image: str
     own_namespace: str
     pull_secrets: list[str]
+    policies: Coverage
+    folders: Folders
     running: set[Key] = field(default_factory=set)
     """The jobs that have progress to store."""
 
@@ -46,25 +50,35 @@ class Reconciler:
         token = job_token(context.key, self.uid)
         self._reader = JobReader(context.own_namespace)
         self._agents = Agents(context.session, token, wake)
-        self._fleet = Fleet(context.kube, key[0], view, token_hash(token), context.pull_secrets)
+        network = Network(context.kube, key[0], context.own_namespace, context.policies)
+        self._fleet = Fleet(context.kube, key[0], view, token_hash(token), context.pull_secrets, network)
+        self._wakefulness = Wakefulness()
+        self.lost_after_seconds: float | None = None
         # A restart takes three writes. Only a job that never settles is slowed down.
         self.writes = Allowance(per_second=1, burst=120)
         self._progress_due_at = 0.0
 
     async def reconcile(self) -> float:
         """Returns the most seconds until the next pass."""
-        view, old = self._view, self._view.status
+        patience = await self._pass()
+        self._wakefulness.expect_pass_within(patience)
+        return patience
+
+    async def _pass(self) -> float:
+        view, old, fleet = self._view, self._view.status, self._fleet
+        owner = await self._context.folders.other_owner(view.job)
         try:
-            job = self._reader.read(view.job, view.claim, old, self._fleet.refusal, self._fleet.default_queue)
+            job = self._reader.read(view.job, view.claim, old, fleet.refusal, fleet.default_queue, owner)
         except BadInput as error:
             decision = _refuse_spec(old, view.job["metadata"]["generation"], str(error))
             if await self._store(decision):
                 await post_events(self._kube, view.job, decision)
             return min(RESYNC_SECONDS, await self._delete_when_expired())
-        timeout = seconds(job.spec.recovery.node_lost_timeout)
+        timeout = self.lost_after_seconds = seconds(job.spec.recovery.node_lost_timeout)
         pods = self._agents.attach(list(view.pods.values()), [*old.pods, *old.spares], timeout)
 
-        decision = self._complete(decide(job, old, pods, datetime.now(UTC)))
+        now = datetime.now(UTC)
+        decision = self._complete(decide(job, old, pods, now, self._wakefulness.since(now)))
         stored = await self._store(decision, job.spec)
 
         for name, order in decision.orders.items():
@@ -116,6 +130,7 @@ class Reconciler:
 
     def close(self) -> None:
         self._agents.close()
+        self._context.folders.release(self.uid)
         self._context.running.discard(self._key)
         metrics.forget(self._key)
 
@@ -127,13 +142,6 @@ def _is_calm(decision: Decision, pods: list[Pod]) -> bool:
         return False
     settled = all(pod.answer or pod.waits_for for pod in pods)
     return attempt.trained and not attempt.cause and not decision.orders and settled
-
-
-async def release_orphans(kube: Kube, view: View) -> None:
-    """A job is deleted without asking us, and Kueue would wait for ever for its pods' replacements."""
-    for name, pod in list(view.orphans.items()):
-        await release_quota(kube, pod)
-        del view.orphans[name]
 
 
 def _refuse_spec(old: JobStatus, generation: int, message: str) -> Decision:

@@ -27,7 +27,7 @@ class View:
         self.pods: dict[str, Pod] = {}
         """The same in the policy's terms."""
         self.orphans: dict[str, Object] = {}
-        """Pods of a deleted job of this name. Whoever deals with one removes it."""
+        """Pods of a deleted job of this name."""
         self.watched_version = 0
         """Of the job, as the watch last told of it."""
         self._kube, self._key = kube, key

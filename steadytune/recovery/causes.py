@@ -41,8 +41,8 @@ def first(plan: Plan, attempt: Attempt) -> Failure | None:
         # A frozen rank shows its line only while it is halted, so a later account is the better one.
         found = [each for each in found if each.kind is not FailureKind.HANG] + [hang]
     timeout = plan.job.spec.recovery.stop_timeout
-    if attempt.state is AttemptState.STOPPING and plan.age(attempt.since) > seconds(timeout):
-        message = f"The stop did not finish within {timeout}. Raise spec.recovery.stopTimeout."
+    if timeout and attempt.state is AttemptState.STOPPING and plan.waited(attempt.since) > seconds(timeout):
+        message = f"The stop did not finish within {timeout}. Raise spec.recovery.stopTimeout, or remove it."
         found.append(Failure(kind=FailureKind.STOP_TIMEOUT, message=message, time=plan.now))
     cause = min(found, key=lambda each: (distance(each), each.time), default=None)
     return cause and cause.model_copy(update={"attempt": attempt.number})
@@ -81,7 +81,7 @@ def is_overdue(plan: Plan, pod: Pod) -> bool:
     timeout = seconds(plan.job.spec.recovery.node_lost_timeout)
     was_heard = pod.report or (plan.live_attempt and pod.name in plan.status.pods)
     starting = pod.state is PodState.RUNNING and not was_heard
-    return plan.age(pod.silent_since) >= (max(timeout, FIRST_ANSWER_SECONDS) if starting else timeout)
+    return plan.waited(pod.silent_since) >= (max(timeout, FIRST_ANSWER_SECONDS) if starting else timeout)
 
 
 def _others_answer(plan: Plan) -> bool:

@@ -13,6 +13,7 @@ from steadytune.recovery import (
     saves,
     snapshots,
     totals,
+    unsaved,
     waiting,
 )
 from steadytune.recovery.plan import Plan
@@ -26,11 +27,18 @@ SYMPTOM_WAIT_SECONDS = 2
 KILL_SECONDS = 60
 # An agent that has ended is known by its closed port. This long, we wait for its kubelet to say why.
 EXIT_WAIT_SECONDS = 3
+# An agent that is told to exit only sees to its trackers and its log.
+EXIT_SECONDS = 300
 
 
-def decide(job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> Decision:
-    """What to do next. Call it whenever anything changes, and about once a second while time matters."""
-    plan = _observed(job, status, pods, now)
+def decide(
+    job: Job, status: JobStatus, pods: list[Pod], now: datetime, awake_since: datetime | None = None
+) -> Decision:
+    """What to do next. Call it whenever anything changes, and about once a second while time matters.
+
+    `awake_since` is when the driver started, or last woke from a pause.
+    """
+    plan = _observed(job, status, pods, now, awake_since)
     if plan.live_attempt:
         _supervise(plan, plan.live_attempt)
     if plan.live_attempt:
@@ -39,11 +47,14 @@ def decide(job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> Decis
         _prepare_next_attempt(plan)
     if plan.status.pods != status.pods:
         # Whatever the reason to let pods go, it waits while the newest steps would go with them.
-        unchanged = _observed(job, status, pods, now)
-        if snapshot := snapshots.must_flush(unchanged, plan):
+        unchanged = _observed(job, status, pods, now, awake_since)
+        if snapshot := unsaved.must_flush(unchanged, plan):
             plan = unchanged
-            snapshots.flush(plan, snapshot)
-    snapshots.flush_while_waiting(plan)
+            unsaved.flush(plan, snapshot)
+        else:
+            unsaved.let_go(plan, before=unchanged)
+    unsaved.flush_while_waiting(plan)
+    unsaved.summarize(plan)
     places.hasten_disruptions(plan)
     _dismiss_outsiders(plan)
     saves.answer_request(plan)
@@ -54,8 +65,10 @@ def decide(job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> Decis
     return plan.decision
 
 
-def _observed(job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> Plan:
-    plan = Plan(job, status, pods, now)
+def _observed(
+    job: Job, status: JobStatus, pods: list[Pod], now: datetime, awake_since: datetime | None
+) -> Plan:
+    plan = Plan(job, status, pods, now, awake_since)
     observe.progress(plan)
     snapshots.observe(plan)
     totals.count_saves(plan)
@@ -72,8 +85,9 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
     if attempt.state is AttemptState.ACTIVE and (reason := _reason_to_stop(plan, attempt)):
         plan.move_attempt(AttemptState.STOPPING)
         plan.tell("Stopping", f"Saving and stopping: {reason}.")
+    given_up = attempt.state is AttemptState.STOPPING and unsaved.is_given_up(plan)
     if attempt.state is not AttemptState.HALTING and (
-        finished or stopped or _is_decisive(plan, attempt.cause)
+        finished or stopped or given_up or _is_decisive(plan, attempt.cause)
     ):
         plan.move_attempt(AttemptState.HALTING)
     if attempt.state is not AttemptState.HALTING:
@@ -81,7 +95,7 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
         return
 
     alive = [pod for pod in plan.members if pod not in lost and not _has_halted(pod, attempt)]
-    if alive and (plan.age(attempt.since) < KILL_SECONDS or not all(pod.answer for pod in alive)):
+    if alive and (plan.waited(attempt.since) < KILL_SECONDS or not all(pod.answer for pod in alive)):
         plan.order(alive, Action.HALT)
         return
     unexplained = any(pod.refused and not (pod.dead or pod.leaving) for pod in lost)
@@ -137,7 +151,7 @@ def _prepare_next_attempt(plan: Plan) -> None:
         status.phase, status.ended_with, status.completion_time = Phase.PENDING, None, None
         status.failures_in_a_row = 0
     if job.spec.suspend:
-        status.phase, status.message = Phase.SUSPENDED, f"Suspended at step {status.step}."
+        status.phase = Phase.SUSPENDED
         plan.free_pods()
         return
     if deadline.has_passed(plan):
@@ -183,6 +197,8 @@ def _start_attempt(plan: Plan) -> None:
 def _dismiss_outsiders(plan: Plan) -> None:
     """An ended job's pods exit and stay, for their logs. Any other pod that has no place is deleted."""
     for pod in plan.outsiders:
+        if pod.answer and pod.answer.flush and pod.answer.flush.error:  # The job has let its steps go.
+            plan.order([pod], Action.EXIT)
         if pod.deleted or pod.state in (PodState.GONE, PodState.LEAVING):
             continue
         if not plan.ended or pod.state is PodState.PENDING or _will_not_exit(plan, pod):
@@ -194,9 +210,8 @@ def _dismiss_outsiders(plan: Plan) -> None:
 
 def _will_not_exit(plan: Plan, pod: Pod) -> bool:
     recovery = plan.job.spec.recovery
-    patience = max(seconds(recovery.stop_timeout), KILL_SECONDS)
-    overdue = pod.state is PodState.RUNNING and plan.age(plan.status.completion_time) > patience
-    return overdue or plan.age(pod.silent_since) > seconds(recovery.node_lost_timeout)
+    overdue = pod.state is PodState.RUNNING and plan.waited(plan.status.completion_time) > EXIT_SECONDS
+    return overdue or plan.waited(pod.silent_since) > seconds(recovery.node_lost_timeout)
 
 
 def _success(status: JobStatus) -> str:

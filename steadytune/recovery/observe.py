@@ -1,10 +1,11 @@
 """Copies what the agents report into the status: progress, checkpoints, conditions and time."""
 
 from steadytune.protocol import Progress, Report
-from steadytune.recovery import places
+from steadytune.recovery import places, unsaved
 from steadytune.recovery.plan import Plan
 from steadytune.snapshots import Source
 from steadytune.status import Attempt, AttemptState, JobStatus, Phase, Trouble
+from steadytune.text import step_range
 from steadytune.units import show_duration
 
 _MIRRORED = (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
@@ -31,13 +32,13 @@ def _checkpoints(plan: Plan, leader: Report | None, now: Progress | None) -> Non
     # Without the leader's pod, another one commits.
     commits = [each for pod in plan.members if pod.report for each in pod.report.commits]
     # A flush only moves steps that have been counted, and may follow the very failure that ends the job.
-    flushed = [pod.report.flush.snapshot.order for pod in plan.members if pod.report and pod.report.flush]
+    flushing = any(pod.report and pod.report.flush for pod in plan.members)
     for checkpoint in [*commits, *filter(None, [on_volume])]:
         if status.latest_checkpoint is None or checkpoint.order > status.latest_checkpoint.order:
             status.latest_checkpoint = checkpoint
             if status.attempt:  # Otherwise an earlier job left it.
                 plan.decision.commits.append(checkpoint)
-                if checkpoint.order not in flushed:
+                if not flushing:
                     status.failures_in_a_row = 0
     # Until the workers have looked, a volume that shows less than we know may only be slow.
     if now and now.source in (None, Source.VOLUME) and not commits:
@@ -92,6 +93,10 @@ def _announce(plan: Plan, attempt: Attempt, now: Progress) -> None:
     size, wanted = len(status.pods), plan.job.spec.nodes
     nodes = f" on {size} of {wanted} nodes," if plan.job.spec.least_nodes < wanted else ""
     plan.tell("Training", f"Attempt {attempt.number} trains{nodes} {origin}, up to step {now.total_steps}.")
+    status.lost_until_step = None
+    if now.lost_until_step:
+        lost = step_range(now.first_step + 1, now.lost_until_step)
+        plan.tell(unsaved.STEPS_LOST, f"The job has lost {lost}, and repeats that work.", warning=True)
     if status.total_steps not in (None, now.total_steps):
         change = f"The length changed from {status.total_steps} to {now.total_steps} steps"
         plan.tell("LengthChanged", f"{change}; the learning-rate schedule follows the new length.")

@@ -8,14 +8,18 @@ from steadytune.status import Attempt, AttemptState, JobStatus, Phase
 
 
 class Plan:
-    def __init__(self, job: Job, status: JobStatus, pods: list[Pod], now: datetime) -> None:
+    def __init__(
+        self, job: Job, status: JobStatus, pods: list[Pod], now: datetime, awake_since: datetime | None = None
+    ) -> None:
         self.job = job
         self.status = JobStatus.model_validate(status.model_dump())  # Much faster than a deep copy.
         self.pods = {pod.name: pod for pod in pods}
-        self.now = now
+        self.now, self._awake_since = now, awake_since
         self.decision = Decision(self.status)
         self.obstacle: Obstacle | None = None
         """What the next attempt waits for."""
+        self.save_error: str | None = None
+        """Why the steps that a stop waits for are not yet on the volume."""
 
     @property
     def members(self) -> list[Pod]:
@@ -53,6 +57,10 @@ class Plan:
 
     def age(self, time: datetime | None) -> float:
         return (self.now - time).total_seconds() if time else 0
+
+    def waited(self, since: datetime | None) -> float:
+        """The part of `age` for which the driver has been there. Nobody is blamed for its absence."""
+        return self.age(since and max(since, self._awake_since or since))
 
     def tell(self, reason: str, message: str, warning: bool = False) -> None:
         self.decision.notices.append(Notice(reason, message, warning))
@@ -115,4 +123,5 @@ class Plan:
             checkpoint=self.status.latest_checkpoint,
             saves=self.status.totals.saves,
             hosts=[pod.node or pod.name for pod in self.members],
+            reached_step=self.status.lost_until_step or self.status.step,
         )

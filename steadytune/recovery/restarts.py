@@ -26,7 +26,7 @@ def count(plan: Plan, failure: Failure) -> None:
     """Records the failure, and ends the job if another try is pointless or over the limit."""
     status, limit = plan.status, plan.job.spec.recovery.max_restarts
     previous, status.last_failure = status.last_failure, failure
-    if failure.kind is FailureKind.BAD_INPUT:
+    if failure.kind in (FailureKind.BAD_INPUT, FailureKind.DIVERGED):
         plan.end(Phase.FAILED, failure.message, failure.kind)
         return
     if failure.kind is FailureKind.OUT_OF_MEMORY and not failure.retry_with and _is_shrunk(plan):

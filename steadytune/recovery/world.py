@@ -8,7 +8,7 @@ from functools import cached_property
 
 from steadytune.protocol import Order, Report
 from steadytune.records import digest
-from steadytune.spec import JobSpec, Scheduling, SecretKey
+from steadytune.spec import DISCARD_ANNOTATION, JobSpec, Scheduling, SecretKey
 from steadytune.status import CheckpointStatus, FailureKind, JobStatus
 
 # Only the driver reads these, so an edit to them stops no attempt.
@@ -61,6 +61,9 @@ class Job:
     refusal: Obstacle | None = None
     """Why the last pods could not be made, if the cluster may relent."""
     labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    discard: str = ""
+    """Any change of this lets a stop end without its unsaved steps."""
+    how_to_discard: str = f"set the annotation {DISCARD_ANNOTATION} to a new value"
 
     def pod_name(self, index: int, serial: int) -> str:
         """A valid host name that differs from every other pod's, also of a re-created job."""
@@ -68,6 +71,10 @@ class Job:
 
     def gang_name(self, serial: int) -> str:
         return f"{self._stem}-{digest([self.uid, serial])[:10]}"
+
+    @property
+    def policy_name(self) -> str:
+        return f"{self._stem}-{digest(self.uid)[:10]}"
 
     @property
     def gang_size(self) -> int:
@@ -114,7 +121,7 @@ class Job:
     @cached_property
     def attempt_hash(self) -> str:
         """Of the settings that an attempt runs with."""
-        return digest(self.spec.model_dump(mode="json", exclude=_LIVE, exclude_defaults=True))
+        return digest(self._settings(exclude=_LIVE))
 
     def ending_hash(self, succeeded: bool) -> str:
         """Of the settings whose change revives the job."""
@@ -125,8 +132,16 @@ class Job:
             return digest(
                 [spec.training.epochs, spec.training.max_steps, spec.export.enabled, *ending.items()]
             )
-        settings = spec.model_dump(mode="json", exclude={"ttl_seconds_after_finished"}, exclude_defaults=True)
-        return digest([settings, self.retry])
+        return digest([self._settings(exclude={"ttl_seconds_after_finished": True}), self.retry])
+
+    def _settings(self, exclude: dict[str, bool | set[str]]) -> object:
+        """The API server used to fill in a `stopTimeout` of 5m. The hashes in stored jobs leave that out."""
+        spec = self.spec
+        if spec.recovery.stop_timeout == "5m":
+            spec = spec.model_copy(
+                update={"recovery": spec.recovery.model_copy(update={"stop_timeout": None})}
+            )
+        return spec.model_dump(mode="json", exclude=exclude, exclude_defaults=True)
 
 
 class PodState(Enum):

@@ -17,6 +17,7 @@ from steadytune.spec.training import Evaluation, Training
 __all__ = [
     "ALL_LINEAR",
     "API_VERSION",
+    "DISCARD_ANNOTATION",
     "GPU_RESOURCES",
     "GROUP",
     "KIND",
@@ -58,3 +59,4 @@ KIND = "FineTuneJob"
 PLURAL = "finetunejobs"
 RETRY_ANNOTATION = f"{GROUP}/retry"
 SAVE_ANNOTATION = f"{GROUP}/save"
+DISCARD_ANNOTATION = f"{GROUP}/discard-unsaved"

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from steadytune.spec.section import NAME_PATTERN, Duration, Section, Text, require
+from steadytune.units import seconds
 
 GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
 
@@ -40,6 +41,13 @@ class Resources(Section):
     @property
     def gpu_amounts(self) -> list[str]:
         return [str(amount) for name, amount in (self.limits or {}).items() if name in GPU_RESOURCES]
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        """Whole ones, or parts such as `nvidia.com/mig-1g.10gb`."""
+        vendors = tuple(name.removesuffix("gpu") for name in GPU_RESOURCES)
+        limits = (self.limits or {}).items()
+        return any(name.startswith(vendors) and str(amount) != "0" for name, amount in limits)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -87,10 +95,16 @@ class Recovery(Section):
     """The job counts as hung if no rank makes progress for this long. A stuck write has the same limit."""
     node_lost_timeout: Duration = "30s"
     """How long an agent may stay silent before its pod is replaced."""
-    stop_timeout: Duration = "5m"
-    """The time allowed to save and stop, as in a drain. It is also the pods' termination grace period."""
+    stop_timeout: Duration | None = None
+    """The most time for the workers to stop, and the pods' termination grace period. A write that takes
+    longer is cut off. Default: no limit, and a grace period of a day."""
     shrink_after: Duration = "1m"
     """With `minNodes`, how long to wait for missing pods before the job goes on without them."""
+
+    @property
+    def grace_seconds(self) -> float:
+        """How long a pod that is told to leave may take to save."""
+        return seconds(self.stop_timeout or "24h")
 
 
 class S3(Section):

@@ -48,7 +48,9 @@ _RULES = [
         lambda spec: spec.evaluation.early_stop_patience,
     ),
     _needs_evaluation(
-        "checkpoint.keepBest", "has(self.checkpoint.keepBest)", lambda spec: spec.checkpoint.keep_best
+        "checkpoint.keepBest",
+        "has(self.checkpoint.keepBest) && self.checkpoint.keepBest > 0",
+        lambda spec: spec.checkpoint.keep_best,
     ),
     _needs_evaluation(
         "export.select: best", "self.export.select == 'best'", lambda spec: spec.export.select == "best"
@@ -183,7 +185,8 @@ class JobSpec(Section):
 
     @property
     def keep_best(self) -> int:
-        return self.checkpoint.keep_best or int(self.export.enabled and self.export.select == "best")
+        wanted = int(self.data.has_eval) if self.checkpoint.keep_best is None else self.checkpoint.keep_best
+        return max(wanted, int(self.export.enabled and self.export.select == "best"))
 
     @property
     def gpus_per_node(self) -> int:

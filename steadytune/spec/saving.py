@@ -32,9 +32,8 @@ class Checkpoint(Section):
     """Also save at the end of every Nth epoch."""
     keep_last: Count = 3
     """How many of the newest checkpoints to keep."""
-    keep_best: Count | None = None
-    """Also save and keep the N steps with the lowest evaluation loss. Default: 1 if `export.select` is
-    `best`, else none."""
+    keep_best: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    """Also save and keep the N steps with the lowest evaluation loss. Default: 1 with evaluation data."""
     keep_every_steps: Count | None = None
     """Also save every Nth step, and never delete those checkpoints."""
     keep_spread: Count | None = None

@@ -67,6 +67,11 @@ class Training(Section):
     """Gradients are clipped to this norm. 0: no clipping."""
     skip_bad_steps: Annotated[int, Field(ge=0, le=1000)] = 0
     """How many steps whose loss or gradient is not finite are left out. The next one fails the job."""
+    skip_steps: Annotated[list[Count], Field(max_length=1000)] | None = None
+    """Steps to leave out with their rows, such as one that an alarm has named."""
+    divergence_patience: Count = 20
+    """After so many steps in a row with a loss far above the first, the job checks whether the model has
+    diverged, and fails if it has. It also checks after the last step."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The compute dtype. `auto` is bf16 on GPUs that support it, else fp32. Trained weights stay fp32."""
     activation_checkpointing: Annotated[bool, _CHOSEN] = False

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from steadytune.errors import BadInput
-from steadytune.store import checkpoints, preference
+from steadytune.store import checkpoints, logs, preference
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
 from steadytune.store.manifest import Damaged, Score, best_first
@@ -27,9 +27,11 @@ def choose(
     step: int | str,
     field: str,
     check: Callable[[Checkpoint], object],
-    warn: Callable[[str], None],
+    how_to_name: str = "Name that step",
 ) -> Checkpoint:
-    """`check` raises `Damaged` for a checkpoint that will not do. `best` and `last` then take the next."""
+    """`check` raises `Damaged` for a checkpoint that will not do. No other step ever stands in for the one
+    that was asked for: the error offers the next best, and says `how_to_name` it.
+    """
     saved = checkpoints.committed(folder)
     if not saved:
         raise BadInput(f"{field}: {folder.path} has no checkpoint. Let that run save one first.")
@@ -46,19 +48,35 @@ def choose(
         check(candidate)
         return candidate
 
-    def skip(candidate: Checkpoint, damage: Damaged) -> None:
-        warn(f"The checkpoint at step {candidate.step} is damaged and is skipped: {damage}.")
-
-    if (chosen := preference.first_intact(candidates, checked, skip)) is None:
+    damages: dict[int, Damaged] = {}
+    wanted = best_first(scores)[0].step if scores else candidates[0].step
+    chosen = preference.first_intact(candidates, checked, lambda each, why: damages.update({each.step: why}))
+    if chosen is None:
         raise BadInput(
-            f"{field}: every checkpoint for `{step}` in {folder.path} is damaged. Name another. {others}"
+            f"{field}: every checkpoint for `{step}` in {folder.path} is damaged. "
+            f"In that of step {candidates[0].step}, {damages[candidates[0].step]}. Name another. {others}"
         )
-    if scores and chosen.step != (best := best_first(scores)[0].step):
-        warn(
-            f"Step {best} had the lowest evaluation loss but has no intact checkpoint, so step "
-            f"{chosen.step} is the best that there is. spec.checkpoint.keepBest keeps the best."
+    if chosen.step != wanted:
+        lack = (
+            f"its checkpoint is damaged: {damages[wanted]}" if wanted in damages else "it has no checkpoint"
+        )
+        raise BadInput(
+            f"{field}: the {step} step is {wanted}, but {lack}. The {step} that is intact is step "
+            f"{chosen.step}. {how_to_name} to take it."
+        )
+    if step == "last" and (since := _diverged_since(folder)) and chosen.step >= since:
+        raise BadInput(
+            f"{field}: the run diverged at step {since}, so its last checkpoint, of step {chosen.step}, is "
+            f"ruined. Name an earlier step. {others}"
         )
     return chosen
+
+
+def _diverged_since(folder: RunFolder) -> int | None:
+    events = logs.read_log(folder.events, logs.is_event).lines
+    endings = [each for each in events if each["type"] in ("diverged", "finish")]
+    since = endings[-1]["details"].get("since") if endings else None
+    return since if isinstance(since, int) else None
 
 
 def _scores(saved: list[Checkpoint]) -> list[Score]:

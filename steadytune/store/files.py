@@ -10,6 +10,8 @@ from pathlib import Path
 
 import xxhash
 
+from steadytune.text import printable
+
 BLOCK_BYTES = 8 << 20
 # How mounts say that they lack an operation.
 UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EINVAL)
@@ -111,7 +113,7 @@ def list_names(folder: Path) -> list[str]:
 
 def explain(error: OSError) -> str:
     """An I/O error in the user's terms."""
-    text = f"{error.strerror or error}{f' ({error.filename})' if error.filename else ''}."
+    text = printable(f"{error.strerror or error}{f' ({error.filename})' if error.filename else ''}.")
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"{text} Free or add space on the volume, or lower spec.checkpoint.keepLast."
     return text

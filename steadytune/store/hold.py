@@ -58,6 +58,12 @@ def hold(folder: RunFolder, job: str, field: str) -> int:
     )
 
 
+def release(folder: RunFolder, job: str) -> None:
+    """For a job's last agent. A node that is cut off would hold the folder for as long as it runs."""
+    with suppress(OSError):
+        (folder.holders / job).unlink()
+
+
 def try_volume(folder: RunFolder, field: str) -> float:
     """Writes and appends as the logs do. Returns the time on the volume's own clock."""
     folder.holders.mkdir(parents=True, exist_ok=True)

@@ -28,7 +28,7 @@ class TensorInfo(Record):
 
 
 class Score(Record):
-    """An evaluation."""
+    """A step's loss, usually that of its evaluation."""
 
     step: int
     loss: float
@@ -68,6 +68,15 @@ class Health(Record):
     alarms: list[Alarm] = []
     skipped: list[int] = []
     """The steps that were not finite."""
+    first: Score | None = None
+    """The run's first step, with its training loss."""
+    worse_since: int | None = None
+    """From this step on, every loss has been far above the first."""
+
+    @property
+    def bad_steps(self) -> list[int]:
+        """Those from before which a checkpoint is kept."""
+        return [*(alarm.step for alarm in self.alarms), *filter(None, [self.worse_since])]
 
 
 class LoopState(Record):

@@ -91,12 +91,23 @@ def read_record(folder: RunFolder) -> RunRecord | None:
         ) from None
 
 
-def other_recipe(differences: list[str], way_on: str = "") -> BadInput:
+def other_recipe(differences: list[str], *way_on: str) -> BadInput:
     return BadInput(
         f"The run folder holds a run with another recipe: {'; '.join(differences)}. "
-        "Undo that to resume it, or choose a new folder (spec.storage.path, or --output) to start afresh."
-        + way_on
+        "Undo that to resume it, or choose a new folder (spec.storage.path, or --output) to start afresh.",
+        *way_on,
     )
+
+
+def start_from_lines(
+    folder: RunFolder, root: Path | None, restore: str, step: int | None = None
+) -> list[str]:
+    """The YAML that makes another job begin from this run. `root` is the volume's, in a cluster."""
+    place = os.path.relpath(folder.path, root) if root else str(folder.path.absolute())
+    lines = ["  startFrom:", f"    run: {json.dumps(place, ensure_ascii=False)}"]
+    if step:
+        lines.append(f"    step: {step}")
+    return [*lines, f"    restore: {restore}"]
 
 
 def check_settings(folder: RunFolder, spec: JobSpec, root: Path | None = None) -> None:
@@ -109,7 +120,6 @@ def check_settings(folder: RunFolder, spec: JobSpec, root: Path | None = None) -
         return
     if not (checkpoints.committed(folder) and (restore := recipe.way_on(record.spec, spec))):
         raise other_recipe(differences)
-    place = os.path.relpath(folder.path, root) if root else str(folder.path.absolute())
     what = "go on from its last step" if restore == "all" else "begin with its weights and optimizer"
-    lines = f"  startFrom:\n    run: {json.dumps(place, ensure_ascii=False)}\n    restore: {restore}"
-    raise other_recipe(differences, f" To {what} instead, choose a new folder and write under spec:\n{lines}")
+    advice = f"To {what} instead, choose a new folder and write under spec:"
+    raise other_recipe(differences, advice, *start_from_lines(folder, root, restore))

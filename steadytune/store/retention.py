@@ -8,6 +8,14 @@ from steadytune import spec
 from steadytune.store import checkpoints, files
 from steadytune.store.attempts import Claim
 from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.manifest import Score, best_first
+
+
+def must_keep(step: int, scores: list[Score], job: spec.JobSpec) -> bool:
+    """Whether the job is to have a checkpoint of that very step, for which no later one can stand in."""
+    every = job.checkpoint.keep_every_steps
+    best = [score.step for score in best_first(scores)[: job.keep_best]]
+    return job.checkpoint.enabled and (step in best or bool(every and step % every == 0))
 
 
 def surplus(

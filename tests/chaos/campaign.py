@@ -72,7 +72,7 @@ def _deal(target, rng, name):
     folder = target.folder
     target.hold(steps_ahead=3).unlink()  # After a lost node, it takes a replica to survive the next.
     time.sleep(rng.uniform(0, 0.3))
-    before = {type_: len(folder.events(type_)) for type_ in ("start", "failure", "damaged")}
+    before = {type_: len(folder.events(type_)) for type_ in ("start", "failure", "damaged", "stepsLost")}
     # A start from the volume may have fallen back behind a checkpoint that an earlier fault has damaged.
     read = (each for each in folder.events("start") if each["details"].get("source") == "volume")
     committed = max([*folder.events("commit"), *read], key=lambda each: each["time"])["details"]["step"]
@@ -106,6 +106,10 @@ def _deal(target, rng, name):
     if expected.restarts:
         assert expected.source in (None, result.source), (expected, start)
         assert step >= expected.least_step, (expected, start)
+        told = [(each["details"]["firstStep"], each["details"]["lastStep"]) for each in new("stepsLost")]
+        if result.lost > 0:
+            assert any(first == step + 1 and last >= finished for first, last in told), (result, step, told)
+        assert not (told and expected.most_lost == 0), (name, told)
         if expected.source == "volume" and expected.most_lost != 0:
             assert step >= committed or expected.falls_back, f"{name} lost the checkpoint of step {committed}"
         elif expected.most_lost is not None:

@@ -6,6 +6,8 @@ import time
 from contextlib import contextmanager
 from functools import reduce
 
+import psutil
+
 from tests.chaos.campaign import ENDLESS, build_inputs
 from tests.chaos.target import Expected, Target
 from tests.e2e.cluster import SYSTEM_NAMESPACE
@@ -15,6 +17,10 @@ from tests.runs import INJECTED, Faults, Folder, merged, wait_for
 # For replicas to be sent, and for an operator's outage to outlast nodeLostTimeout.
 REST_SECONDS = 3
 OUTAGE_SECONDS = 12
+
+
+def _is_in(pod, process):
+    return (process.info["environ"] or {}).get("POD_ID") == pod["metadata"]["name"]
 
 
 class ClusterTarget(Target):
@@ -138,6 +144,66 @@ class ClusterTarget(Target):
     def fault_suspend(self, rng):
         with self.paused():
             return Expected(source="volume", most_lost=0)
+
+    def _await_the_warning(self):
+        self.job.until(lambda status: "The stop waits for the volume" in status["message"], "it warned")
+        self.await_failed_saves(1)
+
+    def fault_suspend_on_a_failing_volume(self, rng):
+        with self.failing_volume(rng):
+            self.job.apply(suspend=True)
+            self._await_the_warning()
+        self.job.phase("Suspended")
+        self.job.apply(suspend=False)
+        return Expected(source="volume", most_lost=0)
+
+    def fault_edit_on_a_failing_volume(self, rng):
+        with self.failing_volume(rng):
+            self.job.apply(podTemplate={"metadata": {"labels": {"edit": str(rng.getrandbits(32))}}})
+            self._await_the_warning()
+        return Expected(source="volume", most_lost=0)
+
+    def fault_deadline_on_a_failing_volume(self, rng):
+        with self.failing_volume(rng):
+            self.job.apply(activeDeadlineSeconds=1)
+            self._await_the_warning()
+        self.job.phase("Failed")
+        self.job.apply(activeDeadlineSeconds=None)
+        self.until(lambda: self.job.status()["phase"] != "Failed", "the job went on")
+        return Expected(source="volume", most_lost=0)
+
+    def _delete_job(self):
+        self.job.kubectl("delete", "finetunejob", self.job.name)
+
+    def fault_deletion_on_a_failing_volume(self, rng):
+        with self.failing_volume(rng):
+            self._delete_job()
+            self.await_failed_saves(3)
+        self.job.apply()
+        return Expected(source="volume", most_lost=0)
+
+    def fault_deletion_while_a_node_is_silent(self, rng):
+        gate = self.hold(steps_ahead=3)
+        self.rest()
+        step, rank = self.step, rng.randrange(self.ranks)
+        if self._lose_nodes([rank], *rng.choice([("cut", "heal"), ("kill", "start")])).source == "peer":
+            self._delete_job()
+            gate.unlink()
+            self.until(lambda: not self.job.pods(), "all pods were gone")
+            self.job.apply()
+            return Expected(source="volume", least_step=step - 1)
+        gate.unlink()
+        return Expected({"kind": "NodeLost"}, source="volume", failures=range(1, self.ranks + 1))
+
+    def fault_paused_operator(self, rng):
+        (pod,) = self.cluster.get("pods", None, SYSTEM_NAMESPACE)
+        operator = next(each for each in psutil.process_iter(["environ"]) if _is_in(pod, each))
+        operator.suspend()
+        time.sleep(OUTAGE_SECONDS)
+        operator.resume()
+        step = self.step
+        self.job.until(lambda status: status["step"] > step, "the operator was back")
+        return Expected(restarts=0)
 
     def fault_resize(self, rng):
         self.ranks = rng.choice([each for each in (1, 2, 3) if each != self.ranks])

@@ -13,7 +13,9 @@ import psutil
 from tests import faultfs
 from tests.chaos.campaign import ENDLESS, build_inputs
 from tests.chaos.target import Expected, Target
-from tests.runs import Folder, Run, merged, tiny_spec
+from tests.runs import Folder, Run, is_alive, merged, tiny_spec
+
+AT_STAKE = "The stop waits for the volume"
 
 
 def spec_of(inputs, parts):
@@ -136,6 +138,65 @@ class LocalTarget(Target):
         self.ranks = rng.choice([each for each in (1, 2, 3) if each != self.ranks])
         return self.fault_ctrl_c(rng, nodes=self.ranks)
 
+    def _agents(self):
+        return [self.run.worker(rank).parent() for rank in range(self.ranks)]
+
+    def _await_the_warning(self, before):
+        self.until(lambda: self.said().count(AT_STAKE) > before, "it said what is at stake")
+        self.await_failed_saves(1)
+
+    def fault_ctrl_c_on_a_failing_volume(self, rng):
+        number = rng.choice([signal.SIGINT, signal.SIGTERM])
+        with self.failing_volume(rng):
+            before = self.said().count(AT_STAKE)
+            self.run.process.send_signal(number)
+            self._await_the_warning(before)
+        self.run.finish(128 + number).start()
+        return Expected(source="volume", most_lost=0)
+
+    def fault_all_nodes_drained_on_a_failing_volume(self, rng):
+        with self.failing_volume(rng):
+            before = self.said().count(AT_STAKE)
+            for agent in self._agents():
+                agent.terminate()
+            self._await_the_warning(before)
+        return Expected(source="volume", most_lost=0)
+
+    def fault_drained_node_on_a_failing_volume(self, rng):
+        if self.ranks == 1:
+            return None
+        with self.failing_volume(rng):
+            starts = len(self.folder.events("start"))
+            expected = self.fault_drained_node(rng)
+            self.until(lambda: len(self.folder.events("start")) > starts, "the restart")
+        return expected
+
+    def fault_paused_driver(self, rng):
+        self.run.process.send_signal(signal.SIGSTOP)
+        time.sleep(rng.uniform(5, 12))
+        self.run.process.send_signal(signal.SIGCONT)
+        self.hold(steps_ahead=20).unlink()
+        return Expected(restarts=0)
+
+    def fault_deletion_while_a_node_is_silent(self, rng):
+        """As in a cluster, the nodes that answer are told to leave, and no driver looks after them."""
+        if self.ranks == 1:
+            return None
+        gate, agents, rank = self.hold(steps_ahead=3), self._agents(), rng.randrange(self.ranks)
+        self.rest()
+        silent, step = [agents.pop(rank), self.run.worker(rank)], self.step
+        for process in (psutil.Process(self.run.process.pid), *silent):
+            process.suspend()
+        gate.unlink()
+        for agent in agents:
+            agent.terminate()
+        self.until(lambda: not any(map(is_alive, agents)), "the others left")
+        for process in silent:
+            process.kill()
+        self.run.kill()
+        self.run.start()
+        return Expected(source="volume", least_step=step - 1)
+
     def fault_killed_command(self, rng):
         self.run.kill()
         self.run.start()
@@ -146,6 +207,13 @@ class FuseTarget(LocalTarget):
     def __init__(self, run, mount):
         super().__init__(run)
         self.mount = mount
+
+    @contextmanager
+    def failing_volume(self, rng):
+        self.mount.set(write=[rng.choice(["*/shard-*", "*manifest*"]), rng.choice(["ENOSPC", "EIO"])])
+        self.await_failed_saves(1)
+        yield
+        self.mount.set()
 
     def _break_writes(self, glob, error, words):
         def told():

@@ -1,16 +1,17 @@
 """The faults that a job can be dealt wherever it runs, and what each must lead to."""
 
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tests import tiny
 
 PHASES = ("forward", "backward", "optimizing")
-# Run beside an agent, with its pid and a rank. It flips a bit in each of that rank's own snapshots.
+# Run beside an agent, with its pid and a pattern such as own-1. It flips a bit in each slot that matches.
 FLIP = """
-import glob, os, sys
+import fnmatch, glob, os, sys
 for path in glob.glob(f"/proc/{sys.argv[1]}/fd/*"):
-    if os.path.isfile(path) and os.path.realpath(path).startswith(f"/memfd:steadytune-own-{sys.argv[2]} "):
+    if os.path.isfile(path) and fnmatch.fnmatch(os.path.realpath(path), f"/memfd:steadytune-{sys.argv[2]} *"):
         slot = os.open(path, os.O_RDWR)
         place = os.fstat(slot).st_size - 6
         os.pwrite(slot, bytes([os.pread(slot, 1, place)[0] ^ 1]), place)
@@ -186,13 +187,39 @@ class Target:
         self.rest()
         committed = self.folder.details("commit", "step")[-1]
         agent = self.folder.details("start", "agents")[-1][rank]["pid"]
-        self.run_python(rank, FLIP, str(agent), str(rank))
+        self.run_python(rank, FLIP, str(agent), f"own-{rank}")
         expected = self.fault_killed_worker(rng)
         gate.unlink()
         expected.source, expected.damaged_in_memory = self._without_a_node, True
         if expected.source == "volume":  # Or the older snapshot that was on its way there.
             expected.source, expected.most_lost, expected.least_step = None, None, committed
         return expected
+
+    def fault_all_snapshots_damaged(self, rng):
+        gate = self.hold(steps_ahead=4)
+        self.rest()
+        for rank, agent in enumerate(self.folder.details("start", "agents")[-1]):
+            self.run_python(rank, FLIP, str(agent["pid"]), "[or]*")
+        expected = self.fault_killed_worker(rng)
+        gate.unlink()
+        expected.source, expected.damaged_in_memory = "volume", True
+        return expected
+
+    @contextmanager
+    def failing_volume(self, rng):
+        """It takes no shard. Steps go on until some are only in memory."""
+        faults = [self.faults.add("full", rank, phase="write", always=True) for rank in range(self.ranks)]
+        self.until(lambda: any(each.exists() for each in faults), "a save failed")
+        yield
+        for each in faults:
+            each.with_suffix(".json").unlink()
+
+    def await_failed_saves(self, count):
+        """By any attempt's leader."""
+        before = len(self.folder.events("saveFailed"))
+        self.until(
+            lambda: len(self.folder.events("saveFailed")) >= before + count, "the save was tried again"
+        )
 
     def fault_room_for_one_slot(self, rng):
         """The attempt after a first kill has only that, and a second kill ends it."""

@@ -10,8 +10,6 @@ import pytest
 import yaml
 
 from steadytune import __version__
-from steadytune.protocol import AGENT_PORT
-from steadytune_operator.pods import UID_LABEL
 from tests.e2e.cluster import CHART, REPOSITORY, SYSTEM_NAMESPACE, Cluster, Workspace
 from tests.e2e.prometheus import lab_value, tool
 
@@ -71,7 +69,6 @@ def test_the_crd_outlives_the_release_and_can_be_left_out(cluster: Cluster) -> N
         ("namespaces=team", "want array"),
         ("namespaces={Team_A}", "does not match pattern"),
         ("namespaces={team,ours}", "ours is the operator's own"),
-        ("networkPolicy.enabled=true", "List those that run jobs"),
         ("prometheusRule.enabled=true,prometheusRule.overrides.Stale.for=3h", "no alert Stale"),
     ],
 )
@@ -92,21 +89,16 @@ def test_named_namespaces_need_nothing_of_the_cluster_but_the_crd(cluster: Clust
     assert {home for kind, home in homes if kind == "RoleBinding"} == {"a", "1", "ours"}
 
 
-def test_the_network_policy_admits_only_the_operator_and_other_job_pods(cluster: Cluster) -> None:
-    values = "--set=networkPolicy.enabled=true,networkPolicy.namespaces={team}"
-    manifests = objects(cluster.helm("template", str(CHART), "--namespace=ours", values).stdout)
-    found = {(obj["kind"], obj["metadata"].get("namespace")): obj.get("spec") for obj in manifests}
-    job_pods = {"matchExpressions": [{"key": UID_LABEL, "operator": "Exists"}]}
-    operator = {
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "ours"}},
-        "podSelector": found["Deployment", "ours"]["selector"],
-    }
+def test_only_the_monitoring_namespace_may_read_the_metrics(cluster: Cluster) -> None:
+    def policy(*values: str) -> dict:
+        manifests = objects(cluster.helm("template", str(CHART), *values).stdout)
+        found = {obj["kind"]: obj.get("spec") for obj in manifests}
+        assert found["NetworkPolicy"].pop("podSelector") == found["Deployment"]["selector"]
+        return found["NetworkPolicy"]
 
-    assert found["NetworkPolicy", "team"]["podSelector"] == job_pods
-    assert found["NetworkPolicy", "team"]["ingress"] == [
-        {"from": [operator], "ports": [{"port": AGENT_PORT}]},
-        {"from": [{"podSelector": job_pods}]},
-    ]
+    monitoring = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+    assert policy()["ingress"] == [{"ports": [{"port": "metrics"}], "from": [monitoring]}]
+    assert policy("--set-json=networkPolicy.metricsFrom=[]") == {"policyTypes": ["Ingress"]}
 
 
 def test_pull_secrets_reach_the_operators_pod_and_its_settings(cluster: Cluster) -> None:

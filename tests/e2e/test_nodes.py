@@ -124,3 +124,43 @@ def test_a_pod_that_the_kubelet_rejects_is_not_the_jobs_failure(new_job):
 
     assert (status["phase"], condition(status, "Waiting")["reason"]) == ("Pending", "PodRejected")
     assert "OutOfcpu" in dict(job.notices())["AvoidingNode"]
+
+
+def test_a_job_deleted_while_a_node_is_cut_off_keeps_its_steps_and_frees_its_quota(
+    cluster, new_job, undisturbed
+):
+    checkpoint = {"everySteps": 100, "keepBest": 0, "memory": {"everySteps": 1}}
+    job = new_job(checkpoint=checkpoint, podTemplate={"spec": {"affinity": OFF_THE_OPERATORS_NODE}})
+    for rank in (0, 1):
+        job.add_fault("patient", rank)
+    gate = job.add_fault("gate", 0, step=10, phase="backward")
+    job.apply().reach(gate)
+    job.until(lambda status: status.get("latestSnapshot", {}).get("replicatedStep", 0) >= 8, "a replica")
+    node = job.members()[1]["spec"]["nodeName"]
+    cluster.node("cut", node)
+    try:
+        job.kubectl("delete", "finetunejob", job.name)
+        wait_for(lambda: not job.pods(), "all pods to go")
+        job.apply().phase("Succeeded")
+    finally:
+        cluster.node("heal", node)
+
+    assert job.details("start", "step", "source")[1] in [(8, "volume"), (9, "volume")]
+    job.fetch().assert_same_result(undisturbed)
+
+
+def test_a_suspension_waits_for_a_full_volume_until_the_annotation_gives_its_steps_up(new_job):
+    job = new_job(nodes=1, checkpoint={"keepBest": 0})
+    gate = job.add_fault("gate", 0, step=7)
+    job.apply().reach(gate)
+    job.saved(4)
+    job.add_fault("full", 0, phase="write", always=True)
+    status = job.apply(suspend=True).until(lambda status: condition(status, "UnsavedSteps"), "it warned")
+    assert "steps 5 to 7 would be lost" in status["message"]
+    assert (status["phase"], len(job.pods())) == ("Running", 1)
+
+    job.kubectl("annotate", "finetunejob", job.name, "steadytune.dev/discard-unsaved=1")
+    status = job.phase("Suspended")
+    assert (status["step"], status["message"]) == (4, "Suspended at step 4. It has lost steps 5 to 7.")
+    wait_for(lambda: "steps 5 to 7" in dict(job.notices()).get("StepsLost", ""), "the Warning")
+    wait_for(lambda: not job.pods(), "the pod to go")

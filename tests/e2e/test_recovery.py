@@ -269,12 +269,15 @@ def test_a_second_job_waits_for_the_folder_and_then_resumes_it(new_job):
     gate = first.add_fault("gate", 0, step=7)
     first.apply().reach(gate)
 
-    status = second.apply().until(lambda status: "another live job" in status["message"], "it waited")
+    status = second.apply().until(
+        lambda status: "belongs to the FineTuneJob first" in status["message"], "it waited"
+    )
     assert (status["phase"], first.workspace.shell("ls shared/attempts")) == ("Pending", "0001\n")
 
     first.kubectl("delete", "finetunejob/first")
     assert second.phase("Succeeded")["restarts"] == 0
     assert second.details("start", "step") == [0, 7]
 
+    second.kubectl("delete", "finetunejob/second")
     other = new_job("first", **shared, training={"seed": 1}).apply()
     assert "spec.training.seed was 42 and is now 1" in other.phase("Failed")["message"]

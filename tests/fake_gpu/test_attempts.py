@@ -93,7 +93,7 @@ def test_a_job_trains_saves_and_resumes_without_needless_waits(new_job, parts, l
     assert ("copy to the device", "_copy") in job.waits("loading")
     assert job.details("start", "peakFlops")[0] % 989e12 == 0
     assert job.waits(*STEP) == AFTER_THE_PASSES
-    assert job.waits("evaluating") == {("copy to the host", "Trainer.evaluate")}
+    assert job.waits("evaluating") == {("copy to the host", "Trainer._own_sums")}
     assert job.waits("take_0") == FOR_A_SNAPSHOT
     assert attention_kernels(job) == {VARLEN}
 
@@ -259,4 +259,4 @@ def shard_before_the_snapshot_arrives():
 )
 def test_a_planted_fault_fails_the_attempt(new_job, planted, error):
     with pytest.raises(AssertionError, match=error):
-        new_job({"data": {"eval": None}}).run(planted=[planted])
+        new_job({"data": {"eval": None}}).run({("forward", 1): "stop"}, planted=[planted])

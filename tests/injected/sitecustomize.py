@@ -6,6 +6,7 @@ The phases `send`, `write` and `allocate` are those of the agent that handles th
 """
 
 import ctypes
+import errno
 import itertools
 import json
 import os
@@ -175,6 +176,8 @@ def install_in_agent(folder):
                 case "gate":
                     while marker.exists():
                         time.sleep(0.02)
+                case "full":
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 case "slow":
                     yield fault["seconds"]
                 case "no-memory":

@@ -36,7 +36,7 @@ def test_the_agent_is_told_its_place():
         "runFolder": "/mnt/volume/runs/team/bot",
     }
     assert variables(pod)["OMP_NUM_THREADS"]["value"] == "2"
-    assert pod["spec"]["terminationGracePeriodSeconds"] == 300
+    assert pod["spec"]["terminationGracePeriodSeconds"] == 24 * 3600
     assert pod["spec"]["automountServiceAccountToken"] is False
 
 
@@ -146,7 +146,8 @@ def test_every_pod_that_may_come_to_lead_has_the_trackers_secrets():
 
 def test_only_an_edited_secret_rebuilds_pods():
     def pod_hash(changes):
-        return Job("uid", "bot", parse_spec(merged(MINIMAL, changes))).pod_hash
+        stored = MINIMAL | {"recovery": {"stopTimeout": "5m"}}
+        return Job("uid", "bot", parse_spec(merged(stored, changes))).pod_hash
 
     edits = [
         {"model": {"tokenSecret": {"key": "other"}}},

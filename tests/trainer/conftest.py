@@ -62,7 +62,7 @@ def small_spec(once, model_of):
             "warmupSteps": 0,
             "weightDecay": 0.1,
         },
-        "checkpoint": {"everySteps": 2},
+        "checkpoint": {"everySteps": 2, "keepBest": 0},
     }
 
 

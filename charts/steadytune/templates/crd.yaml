@@ -739,6 +739,23 @@ spec:
                     description: How many steps whose loss or gradient is not finite are left out. The next one
                       fails the job.
                     default: 0
+                  skipSteps:
+                    type: array
+                    maxItems: 1000
+                    description: Steps to leave out with their rows, such as one that an alarm has named.
+                    items:
+                      type: integer
+                      minimum: 1
+                      maximum: 2147483648
+                      exclusiveMaximum: true
+                  divergencePatience:
+                    type: integer
+                    minimum: 1
+                    description: After so many steps in a row with a loss far above the first, the job checks whether
+                      the model has diverged, and fails if it has. It also checks after the last step.
+                    default: 20
+                    maximum: 2147483648
+                    exclusiveMaximum: true
                   precision:
                     type: string
                     enum:
@@ -855,6 +872,10 @@ spec:
                     == oldSelf.maxGradNorm)
                   message: 'maxGradNorm cannot be edited, as it defines the run; create a new job with a new storage.path.
                     To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
+                - rule: has(self.skipSteps) == has(oldSelf.skipSteps) && (!has(self.skipSteps) || self.skipSteps
+                    == oldSelf.skipSteps)
+                  message: 'skipSteps cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.precision) == has(oldSelf.precision) && (!has(self.precision) || self.precision
                     == oldSelf.precision)
                   message: 'precision cannot be edited, as it defines the run; create a new job with a new storage.path.
@@ -948,9 +969,9 @@ spec:
                     exclusiveMaximum: true
                   keepBest:
                     type: integer
-                    minimum: 1
-                    description: 'Also save and keep the N steps with the lowest evaluation loss. Default: 1 if
-                      `export.select` is `best`, else none.'
+                    minimum: 0
+                    description: 'Also save and keep the N steps with the lowest evaluation loss. Default: 1 with
+                      evaluation data.'
                     maximum: 2147483648
                     exclusiveMaximum: true
                   keepEverySteps:
@@ -1332,9 +1353,8 @@ spec:
                     type: string
                     pattern: ^([0-9]{1,6}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
                     maxLength: 48
-                    description: The time allowed to save and stop, as in a drain. It is also the pods' termination
-                      grace period.
-                    default: 5m
+                    description: 'The most time for the workers to stop, and the pods'' termination grace period.
+                      A write that takes longer is cut off. Default: no limit, and a grace period of a day.'
                     x-kubernetes-validations:
                     - rule: duration(self) > duration('0s')
                       message: must be longer than zero
@@ -1382,7 +1402,8 @@ spec:
             - rule: '!(has(self.evaluation.earlyStopPatience)) || has(self.data.eval) || has(self.data.evalFraction)'
               message: evaluation.earlyStopPatience needs data.eval or data.evalFraction; set one of them or remove
                 the field
-            - rule: '!(has(self.checkpoint.keepBest)) || has(self.data.eval) || has(self.data.evalFraction)'
+            - rule: '!(has(self.checkpoint.keepBest) && self.checkpoint.keepBest > 0) || has(self.data.eval) ||
+                has(self.data.evalFraction)'
               message: checkpoint.keepBest needs data.eval or data.evalFraction; set one of them or remove the field
             - rule: '!(self.export.select == ''best'') || has(self.data.eval) || has(self.data.evalFraction)'
               message: 'export.select: best needs data.eval or data.evalFraction; set one of them or remove the
@@ -1800,6 +1821,10 @@ spec:
               highestKeptStep:
                 type: integer
                 description: The highest step that has been in a snapshot. To pass it is progress, like a new checkpoint.
+              lostUntilStep:
+                type: integer
+                description: The step that the job had reached, if it stopped without saving that. `step` is then
+                  the saved one.
               saveRequest:
                 type: object
                 description: The last request by the annotation `steadytune.dev/save` that was answered.
@@ -1813,6 +1838,9 @@ spec:
                       why.
                 required:
                 - value
+              discardRequest:
+                type: string
+                description: The last value of the annotation `steadytune.dev/discard-unsaved` that was answered.
               lastFailure:
                 type: object
                 description: What went wrong first, and where.
@@ -1830,6 +1858,7 @@ spec:
                     - BadInput
                     - Hardware
                     - Hub
+                    - Diverged
                     description: The kind of fault.
                   message:
                     type: string
@@ -2062,6 +2091,7 @@ spec:
                         - BadInput
                         - Hardware
                         - Hub
+                        - Diverged
                         description: The kind of fault.
                       message:
                         type: string

@@ -38,6 +38,10 @@ spec:
               value: "{{ range $i, $secret := .Values.trainer.imagePullSecrets }}{{ if $i }},{{ end }}{{ $secret.name }}{{ end }}"
             - name: STEADYTUNE_NAMESPACES
               value: {{ join "," .Values.namespaces | quote }}
+            - name: STEADYTUNE_NETWORK_POLICY
+              value: {{ (.Values.networkPolicy).enabled | default false | quote }}
+            - name: STEADYTUNE_NETWORK_POLICY_NAMESPACES
+              value: {{ join "," (.Values.networkPolicy).namespaces | quote }}
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: POD_ID

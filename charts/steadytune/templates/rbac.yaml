@@ -41,6 +41,12 @@ rules:
   - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
     resources: [podgroups]
     verbs: [list, create, delete]
+  {{- if ($.Values.networkPolicy).enabled }}
+  # Some clusters let only those change an object's owners who may delete it.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create, patch, delete]
+  {{- end }}
   {{- if not $namespace }}
   # To see that a node is deleted, or died before its pod's agent had started.
   - apiGroups: [""]

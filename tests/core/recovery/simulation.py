@@ -67,9 +67,10 @@ class World:
         self.job = Job("uid", "job", parse_spec(self.spec))
         self.status = JobStatus()
         self.now = datetime(2026, 1, 1, tzinfo=UTC)
+        self.awake_since = None
         self.pods = {}
         self.checkpoints = []
-        self.claimed = 0
+        self.claimed = self.reached = 0
         self.attempts = {}
         """Each attempt's members and length, as first ordered."""
         self.progress = {}
@@ -123,7 +124,7 @@ class World:
 
     def decide(self):
         pods = [view for pod in self.pods.values() if (view := self._view(pod))]
-        return decide(self.job, self.status, pods, self.now)
+        return decide(self.job, self.status, pods, self.now, self.awake_since)
 
     def drive(self, stores=True, acts=True, loses=lambda: False):
         """One pass. A driver may die before it stores the status, or between that and acting."""
@@ -182,6 +183,7 @@ class World:
             return
         if order.action is Action.RUN:
             self._check_start(order)
+            self.reached = order.launch.reached_step
             pod.index = order.index if report.takes_any_index else pod.index
             assert self.status.pods[pod.index] == pod.name, "a pod in the wrong place"
         if order.attempt != report.attempt:
@@ -240,9 +242,10 @@ class World:
     def _flush(self, pod, flush):
         flush = pod.report.flush = flush.model_copy(update={"fraction": flush.fraction + 0.25})
         if flush.fraction == 1:
-            flush.over = True
-            if self.volume_is_full or flush.snapshot not in _whole(self.pods.values()):
-                flush.error = "It failed."
+            failed = self.volume_is_full or flush.snapshot not in _whole(self.pods.values())
+            flush.over, flush.error = not failed, "It failed." if failed else None
+            if failed:
+                flush.fraction = 0
             elif not self.checkpoints or self.checkpoints[-1].order < flush.snapshot.order:
                 self._commit(pod, *flush.snapshot.order)
 
@@ -282,6 +285,7 @@ class World:
         if number not in self.progress:
             first, source = self._origin(crew)
             now = Progress(first_step=first, step=first, total_steps=total, source=source)
+            now.lost_until_step = self.reached if self.reached > first else None
         else:
             before = self.progress[number]
             spent = TimeSplit(training_seconds=before.time.training_seconds + 1)

@@ -8,7 +8,7 @@ import pytest
 
 from steadytune.jobfile import parse_spec
 from steadytune.protocol import Launch
-from steadytune.recovery import PodState
+from steadytune.recovery import Job, PodState
 from steadytune.spec import Scheduling
 from steadytune.status import Phase, SaveRequest, Strike
 from tests.core.recovery.simulation import World
@@ -83,7 +83,7 @@ def test_a_pod_that_ignores_the_end_of_its_job_is_deleted():
     pod.state = PodState.RUNNING
 
     assert world.decide().delete == []
-    world.now += timedelta(seconds=61)
+    world.now += timedelta(seconds=301)
     assert world.decide().delete == [pod.name]
 
 
@@ -127,3 +127,11 @@ def test_the_time_left_follows_the_attempts_pace():
     world.run_to_step(4)
 
     assert world.status.time_left == "2h05m"
+
+
+def test_a_stored_job_keeps_its_hashes_so_an_upgrade_neither_restarts_nor_revives_it():
+    stored = {"model": {"name": "m"}, "data": {"train": "d"}, "recovery": {"stopTimeout": "5m"}}
+    job = Job("uid", "bot", parse_spec(stored | {"training": {"divergencePatience": 20}}))
+
+    hashes = [job.pod_hash, job.attempt_hash, job.ending_hash(False), job.ending_hash(True)]
+    assert hashes == ["626674d4dff79801", "3936a97a05fb5e85", "27b88e376bac4929", "246c976116f9c152"]

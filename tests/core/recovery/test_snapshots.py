@@ -1,9 +1,12 @@
 """What the policy does about the steps that are only in the agents' memory."""
 
+from dataclasses import replace
+from datetime import timedelta
+
 import pytest
 
 from steadytune.recovery import PodState
-from steadytune.recovery.snapshots import WAITING_SECONDS
+from steadytune.recovery.unsaved import WAITING_SECONDS
 from steadytune.snapshots import Holding, SnapshotId, covered
 from steadytune.status import FailureKind, Phase
 from tests.core.recovery.simulation import World
@@ -79,13 +82,84 @@ def test_a_job_that_gives_up_saves_first_and_counts_the_failure_once():
     assert world.status.latest_snapshot is None
 
 
-def test_a_write_that_fails_does_not_hold_the_pods_for_ever():
-    world = world_at(5)
+def stopped_on_a_full_volume(world, **change):
     world.volume_is_full = True
-    world.edit(suspend=True)
+    world.edit(**change)
+    world.run_until(lambda: world.status.is_true("UnsavedSteps"))
+    return world.steps_taken[-1]
+
+
+@pytest.mark.parametrize("change", [{"suspend": True}, {"activeDeadlineSeconds": 1}, {"image": "other"}])
+def test_pods_stay_for_as_long_as_the_volume_fails(change):
+    world = world_at(5)
+    pods = list(world.status.pods)
+    world.job = replace(world.job, discard="from an earlier stop")
+    world.wait(2)
+    step = stopped_on_a_full_volume(world, **change)
+    world.restart_driver()
+    world.wait(1000)
+
+    assert (world.status.pods, world.status.is_true("Suspended")) == (pods, False)
+    assert world.told("UnsavedSteps") == [world.status.message]
+    assert f"steps 1 to {step} would be lost" in world.status.message
+    assert "steadytune.dev/discard-unsaved" in world.status.message
+    world.volume_is_full = False
+    world.run_until(lambda: world.status.pods != pods)
+    assert (saved(world), world.told("StepsLost"), world.status.is_true("UnsavedSteps")) == (
+        [step],
+        [],
+        False,
+    )
+
+
+def test_the_annotation_gives_the_steps_up_once_and_their_range_is_told():
+    world = world_at(5)
+    step = stopped_on_a_full_volume(world, suspend=True)
+    world.job = replace(world.job, discard="1")
     world.run_until(lambda: world.status.phase is Phase.SUSPENDED)
 
-    assert saved(world) == []
+    assert world.status.message == f"Suspended at step 0. It has lost steps 1 to {step}."
+    assert not any(pod.alive and pod.report.action != "exit" for pod in world.pods.values())
+    world.edit(suspend=False)
+    world.run_to_step(2)
+    assert [f"steps 1 to {step}," in each for each in world.told("StepsLost")] == [True, True]
+    stopped_on_a_full_volume(world, suspend=True)
+
+
+def test_a_suspension_waits_to_hear_from_the_pods_that_hold_the_newest_step():
+    world = world_at(5, recovery={"nodeLostTimeout": "30s"})
+    world.room = 1
+    world.member(0).state = PodState.GONE
+    world.run_until(lambda: world.status.is_true("Waiting"))
+    world.member(1).unheard = True
+    world.edit(suspend=True)
+    world.wait(5)
+    world.member(1).unheard = False
+    world.run_until(lambda: world.status.phase is Phase.SUSPENDED)
+
+    assert (saved(world), world.told("StepsLost")) == ([5], [])
+
+
+def test_a_driver_that_wakes_blames_nobody_for_its_absence():
+    world = world_at(5)
+    pods = list(world.status.pods)
+    world.fail(world.member(1))
+    world.drive(acts=False)  # It has stored that the attempt halts, and has told nobody.
+    world.now += timedelta(minutes=10)
+    world.awake_since = world.now
+    world.drive()
+    world.run_to_step(8)
+
+    assert (world.status.pods, world.steps_taken) == (pods, list(range(1, 9)))
+
+
+def test_a_job_that_has_diverged_fails_at_once_and_keeps_its_checkpoints_as_they_are():
+    world = world_at(5)
+    world.fail(world.member(0), FailureKind.DIVERGED, repeatable=True)
+    world.run_until(lambda: world.ended)
+
+    assert world.status.condition("Failed").reason == "Diverged"
+    assert (world.status.restarts, saved(world), world.told("StepsLost")) == (0, [], [])
 
 
 def test_fewer_nodes_need_no_write_while_the_replicas_cover_the_rest():

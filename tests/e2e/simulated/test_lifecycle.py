@@ -100,3 +100,31 @@ def test_a_pod_whose_node_died_while_pulling_the_image_is_replaced(plane, nodes,
 
     status = job.until(lambda status: status["pods"] != [pod["metadata"]["name"]], "the pod was replaced")
     assert [strike["node"] for strike in status["strikes"]] == [pod["spec"]["nodeName"]]
+
+
+def test_a_folder_belongs_to_its_job_until_that_is_deleted(plane, operator, new_job):
+    first = new_job("the-first")
+    first.running()
+    first.edit(suspend=True).phase("Suspended")
+    second = new_job(
+        "a-second", storage={"claimName": "data", "path": f"runs/./{first.namespace}/the-first/"}
+    )
+    second.says("belongs to the FineTuneJob the-first")
+
+    operator.close()
+    operator.start()
+    first.edit(suspend=False).running(restarts=1)
+    first.finish()
+    assert (second.pods(), second.status()["phase"]) == ({}, "Pending")
+    plane.call("DELETE", first.path)
+    second.running()
+
+
+def test_of_jobs_that_come_together_one_gets_the_folder(new_job):
+    jobs = [new_job(name, storage={"claimName": "data", "path": "shared"}) for name in "cba"]
+
+    def has_settled(status):
+        return status["phase"] == "Running" or "belongs to" in status["message"]
+
+    phases = [job.until(has_settled, "it ran or waited")["phase"] for job in jobs]
+    assert sorted(phases) == ["Pending", "Pending", "Running"]

@@ -8,7 +8,8 @@ import pytest
 from aiohttp import web
 
 from steadytune.protocol import Report, token_hash
-from steadytune_operator.kube import core
+from steadytune_operator.kube import core, custom
+from steadytune_operator.pods import UID_LABEL
 from steadytune_operator.tokens import job_token
 from tests.e2e.cluster import SYSTEM_NAMESPACE
 from tests.e2e.simulated.control_plane import Operator
@@ -127,3 +128,38 @@ def test_an_operator_for_named_namespaces_needs_no_other_and_is_unhealthy_withou
     finally:
         operator.install().start()
     ignored.running()
+
+
+def policy_of(job):
+    path = custom("networking.k8s.io/v1", job.namespace, "networkpolicies")
+    (policy,) = job.plane.call("GET", f"{path}?labelSelector={UID_LABEL}={job.uid}")["items"]
+    return policy
+
+
+def test_each_job_admits_only_its_pods_the_operator_and_its_sidecars_ports(new_job):
+    sidecar = {"name": "board", "image": "board", "ports": [{"containerPort": n} for n in (6006, 8701)]}
+    sidecar["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    job, other = new_job(podTemplate={"spec": {"containers": [sidecar]}}), new_job("other")
+    job.running()
+    other.running()
+
+    policy, own_pods = policy_of(job), {"matchLabels": {UID_LABEL: job.uid}}
+    deployment = job.plane.kubectl("get", "deployments", "--all-namespaces", "--output=json")
+    (operator,) = json.loads(deployment)["items"]
+    from_operator = {
+        "namespaceSelector": {
+            "matchLabels": {"kubernetes.io/metadata.name": operator["metadata"]["namespace"]}
+        },
+        "podSelector": operator["spec"]["selector"],
+    }
+    assert policy["spec"] == {
+        "podSelector": own_pods,
+        "policyTypes": ["Ingress"],
+        "ingress": [
+            {"from": [{"podSelector": own_pods}]},
+            {"from": [from_operator], "ports": [{"port": 8700, "protocol": "TCP"}]},
+            {"ports": [{"port": 6006, "protocol": "TCP"}]},
+        ],
+    }
+    assert {each["name"] for each in policy["metadata"]["ownerReferences"]} == {"job", *job.pods()}
+    assert len(policy_of(other)["spec"]["ingress"]) == 2

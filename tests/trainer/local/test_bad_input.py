@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from tests.forked import Forked
 from tests.pages import Page
@@ -81,3 +82,13 @@ def test_a_folder_that_is_no_run(tmp_path, command):
 
     assert (result.returncode, result.stdout) == (2, "")
     assert "is not a run folder" in result.stderr
+
+
+@pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a torch without CUDA")
+def test_a_job_that_asks_for_gpus_does_not_train_on_the_cpu(new_run):
+    run = new_run(nodes=1, resources={"limits": {"nvidia.com/gpu": 1}})
+    del run.environment["CUDA_VISIBLE_DEVICES"]
+    run.start().finish(2)
+
+    assert "asks for GPUs, but this torch is built for CPUs only" in run.stderr
+    assert run.events("start") == []

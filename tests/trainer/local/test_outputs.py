@@ -184,10 +184,8 @@ def test_without_checkpoints_a_restart_begins_again_and_the_export_is_still_made
 
 def test_timed_saves_without_an_export(new_run):
     checkpoint = {"everySteps": None, "every": "1ms", "keepLast": 1, "keepEverySteps": 5}
-    gpu = {"limits": {"nvidia.com/gpu": 1}}
-    run = new_run(nodes=1, checkpoint=checkpoint, export={"enabled": False}, resources=gpu).start().finish()
+    run = new_run(nodes=1, checkpoint=checkpoint, export={"enabled": False}).start().finish()
 
     assert run.details("commit", "step")[0] == 1
     assert [int(each.name.split("-")[1]) for each in run.checkpoints()] == [5, 10, 15, 18]
     assert not (run.path / "model").exists()
-    assert "torch sees none and trains on the CPU" in run.stderr

@@ -152,7 +152,7 @@ def test_an_overflow_in_fp16_skips_no_step_and_the_loss_scale_is_saved(new_job):
 def test_a_model_that_fp16_cannot_hold_is_told_to_use_bf16(new_job, edited):
     model = edited(lambda weights: weights | {EMBEDDING: weights[EMBEDDING] * 1e7})
 
-    with pytest.raises(AssertionError, match=r"Diverged: .* spec\.training\.precision bf16"):
+    with pytest.raises(AssertionError, match=r"FloatingPointError: .* spec\.training\.precision bf16"):
         new_job(model=model, training={"precision": "fp16"}).run()
 
 

@@ -67,7 +67,7 @@ def test_the_plan_is_what_the_run_then_does(validate, new_job):
 
 
 def test_70b_is_planned_from_its_configuration_alone(from_config):
-    plan = from_config(gpus(1, 8, memory="500Gi"))
+    plan = from_config(gpus(1, 8, memory="500Gi") | {"recovery": {"stopTimeout": "5m"}})
 
     assert plan["parameters"] == plan["trainableParameters"] == 70_553_706_496
     assert plan["checkpointBytes"] == pytest.approx(12 * 70_553_706_496, rel=1e-4)
@@ -86,7 +86,7 @@ def test_70b_is_planned_from_its_configuration_alone(from_config):
     )
     assert host.startswith("Training will wait for each save")
     (limit,) = re.findall(r"the limit that it needs: snapshots to restart from \((\d+Gi)\)", tiers)
-    assert len(from_config(gpus(1, 8, memory=limit))["warnings"]) == 4, "that limit is enough"
+    assert len(from_config(gpus(1, 8, memory=limit))["warnings"]) == 3, "that limit is enough"
 
 
 LLAMA_8B = {

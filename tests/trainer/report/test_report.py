@@ -31,7 +31,9 @@ def test_the_story_of_a_run(tmp_path):
     assert page.figures() == {
         "Step": "20",
         "Loss": "0.0500",
+        "Last evaluation loss": "0.1000",
         "Best evaluation loss": "0.1000",
+        "Alarms": "none",
         "Time": "2.1 min",
         "Trained tokens": "140",
         "Failures": "1",

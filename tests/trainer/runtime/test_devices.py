@@ -2,8 +2,6 @@
 
 import asyncio
 import ctypes
-import os
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -65,7 +63,7 @@ NO_KERNEL = "no kernel image is available for execution on the device"
     [
         (TWO | {"sees": 2}, "cuda:1"),
         ({"facts": {"gpus": 0}}, "cpu"),
-        ({"facts": {"gpus": 0}, "limits": {"amd.com/gpu": 1}}, "cpu"),
+        ({"facts": {"gpus": 0}, "limits": {"nvidia.com/gpu": 0}}, "cpu"),
     ],
 )
 def test_a_device_is_chosen(choose, case, device):
@@ -75,6 +73,12 @@ def test_a_device_is_chosen(choose, case, device):
 @pytest.mark.parametrize(
     ("case", "fault", "words"),
     [
+        (
+            {"facts": {"gpus": 0}, "limits": {"amd.com/gpu": 1}},
+            BadInput,
+            "asks for GPUs, but torch finds none",
+        ),
+        ({"facts": {"gpus": 0}, "limits": {"nvidia.com/mig-1g.10gb": 1}}, BadInput, "asks for GPUs"),
         (TWO | {"sees": 1}, HardwareFault, "was given 2 GPUs, but CUDA finds 1"),
         (TWO | {"facts": {"gpus": 0}}, HardwareFault, "CUDA does not start on this node"),
         ({"sees": 1, "workers": 2, "facts": {"lost": 1}}, HardwareFault, r"cannot reach GPU 0 \(GPU is lost"),
@@ -141,24 +145,14 @@ def test_a_driver_that_does_not_answer_holds_up_nothing_and_is_heard_later(drive
 
 def test_a_rank_without_a_gpu_among_ranks_with_one_fails_and_does_not_take_gloo(monkeypatch):
     def join(rank, device):
-        place = {
-            "rank": rank,
-            "ranks": 2,
-            "job_uid": "job",
-            "attempt": 1,
-            "store_socket": os.dup(listener.fileno()),
-        }
-        return Group(SimpleNamespace(launch=launch, **place), torch.device(device))
+        return Group(SimpleNamespace(rank=rank, ranks=2), torch.device(device), store)
 
     monkeypatch.setattr(
         torch.distributed, "init_process_group", lambda backend, **_: backends.append(backend)
     )
     monkeypatch.setenv("NCCL_DEBUG", "INFO")
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
-        launch, backends = (
-            SimpleNamespace(leader_address="127.0.0.1", store_port=listener.getsockname()[1]),
-            [],
-        )
+    store, backends = torch.distributed.HashStore(), []
+    with ThreadPoolExecutor() as pool:
         leader, peer = pool.submit(join, 0, "cuda"), pool.submit(join, 1, "cpu")
         with pytest.raises(HardwareFault, match="finds no GPU, although its peers do"):
             peer.result()

@@ -35,7 +35,7 @@ def test_a_run_ends_and_saves_where_a_counter_would(losses, patience, keep_best)
         as_good = sum(earlier <= loss for earlier in losses[: step - 1])
         waited = waited + 1 if as_good else 0
 
-        assert schedule.is_among_best(step) == (as_good < keep_best)
+        assert schedule.must_keep(step) == (as_good < keep_best)
         assert schedule.is_over(step) == (waited >= patience)
 
 

@@ -22,7 +22,7 @@ from steadytune.protocol import (
     Report,
     position,
 )
-from steadytune.status import CheckpointStatus, Failure, FailureKind
+from steadytune.status import CheckpointStatus, Failure, FailureKind, Trouble
 from steadytune.store import files
 from steadytune.text import printable
 from steadytune.units import seconds
@@ -41,10 +41,12 @@ from steadytune_trainer.tracking.protocol import Ending
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.5
+# A node that leaves may have half a minute in all, so it waits only so long for workers that lack a peer.
+STRANDED_SECONDS = 5
 
 
 class Agent:
-    def __init__(self, config: AgentConfig, store_socket: socket.socket, peer_socket: socket.socket) -> None:
+    def __init__(self, config: AgentConfig, peer_socket: socket.socket) -> None:
         self.config = config
         self.index = config.index
         self.version = 0
@@ -53,9 +55,8 @@ class Agent:
         self.volume = Volume(config)
         self.trackers = Trackers(config, self._note, self._announce)
         self.memory = Memory(config, peer_socket, self._hear_of_save, self._announce, self._background)
-        self._store_socket = store_socket
         self._folder = FolderWatch(self.volume, lambda: self.index == 0, self._announce)
-        self._standby = Standby(config.workers, store_socket.fileno(), self._announce)
+        self._standby = Standby(config.workers, self._announce)
         self._journal, self._narrator, self._gpus = Journal(self.volume), Narrator(), Gpus()
         self._leaving = self._keeps_checkpoints = False
         self._attempt, self._action = 0, Action.REST
@@ -71,10 +72,16 @@ class Agent:
         beats = [member.worker.heartbeat for member in group.members] if group else [Heartbeat()]
         running = group.running if group else self._action is Action.RUN and unstarted is None
         only_trackers = self.trackers.finishing and not running
-        troubles = [*(beat.troubles for beat in beats), self.trackers.troubles]
+        troubles = {
+            name: text for beat in beats for name, text in beat.troubles.items()
+        } | self.trackers.troubles
+        if (flush := self.memory.flush) and flush.error:
+            troubles[Trouble.SAVE_FAILING] = flush.error
+        elif flush and flush.over:
+            troubles.pop(Trouble.SAVE_FAILING, None)
         return Report(
             version=self.version,
-            store_port=self._store_socket.getsockname()[1],
+            store_port=self.memory.port,
             folder=self._folder.report,
             leaving=self._leaving,
             attempt=self._attempt,
@@ -86,7 +93,7 @@ class Agent:
             workers=group.reports() if group else [],
             activity="Waiting for the trackers." if only_trackers else beats[0].activity,
             progress=beats[0].progress,
-            troubles={trouble: text for each in troubles for trouble, text in each.items()},
+            troubles=troubles,
             commits=list(self._journal.commits),
             saves=self._journal.saves,
             notes=list(self._journal.notes),
@@ -121,7 +128,7 @@ class Agent:
             self._background(self._group.halt())
         if order.action is Action.EXIT:
             self.trackers.end(Ending.FAILED)  # Unless they have been told that it finished.
-            self._exit(0)
+            self.exit(0)
         self._announce()
 
     def leave(self) -> None:
@@ -207,7 +214,6 @@ class Agent:
             ranks=ranks,
             rank_on_host=rank if one_host else place,
             ranks_on_host=ranks if one_host else config.workers,
-            store_socket=self._store_socket.fileno(),
             agent_pid=os.getpid(),
             peer_port=self.memory.port,
             peer_secret=self.memory.secret,
@@ -244,12 +250,23 @@ class Agent:
             if (group := self._group) is None:
                 continue
             await asyncio.gather(group.check_gpus(), group.check_for_stall())
+            if self._leaving and group.running and await self._is_stranded(group):
+                log.info("The workers cannot finish their step, so the last snapshot is saved.")
+                await group.halt()
             report = self.report()
             # Imports are heavy, so a worker that could not fork is followed only after the first step.
             if report.progress and report.progress.loss is not None and report.outcome is None:
                 await self._standby.fill()
             if self.index == 0:
                 self._narrator.progress(report)
+
+    async def _is_stranded(self, group: WorkerGroup) -> bool:
+        """No driver may be left to halt workers that wait in a collective for a dead or hung peer."""
+        if group.outcome or group.idle_seconds < STRANDED_SECONDS:
+            return False
+        if group.stalled:
+            return True
+        return await self.memory.has_silent_peer() and group.idle_seconds >= STRANDED_SECONDS
 
     def _announce(self) -> None:
         report = self.report()
@@ -263,9 +280,13 @@ class Agent:
         if not (self._group.running if self._group else report.running):
             self.memory.end_attempt()
         if self._leaving and (not report.running or report.outcome or report.failure):
-            self.memory.secure(then=partial(self._exit, 128 + signal.SIGTERM))
+            self.memory.secure(then=self._exit_after_leaving)
 
-    def _exit(self, status: int) -> None:
+    def _exit_after_leaving(self, any_peer_stays: bool) -> None:
+        self.volume.is_last = not any_peer_stays
+        self.exit(128 + signal.SIGTERM)
+
+    def exit(self, status: int) -> None:
         if not self.exit_status.done():
             self.exit_status.set_result(status)
 
@@ -276,7 +297,7 @@ class Agent:
             self._tasks.discard(task)
             if not task.cancelled() and task.exception():
                 log.error("The agent failed.", exc_info=task.exception())
-                self._exit(1)
+                self.exit(1)
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(done)

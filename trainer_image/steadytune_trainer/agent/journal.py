@@ -11,6 +11,8 @@ from steadytune_trainer.agent.volume import Volume
 
 log = logging.getLogger(__name__)
 
+_EXAMPLE = "The first example is in events.jsonl, in the run folder."
+
 
 class Journal:
     def __init__(self, volume: Volume) -> None:
@@ -33,7 +35,8 @@ class Journal:
         return True
 
     def add(self, event: Event, commit: CheckpointStatus | None = None) -> None:
-        log.info("%s", printable(event.message, lines=True))
+        # A pod's log has more readers than its volume, so no training row goes there.
+        log.info("%s", _EXAMPLE if event.type == "example" else printable(event.message))
         self._volume.log(event)
         if commit:
             self.commits.append(commit)

@@ -1,6 +1,7 @@
 """The agent's side of the memory tiers. Their work runs on threads, and reports back to the event loop."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -14,6 +15,8 @@ from steadytune_trainer.tiers.client import peer_secret
 from steadytune_trainer.tiers.commit import OnEvent
 from steadytune_trainer.tiers.node import Node
 from steadytune_trainer.tiers.server import serve
+
+log = logging.getLogger(__name__)
 
 
 class Memory:
@@ -56,7 +59,7 @@ class Memory:
         self._node.end_attempt()
 
     def begin_flush(self, snapshot: SnapshotId) -> None:
-        """Orders are repeated, but it is tried once."""
+        """It is tried until it works, or another flush or an attempt takes its place."""
         if not (self.flush and self.flush.snapshot == snapshot):
             self.flush = Flush(snapshot=snapshot)
             self._background(self._flush(self.flush))
@@ -64,20 +67,36 @@ class Memory:
     def announce_leaving(self) -> None:
         self._node.membership.leaving = True
 
-    def secure(self, then: Callable[[], None]) -> None:
+    async def has_silent_peer(self) -> bool:
+        membership = self._node.membership
+        return len(await asyncio.to_thread(membership.survey)) < len(membership.peers)
+
+    def secure(self, then: Callable[[bool], None]) -> None:
+        """`then` is told whether any peer stays."""
+        loop = asyncio.get_running_loop()
+
+        def on_failure(flush: Flush) -> None:
+            loop.call_soon_threadsafe(self._show_failure, flush)
+
         async def run() -> None:
-            await asyncio.to_thread(handover.secure, self._node)
-            then()
+            then(await asyncio.to_thread(handover.secure, self._node, on_failure))
 
         if not self._securing:
             self._securing = True
             self._background(run())
 
-    async def _flush(self, flush: Flush) -> None:
-        def show(fraction: float) -> None:
-            flush.fraction = fraction
-
-        node = self._node
-        flush.error = await asyncio.to_thread(handover.flush, node, flush.snapshot, node.save, show)
-        flush.over = True
+    def _show_failure(self, flush: Flush) -> None:
+        if self.flush is None:
+            log.warning(
+                "This pod stays until the volume takes step %d, which would be lost with it. To give that "
+                "up, run: kubectl exec POD -- sh -c 'kill -INT 1'",
+                flush.snapshot.step,
+            )
+        self.flush = flush
         self._on_change()
+
+    async def _flush(self, flush: Flush) -> None:
+        while self.flush is flush and not flush.over:
+            await asyncio.to_thread(handover.flush, self._node, flush, self._node.save)
+            self._on_change()
+            await asyncio.sleep(handover.RETRY_SECONDS)

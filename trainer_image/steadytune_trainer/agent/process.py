@@ -71,7 +71,7 @@ class WorkerProcess:
         self._usage = (0, 0)
 
     @classmethod
-    async def spawn(cls, store_socket: int, registry: int) -> Self:
+    async def spawn(cls, registry: int) -> Self:
         ours, theirs = socket.socketpair()
         # Not on the volume, which may be the very thing that hangs.
         stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -82,7 +82,7 @@ class WorkerProcess:
                 *map(str, (theirs.fileno(), stacks.fileno(), registry)),
                 stdin=asyncio.subprocess.DEVNULL,
                 stderr=errors,
-                pass_fds=(theirs.fileno(), stacks.fileno(), registry, store_socket),
+                pass_fds=(theirs.fileno(), stacks.fileno(), registry),
                 env=WORKER_VARIABLES | os.environ,
             )
         return cls(process, await _streams(ours), stacks, Output(reading))

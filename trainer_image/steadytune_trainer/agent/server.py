@@ -16,7 +16,6 @@ from steadytune.protocol import (
     AGENT_PORT,
     CONFIG_VARIABLE,
     PEER_PORT,
-    STORE_PORT,
     AgentConfig,
     Order,
     token_hash,
@@ -100,16 +99,16 @@ def _listen(port: int) -> socket.socket:
 
 async def serve(config: AgentConfig) -> None:
     loop = asyncio.get_running_loop()
-    # The store's socket outlives the workers, so a rank never finds the leader's port closed or taken.
     if config.local_socket is None:
-        listener, store_socket, peer_socket = map(_listen, (AGENT_PORT, STORE_PORT, PEER_PORT))
+        listener, peer_socket = map(_listen, (AGENT_PORT, PEER_PORT))
     else:
         listener = socket.socket(fileno=config.local_socket)
-        store_socket, peer_socket = (socket.create_server(("127.0.0.1", 0), backlog=4096) for _ in range(2))
+        peer_socket = socket.create_server(("127.0.0.1", 0), backlog=4096)
         # The driver never writes to this pipe, so it is readable only once the driver is dead.
         loop.add_reader(sys.stdin, os.killpg, 0, signal.SIGKILL)
-    agent = Agent(config, store_socket, peer_socket)
+    agent = Agent(config, peer_socket)
     loop.add_signal_handler(signal.SIGTERM, agent.leave)
+    loop.add_signal_handler(signal.SIGINT, agent.exit, 128 + signal.SIGINT)
     server = Server(agent)
     runner = web.AppRunner(server.app, access_log=None)
     await runner.setup()
@@ -122,7 +121,7 @@ async def serve(config: AgentConfig) -> None:
     agent.kill_workers()
     await closing
     with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.to_thread(agent.volume.sync_events), LOG_SYNC_SECONDS)
+        await asyncio.wait_for(asyncio.to_thread(agent.volume.close), LOG_SYNC_SECONDS)
     os._exit(status)  # A thread that is stuck on the volume must not keep the pod alive.
 
 

@@ -15,8 +15,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Standby:
-    def __init__(self, size: int, store_socket: int, on_change: Callable[[], None]) -> None:
-        self._size, self._store_socket, self._on_change = size, store_socket, on_change
+    def __init__(self, size: int, on_change: Callable[[], None]) -> None:
+        self._size, self._on_change = size, on_change
         self._workers: list[WorkerProcess] = []
         self._warm: set[WorkerProcess] = set()
         self._changing = asyncio.Lock()
@@ -32,7 +32,7 @@ class Standby:
             for worker in [each for each in self._workers if not each.alive]:
                 self._remove(worker).close()
             while len(self._workers) < self._size:
-                worker = await WorkerProcess.spawn(self._store_socket, self._workers_end.fileno())
+                worker = await WorkerProcess.spawn(self._workers_end.fileno())
                 self._workers.append(worker)
 
     async def listen(self) -> None:

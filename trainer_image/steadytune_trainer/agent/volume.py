@@ -13,7 +13,7 @@ from steadytune.status import CheckpointStatus, Failure
 from steadytune.store import checkpoints, files, logs, record, salvage
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
-from steadytune.store.hold import FolderBusy, hold, try_volume
+from steadytune.store.hold import FolderBusy, hold, release, try_volume
 from steadytune.totals import SaveTotals
 from steadytune_trainer.runtime.history import History, commit_in
 
@@ -24,6 +24,8 @@ class Volume:
         self.history = History()
         self.repair: str | None = None
         """What `begin` has mended."""
+        self.is_last = False
+        """Whether the job's other agents have all left or fallen silent."""
         self._job_uid = config.job_uid
         self._field = "spec.storage.path" if config.in_pod else "--output"
         self._root = Path(config.root) if config.in_pod else None
@@ -93,6 +95,11 @@ class Volume:
         if self._events:
             with suppress(OSError):
                 self._events.sync()
+
+    def close(self) -> None:
+        self.sync_events()
+        if self.is_last:
+            release(self.folder, self._job_uid)
 
     def keep_file(self, attempt: int, name: str, text: str) -> None:
         """An attempt that never claimed the folder leaves nothing in it."""

@@ -140,8 +140,12 @@ class WorkerGroup:
             self.stalled = self._all_idle()
             self._on_change()
 
+    @property
+    def idle_seconds(self) -> float:
+        return time.monotonic() - max(each.worker.advanced_at for each in self.members)
+
     def _all_idle(self) -> bool:
-        return time.monotonic() - max(each.worker.advanced_at for each in self.members) >= self._hang_seconds
+        return self.idle_seconds >= self._hang_seconds
 
     async def _locate(self, member: Member) -> None:
         """This node may only be waiting for another that is busy, so it must do no harm."""

@@ -50,6 +50,8 @@ class Checkpointer:
         self.ledger, self.policy, self.pace = ledger, policy, pace
         self.written: SnapshotId | None = None
         """The last that became a checkpoint while this attempt ran."""
+        self.is_finite = True
+        """Whether the state was, at the last snapshot."""
         self.layout, self._hybrid = layouts[assignment.rank], hybrid
         self._assignment, self._draft, self._group, self._link = assignment, draft, group, link
         self._taker = Taker(assignment, agents.own, layouts, link)
@@ -67,8 +69,9 @@ class Checkpointer:
         ) in self._threads.values():  # To start one later, training would have to wait until it runs.
             thread.submit(int).result()
         self._saves_begun = 0
+        self._inherited_ranks = agents.ranks_of(ledger.writing) if ledger.writing else 0
         if ledger.writing:
-            self._begin_save(ledger.writing, agents.ranks_of(ledger.writing), blocking=False)
+            self._begin_save(ledger.writing)
 
     def take(
         self,
@@ -76,15 +79,16 @@ class Checkpointer:
         loop: LoopState,
         metrics: str,
         save: bool,
+        must_keep: bool = False,
         waited_seconds: float = 0,
         blocking: bool = False,
     ) -> None:
         """All ranks call this at the same step, and only when the ledger has room."""
         began, ledger, budget = time.monotonic(), self.ledger, self.ledger.budget
-        snapshot = ledger.take(step, save)
-        name = self._begin_save(snapshot, self._assignment.ranks, blocking) if save else None
+        snapshot = ledger.take(step, save, must_keep)
+        name = self._begin_save(snapshot, blocking) if save else None
         manifest = self._draft.model_copy(update={"step": step, "loop": loop})
-        contents = partial(m.Contents, manifest=manifest, metrics=metrics, owed=ledger.writing)
+        contents = partial(m.Contents, manifest=manifest, metrics=metrics, owed=ledger.saving)
         twins = self._hybrid and bool(ledger.tiers.replicas)
         take = self._take = Take(snapshot, budget, contents, name, ledger.tiers.keeps, twins, waited_seconds)
         if self.layout.device.type == "cuda":
@@ -95,6 +99,12 @@ class Checkpointer:
         self._taking = self._threads["take"].submit(self._taker.run, take)
         self.pace.began(step, began)
         take.blocked_seconds += time.monotonic() - began
+
+    def write_owed(self) -> None:
+        """All ranks call this at the same step, when nothing is being written. It tries that save again."""
+        assert self.ledger.owed
+        self.ledger.writing = self.ledger.owed
+        self._begin_save(self.ledger.owed, again=True)
 
     def replicate(self) -> None:
         """All ranks call this at the same step. It begins a send if one is due."""
@@ -131,6 +141,7 @@ class Checkpointer:
         return News(
             taking=bool(ledger.taking and not taken),
             missed=bool(taken and taken.missed),
+            not_finite=bool(taken and taken.not_finite),
             sending=bool(ledger.sending and not sent),
             unsent=bool(sent and sent.error),
             writing=writing,
@@ -148,6 +159,7 @@ class Checkpointer:
         assert progress
         if taking and not ledger.taking and self._taking:
             taken, self._taking = self._taking.result(), None
+            self.is_finite = not news.not_finite
             if ledger.whole == taking:
                 progress.snapshot = Kept(
                     snapshot=taking, time=self._takes[taking].when, seconds=taken.seconds
@@ -200,11 +212,15 @@ class Checkpointer:
             self._link.tick()
         return news, flagged > 0
 
-    def _begin_save(self, snapshot: SnapshotId, ranks: int, blocking: bool) -> str:
+    def _begin_save(self, snapshot: SnapshotId, blocking: bool = False, again: bool = False) -> str:
         self._saves_begun += 1
+        is_own = snapshot.attempt == self._assignment.attempt
+        ranks = self._assignment.ranks if is_own else self._inherited_ranks
         name, tiers = f"{self._assignment.attempt}-{self._saves_begun}", self.ledger.tiers
         if self._group.is_leader:
-            request = m.Save(save=name, snapshot=snapshot, ranks=ranks, blocking=blocking, kept=tiers.keeps)
+            request = m.Save(
+                save=name, snapshot=snapshot, ranks=ranks, blocking=blocking, kept=tiers.keeps, taken=again
+            )
             self._writing = self._threads["save"].submit(self._saves.follow, request, not tiers.replicas)
         return name
 

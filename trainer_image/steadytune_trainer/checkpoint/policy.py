@@ -8,8 +8,8 @@ from steadytune.spec import JobSpec
 from steadytune.status import SaveTimings
 from steadytune.units import seconds
 from steadytune_trainer.runtime.history import History
+from steadytune_trainer.tiers.handover import RETRY_SECONDS
 
-RETRY_SECONDS = 5
 # While nothing fails, the automatic interval is the shortest that keeps within all three of these.
 MIN_SECONDS = 10
 BLOCKED_SHARE = 0.01

@@ -4,7 +4,8 @@ from steadytune.snapshots import SnapshotId, Source
 from steadytune.spec import JobSpec
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
-from steadytune.store.manifest import Damaged, Manifest, best_first
+from steadytune.store.manifest import Damaged
+from steadytune.store.retention import must_keep
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.origin import InMemory, Origin
 from steadytune_trainer.tiers.messages import Copy, Kind, ShardId
@@ -22,7 +23,7 @@ def open_snapshot(snapshot: SnapshotId, agents: Agents, folder: RunFolder, spec:
     if owed and Checkpoint.of(folder, *owed.order).is_committed():
         owed = None
     if owed and owed not in agents.snapshots():
-        if _is_kept_for_good(owed.step, contents.manifest, spec):
+        if must_keep(owed.step, contents.manifest.loop.scores, spec):
             raise Damaged(f"step {owed.step} must be saved, and its snapshot was lost during the write")
         owed = None
     # Until this attempt has a replica, a new node's shards exist only as replicas of this snapshot.
@@ -41,10 +42,3 @@ def open_snapshot(snapshot: SnapshotId, agents: Agents, folder: RunFolder, spec:
 def _nearest(shard: ShardId, agents: Agents) -> tuple[int, Copy]:
     found = ((node, member.inventory.copy_of(shard)) for node, member in enumerate(agents.members))
     return min(((node, copy) for node, copy in found if copy), key=lambda pair: pair[1].kind is not Kind.OWN)
-
-
-def _is_kept_for_good(step: int, manifest: Manifest, spec: JobSpec) -> bool:
-    best = [score.step for score in best_first(manifest.loop.scores)[: spec.keep_best]]
-    return step in best or bool(
-        spec.checkpoint.keep_every_steps and step % spec.checkpoint.keep_every_steps == 0
-    )

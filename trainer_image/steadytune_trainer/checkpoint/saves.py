@@ -12,7 +12,7 @@ from steadytune_trainer.tiers.messages import Save
 
 
 class Saves:
-    def __init__(self, agent: Peer, policy: SavePolicy, stop_timeout: str, link: Link) -> None:
+    def __init__(self, agent: Peer, policy: SavePolicy, stop_timeout: str | None, link: Link) -> None:
         self.stuck = False
         self._agent, self._policy, self._stop_timeout, self._link = agent, policy, stop_timeout, link
 
@@ -32,6 +32,8 @@ class Saves:
                 break
         if state.checkpoint:
             self._saved(state.checkpoint, stops_wait)
+        elif request.taken and not state.error:  # The restart goes back to before that step.
+            raise RuntimeError(f"Step {request.snapshot.step} must be saved, and a shard of it is gone.")
         else:
             self._policy.failed(time.monotonic())
         return state.checkpoint
@@ -43,7 +45,7 @@ class Saves:
         link.set_trouble(Trouble.CHECKPOINT_DAMAGED, None)
         too_slow = (
             f"A save takes {show_seconds(took)}, so a warned stop would be cut off after "
-            f"{self._stop_timeout} and lose steps. Raise spec.recovery.stopTimeout."
+            f"{self._stop_timeout} and lose steps. Raise spec.recovery.stopTimeout, or remove it."
         )
-        outlasts = stops_wait and took > seconds(self._stop_timeout)
+        outlasts = stops_wait and self._stop_timeout and took > seconds(self._stop_timeout)
         link.set_trouble(Trouble.SAVE_OUTLASTS_STOP, too_slow if outlasts else None)

@@ -20,7 +20,6 @@ def find(
     root: Path,
     trainable: Mapping[str, torch.Tensor],
     check: Callable[[Checkpoint], object],
-    warn: Callable[[str], None],
 ) -> tuple[Checkpoint, RunRecord]:
     """`check` raises `Damaged` for a checkpoint that will not do."""
     assert spec.start_from
@@ -39,7 +38,7 @@ def find(
             )
         check(checkpoint)
 
-    return choice.choose(folder, spec.start_from.step, f"{FIELD}.step", check_all, warn), other
+    return choice.choose(folder, spec.start_from.step, f"{FIELD}.step", check_all), other
 
 
 def _check_settings(spec: JobSpec, other: JobSpec) -> None:

@@ -51,6 +51,7 @@ class Take:
 @dataclass
 class Taken:
     missed: bool = True
+    not_finite: bool = False
     twins_missed: bool = False
     short: bool = False
     seconds: float = 0
@@ -73,6 +74,7 @@ class Taker:
         try:
             self._take(take, taken)
         except NotFinite as error:
+            taken.not_finite = True
             self._miss(take, str(error))
         except Unreachable as error:
             if not take.streaming:

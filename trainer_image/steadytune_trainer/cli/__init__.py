@@ -152,7 +152,7 @@ def main(argv: list[str] | None = None) -> int:
         status: int = _import_command(name).main(**options)
         sys.stdout.flush()
     except BadInput as error:
-        printing.note(f"error: {error}")
+        printing.note(*f"error: {error}".split("\n"))
         return BAD_INPUT
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

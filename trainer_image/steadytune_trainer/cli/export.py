@@ -46,7 +46,7 @@ def main(
     def check(checkpoint: Checkpoint) -> None:
         checkpoint.verify().check_recipe(record.fingerprints.recipe)
 
-    checkpoint = choice.choose(run, step, "--step", check, lambda text: printing.note(f"warning: {text}"))
+    checkpoint = choice.choose(run, step, "--step", check)
     export = Export(record, checkpoint, merge, precision or record.spec.export.precision)
     if remote:
         remote.check(record.fingerprints.recipe)

@@ -15,7 +15,8 @@ from steadytune.store.choice import open_run
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import hold
 from steadytune.store.record import check_settings
-from steadytune.text import counted
+from steadytune.text import counted, step_range
+from steadytune.units import show_memory
 from steadytune_trainer.cli import FAILED
 from steadytune_trainer.data.sources.files import check_paths
 from steadytune_trainer.local import printing
@@ -24,13 +25,14 @@ from steadytune_trainer.local.driver import LocalDriver
 from steadytune_trainer.model.base import source
 from steadytune_trainer.report.history import History
 from steadytune_trainer.report.timeline import Timeline
+from steadytune_trainer.runtime import memory
 from steadytune_trainer.runtime.grid import Grid
 
 _CLUSTER_FIELDS = ("storage", "image", "podTemplate", "scheduling", "ttlSecondsAfterFinished")
 _GONE_WRONG = {
     "lossSpike": "the loss spiked at step",
     "zeroGradient": "the gradient was zero at step",
-    "skipped": "these steps were not finite, and were skipped:",
+    "skipped": "these steps were skipped:",
 }
 
 
@@ -39,7 +41,7 @@ def main(job: Path, changes: list[str], output: Path) -> int:
     _check_quickly(spec, job.parent, folder)
     held = hold(folder, uid, "--output")
     with Display() as display:
-        local_job = Job(uid, "node", spec)
+        local_job = Job(uid, "node", spec, how_to_discard="press Ctrl-C twice")
         _mention_cluster_fields(local_job, display)
         driver = LocalDriver(local_job, job.parent, folder, display)
         asyncio.run(driver.run())
@@ -47,16 +49,20 @@ def main(job: Path, changes: list[str], output: Path) -> int:
 
     status = driver.status
     if status.phase is Phase.SUCCEEDED:
-        printing.note(_summary(status, spec, folder), sys.stdout)
+        printing.note(*_summary(status, spec, folder), stream=sys.stdout)
         return 0
-    if status.phase is Phase.FAILED:
-        if status.last_failure and status.last_failure.kind is FailureKind.BAD_INPUT:
-            raise BadInput(status.message)
-        display.say(
-            f"error: {status.message}\nThe log is {folder.events}; tracebacks are in {folder.attempts}."
-        )
-        return FAILED
     saved = status.latest_checkpoint.step if status.latest_checkpoint and spec.checkpoint.enabled else 0
+    reached, kind = status.lost_until_step or status.step, status.last_failure and status.last_failure.kind
+    if reached > saved and kind is not FailureKind.DIVERGED:
+        display.say(f"Warning: the run has lost {step_range(saved + 1, reached)}.", style="yellow")
+    if status.phase is Phase.FAILED:
+        first, *more = status.message.split("\n")
+        if kind is FailureKind.BAD_INPUT:
+            raise BadInput(first, *more)
+        if kind is not FailureKind.DIVERGED:
+            more.append(f"The log is {folder.events}; tracebacks are in {folder.attempts}.")
+        display.say(f"error: {first}", *more)
+        return FAILED
     display.say(f"Run the same command again to go on from step {saved}.")
     return 128 + (driver.stopped_by or 0)
 
@@ -65,6 +71,7 @@ def _check_quickly(spec: JobSpec, root: Path, folder: RunFolder) -> None:
     """The workers check all of this too, but only after seconds of imports."""
     if spec.suspend:
         raise BadInput("spec.suspend is true, so there is nothing to run. Remove it, or set it to false.")
+    _check_processes(spec)
     check_paths(root, spec.data)
     source.locate(spec.model, root)
     source.locate_template(spec.model, root)
@@ -74,21 +81,31 @@ def _check_quickly(spec: JobSpec, root: Path, folder: RunFolder) -> None:
         open_run(root / spec.start_from.run, "spec.startFrom.run")
 
 
+def _check_processes(spec: JobSpec) -> None:
+    workers = spec.most_pods * spec.workers_per_node
+    if (needed := workers * memory.PROCESS_BYTES) > (limit := memory.limit_bytes()):
+        raise BadInput(
+            f"spec.nodes: a local run starts all {workers:,} workers on this machine. They need "
+            f"{show_memory(needed)} before any model is loaded, and it has {show_memory(limit)}. "
+            "Lower nodes, spareNodes or processesPerNode, as with `--set nodes=2`, or use a cluster."
+        )
+
+
 def _mention_cluster_fields(job: Job, display: Display) -> None:
     spec = job.spec
     given = spec.model_dump(exclude_defaults=True)
     if unused := [name for name in _CLUSTER_FIELDS if name in given]:
-        display.say(f"Used only in a cluster: {', '.join(unused)}.", "dim")
+        display.say(f"Used only in a cluster: {', '.join(unused)}.", style="dim")
     if spec.resources:
-        display.say("Of resources, only the GPU count is used here.", "dim")
+        display.say("Of resources, only the GPU count is used here.", style="dim")
     if spec.s3:
-        display.say("In place of spec.s3, a local run uses the AWS variables and configuration.", "dim")
+        display.say("In place of spec.s3, a local run uses the AWS variables and configuration.", style="dim")
     for secret in (each for each in job.secrets if not each.field.startswith("spec.s3")):
         login = {"HF_TOKEN": " or the hub login", "WANDB_API_KEY": " or the W&B login"}.get(secret.name, "")
-        display.say(f"In place of {secret.field}, a local run uses {secret.name}{login}.", "dim")
+        display.say(f"In place of {secret.field}, a local run uses {secret.name}{login}.", style="dim")
 
 
-def _summary(status: JobStatus, spec: JobSpec, folder: RunFolder) -> str:
+def _summary(status: JobStatus, spec: JobSpec, folder: RunFolder) -> list[str]:
     """Of the whole run, however many commands it took."""
     history = History(folder)
     losses = {"last loss": status.loss, "evaluation loss": status.eval_loss}
@@ -109,4 +126,4 @@ def _summary(status: JobStatus, spec: JobSpec, folder: RunFolder) -> str:
             lines.append(f"Merged model: {folder.merged}")
         if spec.export.publish:
             lines.append(f"Published: {spec.export.publish}")
-    return "\n".join(lines)
+    return lines

@@ -40,7 +40,7 @@ from steadytune_trainer.runtime import memory
 from steadytune_trainer.train import same_run
 from steadytune_trainer.train.flops import Flops
 from steadytune_trainer.train.objectives.choice import objective_of, try_out
-from steadytune_trainer.train.objectives.own import OwnLoss
+from steadytune_trainer.train.objectives.own import load_own_loss
 
 ASSUMED_GPU_BYTES = 80 * 2**30
 
@@ -48,12 +48,11 @@ ASSUMED_GPU_BYTES = 80 * 2**30
 def main(job: Path, changes: list[str], gpu_memory: int | None, output: Path | None, json: bool) -> int:
     spec, root, warnings = read_job(job, changes), job.parent, list[str]()
     check_paths(root, spec.data)
-    own_loss = OwnLoss(spec.training.loss, root) if spec.training.loss else None
     if output:
         RunFolder(output).check("--output")
         check_settings(RunFolder(output), spec)
     stored = read_record(RunFolder(output)) if output else None
-    same_run.check_loss(spec, stored, own_loss.code_hash if own_loss else None)
+    own_loss = load_own_loss(spec, root, stored.loss_code if stored else None)
     if spec.suspend:
         warnings.append("spec.suspend is true, so the job will not start until that is changed.")
     with Activity() as activity:
@@ -76,7 +75,7 @@ def main(job: Path, changes: list[str], gpu_memory: int | None, output: Path | N
         with Activity() as activity:
             PeftAdapter.find(spec, root, skeleton, activity.tell, lambda: None)
     elif spec.start_from:
-        checkpoint, other = start_from.find(spec, root, skeleton.trainable, lambda _: None, warnings.append)
+        checkpoint, other = start_from.find(spec, root, skeleton.trainable, lambda _: None)
         if spec.start_from.restore == "all":
             start_from.check_length(checkpoint.step, batches.total_steps)
         if _has_tokenizer(folder):
@@ -124,12 +123,12 @@ def main(job: Path, changes: list[str], gpu_memory: int | None, output: Path | N
         print(json_format.dumps(_facts(spec, tiers, counts, train, held_out, warnings) | chosen, indent=1))
     else:
         a_pass = advice.describe_passes(passes, fitting.blocks)
-        printing.result(_describe(spec, tiers, a_pass, duration, counts, capacity, train, held_out) + "\n")
+        printing.result(*_describe(spec, tiers, a_pass, duration, counts, capacity, train, held_out), "")
         for needs, names in unchecked.items():
             printing.result(f"Not checked without {needs}: {'; '.join(names)}.")
     sys.stdout.flush()
     for warning in warnings:
-        printing.note(f"warning: {printable(warning)}")
+        printing.note(f"warning: {warning}")
     return 0
 
 
@@ -218,7 +217,7 @@ def _describe(
     capacity: advice.Capacity,
     train: Survey,
     held_out: Survey | None,
-) -> str:
+) -> list[str]:
     def within(need: int, has: int | None, show: Callable[[float], str] = show_memory) -> str:
         return show(need) + (f" of {show(has)}" if has else "")
 
@@ -235,11 +234,11 @@ def _describe(
     ranks = counted(spec.workers_per_node, f"{device} rank")
     quantized = " (NF4)" * bool(spec.model.quantization)
     saved = f"{show_bytes(plan.checkpoint_bytes)} each, up to {plan.checkpoints_kept} on disk at once"
-    rows = {
-        "Model": f"{printable(spec.model.name)}{quantized}: {plan.parameters:,} parameters",
+    rows: dict[str, str | list[str] | None] = {
+        "Model": f"{spec.model.name}{quantized}: {plan.parameters:,} parameters",
         "Trainable": f"{plan.trainable:,} parameters ({plan.trainable / plan.parameters:.2%})",
         "Data": train.summary.describe(),
-        "Sources": f"\n{'':<13}".join(map(mix.describe, _shares(spec, train))),
+        "Sources": list(map(mix.describe, _shares(spec, train))),
         "Loss": _objective(spec),
         "Evaluation": held_out.summary.describe() if held_out else "none",
         "Steps": f"{plan.steps:,} ({plan.steps_per_epoch:,} an epoch, {warmup}), about {tokens:,} tokens",
@@ -258,8 +257,11 @@ def _describe(
         "Export": show_bytes(plan.export_bytes) if spec.export.enabled else "none",
         "Disk": within(plan.disk_bytes, capacity.disk, show_bytes) + ", besides the base model",
     }
-    table = [f"{name + ':':<13}{text}" for name, text in rows.items() if text]
-    return "\n".join([*table, "", describe_lengths(train)])
+    table = []
+    for name, text in rows.items():
+        for number, line in enumerate([text] if isinstance(text, str) else text or []):
+            table.append(f"{'' if number else name + ':':<13}{line}")
+    return [*table, "", *describe_lengths(train).splitlines()]
 
 
 def _facts(

@@ -10,11 +10,11 @@ from steadytune.status import Trouble
 from steadytune.store import choice, files
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.record import RunRecord
-from steadytune_trainer.checkpoint.policy import RETRY_SECONDS
 from steadytune_trainer.export import upload
 from steadytune_trainer.export.write import ENTRY_FILES, Export
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.tiers.handover import RETRY_SECONDS
 
 MOST_REFUSALS = 3
 _REFUSALS = {
@@ -75,7 +75,7 @@ def _publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: 
             "best",
             "spec.export.select",
             lambda each: each == last or each.verify(link.tick),
-            partial(link.event, "warning"),
+            "Set spec.export.select to last, or use `steadytune export` with --step",
         )
     scratch = claim.folder.scratch(claim.number)
     for target in (claim.folder.export, claim.folder.merged)[: 1 + spec.export.merge]:

@@ -19,7 +19,7 @@ from steadytune_trainer.local import printing
 LINE_SECONDS = 10
 # The command's closing lines, or the workers' own notes, say these better.
 _TOLD_ELSEWHERE = (
-    *(*Phase, *Shortage, "Training", "Stopping", "LengthChanged"),
+    *(*Phase, Shortage.WAITING, Shortage.FEWER_NODES, "Training", "Stopping", "LengthChanged", "StepsLost"),
     *("CheckpointDamaged", "SaveFailing", "TrackerFailing", "PlanWarning", "LossSpike", "ZeroGradient"),
 )
 
@@ -58,16 +58,16 @@ class Display:
             with suppress(OSError):
                 self._bar.stop()
 
-    def say(self, text: str, style: str | None = None) -> None:
+    def say(self, *lines: str, style: str | None = None) -> None:
         with suppress(OSError):  # A closed terminal must not cut the last save short.
-            self._console.print(printable(text, lines=True), style=style, soft_wrap=True)
+            self._console.print(printing.as_lines(*lines), style=style, soft_wrap=True)
 
     def show(self, decision: Decision, leader: Report | None) -> None:
         status = decision.status
         for note in leader.notes if leader else []:
-            if (note.time, note.type) not in self._noted:
+            if (note.time, note.type) not in self._noted and note.type != "diverged":
                 self._noted.add((note.time, note.type))
-                self.say(note.message, "yellow" if note.type in WARNING_EVENTS else None)
+                self.say(note.message, style="yellow" if note.type in WARNING_EVENTS else None)
         for commit in [] if self._console.is_terminal else decision.commits:
             cost = commit.timings
             self.say(
@@ -77,9 +77,9 @@ class Display:
             )
         for notice in decision.notices:
             if notice.reason not in _TOLD_ELSEWHERE:
-                self.say(notice.message, "yellow" if notice.warning else None)
+                self.say(notice.message, style="yellow" if notice.warning else None)
         if decision.recovery_seconds is not None:
-            self.say(f"Recovered in {show_seconds(decision.recovery_seconds)}.", "green")
+            self.say(f"Recovered in {show_seconds(decision.recovery_seconds)}.", style="green")
 
         if status.phase in (Phase.SUCCEEDED, Phase.FAILED, Phase.SUSPENDED):
             return

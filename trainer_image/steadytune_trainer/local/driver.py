@@ -1,6 +1,7 @@
 """Runs a job on this machine by the same policy as the operator."""
 
 import asyncio
+import os
 import secrets
 import signal
 from contextlib import suppress
@@ -10,11 +11,12 @@ from pathlib import Path
 
 import aiohttp
 
+from steadytune.api import CALLER_VARIABLE
+from steadytune.pacing import Wakefulness
 from steadytune.protocol import AgentConfig, token_hash
 from steadytune.recovery import Decision, Job, PodState, decide
 from steadytune.status import JobStatus, Phase
 from steadytune.store.folder import RunFolder
-from steadytune.units import seconds
 from steadytune_trainer.local.display import Display
 from steadytune_trainer.local.nodes import PACE_SECONDS, LocalNode
 
@@ -31,6 +33,8 @@ class LocalDriver:
         self._nodes: dict[str, LocalNode] = {}
         self._wake = asyncio.Event()
         self._abandoned = False
+        self._wakefulness = Wakefulness()
+        self._caller = os.environ.get(CALLER_VARIABLE)
 
     async def run(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -48,8 +52,12 @@ class LocalDriver:
 
     def _reconcile(self, session: aiohttp.ClientSession) -> bool:
         """Returns whether there is more to do."""
-        pods = [node.observe() for node in self._nodes.values()]
-        decision = decide(self._job, self.status, pods, datetime.now(UTC))
+        if self._caller not in (None, str(os.getppid())):  # Nobody would see or stop the job any more.
+            self._on_signal(signal.SIGHUP)
+            self._caller = None
+        pods, now = [node.observe() for node in self._nodes.values()], datetime.now(UTC)
+        decision = decide(self._job, self.status, pods, now, self._wakefulness.since(now))
+        self._wakefulness.expect_pass_within(PACE_SECONDS)
         self._display.show(decision, next((p.report for p in pods if [p.name] == self.status.pods[:1]), None))
         self.status = decision.status
         self._carry_out(decision, session)
@@ -63,7 +71,7 @@ class LocalDriver:
         for name, order in decision.orders.items():
             self._nodes[name].client.send(order)
         for name in decision.delete:
-            self._nodes[name].terminate(seconds(job.spec.recovery.stop_timeout))
+            self._nodes[name].terminate(job.spec.recovery.grace_seconds)
         for name in decision.create:
             config = AgentConfig(
                 job_uid=job.uid,
@@ -80,7 +88,8 @@ class LocalDriver:
     def _on_signal(self, number: int) -> None:
         if self.stopped_by is None:
             self.stopped_by = number
-            self._job = replace(self._job, spec=self._job.spec.model_copy(update={"suspend": True}))
+            spec = self._job.spec.model_copy(update={"suspend": True})
+            self._job = replace(self._job, spec=spec, how_to_discard="press Ctrl-C again")
             self._display.say("Saving before the stop. Press Ctrl-C again to stop without saving.")
         elif number == signal.SIGINT:
             self._abandoned = True

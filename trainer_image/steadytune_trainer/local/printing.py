@@ -7,15 +7,20 @@ from typing import TextIO
 from steadytune.text import printable
 
 
-def result(text: object) -> None:
-    print(printable(str(text), lines=True))
+def as_lines(*lines: object) -> str:
+    """A line break within one of them is not ours, so it is escaped too."""
+    return "\n".join(printable(str(line)) for line in lines)
 
 
-def note(text: str, stream: TextIO | None = None) -> None:
+def result(*lines: object) -> None:
+    print(as_lines(*lines))
+
+
+def note(*lines: str, stream: TextIO | None = None) -> None:
     """On stderr. That nobody reads it any more is no reason to fail."""
     stream = stream or sys.stderr
     try:
-        print(printable(text, lines=True), file=stream, flush=True)
+        print(as_lines(*lines), file=stream, flush=True)
     except OSError:
         silence(stream)
 

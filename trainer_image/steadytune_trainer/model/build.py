@@ -35,7 +35,6 @@ class _Build:
     dtype: torch.dtype
     blocks: list[nn.Module]
     on_progress: Callable[[float], None]
-    resuming: bool
     cache: loading.FrozenCache | None
     data_parallel: DataParallel = field(init=False)
 
@@ -114,7 +113,7 @@ def _tune_for_device(build: _Build) -> None:
 
 def _load(build: _Build) -> None:
     loading.allocate(build.model, torch.device(build.mesh.device_type))
-    loading.fill(build.skeleton, build.spec.training.seed, build.on_progress, build.resuming, build.cache)
+    loading.fill_frozen(build.skeleton, build.spec.training.seed, build.on_progress, build.cache)
 
 
 PASSES = (
@@ -136,13 +135,12 @@ def sharded_model(
     grid: Grid,
     mesh: DeviceMesh,
     on_progress: Callable[[float], None],
-    resuming: bool = False,
     cache: loading.FrozenCache | None = None,
 ) -> ShardedModel:
-    """Not collective, but every rank must call it alike. `resuming` leaves the trained weights unset."""
+    """Not collective, but every rank must call it alike. The trained weights are left unset."""
     model, precision = skeleton.module, precision_of(spec, mesh.device_type)
     blocks = list(layers.blocks(model).values())
-    build = _Build(skeleton, spec, grid, mesh, DTYPES[precision], blocks, on_progress, resuming, cache)
+    build = _Build(skeleton, spec, grid, mesh, DTYPES[precision], blocks, on_progress, cache)
     for apply in PASSES:
         apply(build)
 

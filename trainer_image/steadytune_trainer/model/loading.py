@@ -1,6 +1,6 @@
 """Gives a sharded model its weights. Each rank reads its own slices, a tensor at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import torch
@@ -33,32 +33,37 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 
 
 @torch.no_grad()
-def fill(
-    skeleton: Skeleton,
-    seed: int,
-    on_progress: Callable[[float], None],
-    resuming: bool,
-    cache: FrozenCache | None,
+def fill_frozen(
+    skeleton: Skeleton, seed: int, on_progress: Callable[[float], None], cache: FrozenCache | None
 ) -> None:
+    """The trained weights become NaN, so that no step can succeed unless they are given values."""
     model = skeleton.module
     stored = model.state_dict().keys()
     buffers = {name: each for name, each in model.named_buffers() if name in stored}
-    frozen = buffers | {name: each for name, each in model.named_parameters() if not each.requires_grad}
-    cached = cache is not None and cache.restore(frozen)
-    for name, buffer in () if cached else buffers.items():
+    weights = {name: each for name, each in model.named_parameters() if not each.requires_grad}
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.fill_(torch.nan)
+    if cache and cache.restore(buffers | weights):
+        return
+    for name, buffer in buffers.items():
         buffer.copy_(skeleton.files.read(layers.plain_name(name)))
-    weights = {
-        name: each
-        for name, each in model.named_parameters()
-        if not (resuming if each.requires_grad else cached)
-    }
     _read(skeleton, weights, seed, on_progress)
-    if cache and not cached:
-        cache.keep(frozen)
+    if cache:
+        cache.keep(buffers | weights)
+
+
+@torch.no_grad()
+def fill_trained(
+    skeleton: Skeleton, state: Mapping[str, torch.Tensor], seed: int, on_progress: Callable[[float], None]
+) -> None:
+    """Gives the trained weights in `state` their first values: the base model's, or a new adapter's."""
+    names = (name for name, each in skeleton.module.named_parameters() if each.requires_grad)
+    _read(skeleton, {name: state[layers.stored_name(name)] for name in names}, seed, on_progress)
 
 
 def _read(
-    skeleton: Skeleton, weights: dict[str, nn.Parameter], seed: int, on_progress: Callable[[float], None]
+    skeleton: Skeleton, weights: Mapping[str, torch.Tensor], seed: int, on_progress: Callable[[float], None]
 ) -> None:
     model = skeleton.module
     total, done = sum(each.numel() for each in weights.values()), 0

@@ -19,6 +19,8 @@ from steadytune.text import shorten
 from steadytune_trainer.model import layers
 
 PEFT_PREFIX = "base_model.model."
+ALWAYS_ALLOWED_RANK = 256
+"""So that a job can be tried on a tiny model."""
 
 
 def peft_name(name: str) -> str:
@@ -51,6 +53,12 @@ def experts(model: nn.Module) -> list[str]:
 
 def problems(model: PreTrainedModel, lora: spec.Lora) -> list[str]:
     found = []
+    width = next(model.get_input_embeddings().parameters()).shape[1]
+    if lora.rank > max(width, ALWAYS_ALLOWED_RANK):
+        found.append(
+            f"spec.lora.rank: {lora.rank:,} is above the model's width of {width:,}, so the adapter would be "
+            "larger than the model. Write one such as 16, or remove spec.lora to train all weights."
+        )
     if lora.targets != [spec.ALL_LINEAR]:
         kind = "a linear or embedding layer"
         found += layers.complain(

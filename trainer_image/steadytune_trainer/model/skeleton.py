@@ -67,7 +67,7 @@ class Skeleton:
                 "spec.training.activationCheckpointing: this model does not support it. Remove it."
             )
         if problems:
-            raise BadInput("\n".join(problems))
+            raise BadInput(*problems)
 
         per_token = new_tokens.layers_of(model) if spec.model.add_tokens else []
         extras = lora.extra_modules(model, (spec.lora.extra_modules or []) + per_token) if spec.lora else []

@@ -108,11 +108,11 @@ def _of_stops(spec: JobSpec, estimate: Estimate) -> Iterator[str]:
         estimate.checkpoint_bytes / (NODE_BYTES_PER_SECOND * spec.nodes),
         spec.recovery.stop_timeout,
     )
-    if spec.checkpoint.enabled and least > seconds(timeout):
+    if spec.checkpoint.enabled and timeout and least > seconds(timeout):
         yield (
             f"Even at {show_bytes(NODE_BYTES_PER_SECOND)}/s from each node, a checkpoint of "
             f"{show_bytes(estimate.checkpoint_bytes)} takes {show_seconds(least)} to write. When all pods "
-            f"leave together, they have only {timeout}. Raise spec.recovery.stopTimeout."
+            f"leave together, they have only {timeout}. Raise spec.recovery.stopTimeout, or remove it."
         )
 
 

@@ -17,9 +17,8 @@ from steadytune_trainer.preflight.gpu_memory import gpu_memory
 from steadytune_trainer.preflight.passes import largest_passes
 from steadytune_trainer.preflight.sizes import Memory, Weight, weights_of
 from steadytune_trainer.runtime.grid import Grid
+from steadytune_trainer.runtime.memory import PROCESS_BYTES
 
-PROCESS_BYTES = 450e6
-"""A worker, or its standby, once it has imported torch and transformers."""
 CUDA_HOST_BYTES = 2e9
 CUDA_DEVICE_BYTES = 1.5e9
 """The CUDA context and NCCL's buffers."""

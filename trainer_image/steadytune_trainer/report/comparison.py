@@ -38,14 +38,17 @@ def render(histories: list[History], now: float) -> str:
 
 def _results(runs: dict[str, History]) -> Element:
     found = {
-        name: {title: value for title, value, _ in page.figures(each, Timeline(each.attempts))}
+        name: {
+            title: f"{value} ({note})" if title == "Alarms" and note else value
+            for title, value, note in page.figures(each, Timeline(each.attempts))
+        }
         for name, each in runs.items()
     }
     titles = list(dict.fromkeys(title for each in found.values() for title in each))
     rows = (
         [name, runs[name].state, *(each.get(title, "-") for title in titles)] for name, each in found.items()
     )
-    return table(["Run", "State", *titles], rows)
+    return table(["Run", "State", *("Last loss" if each == "Loss" else each for each in titles)], rows)
 
 
 def _differences(runs: dict[str, History]) -> Element:

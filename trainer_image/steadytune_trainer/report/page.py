@@ -28,6 +28,7 @@ _NOTES = (
     *("data", "mix", "example", "plan", "compile", "startFrom", "reference"),
     *("length", "earlyStop", "tracker", "export", "publish"),
 )
+_ALARMS = {"lossSpike": "loss spike", "zeroGradient": "zero gradient", "diverged": "diverged"}
 
 
 def document(name: str, now: float, *parts: Element | None) -> str:
@@ -135,8 +136,11 @@ def figures(history: History, timeline: Timeline) -> Iterator[tuple[str, str, st
     if losses := charts.series(history.steps, lambda step: step.loss):
         yield "Loss", f"{losses[-1][1]:.4f}", f"from {losses[0][1]:.4f}"
     if scores := charts.series(history.steps, lambda step: step.eval_loss):
+        yield "Last evaluation loss", f"{scores[-1][1]:.4f}", f"at step {scores[-1][0]:,}"
         step, best = min(scores, key=lambda score: score[1])
         yield "Best evaluation loss", f"{best:.4f}", f"at step {step:,}"
+    if history.steps:
+        yield "Alarms", *_alarms(history)
     if timeline.length:
         yield (
             "Time",
@@ -148,6 +152,14 @@ def figures(history: History, timeline: Timeline) -> Iterator[tuple[str, str, st
     yield from _speed(history)
     if history.attempts:
         yield "Failures", f"{len(history.failures):,}", f"in {counted(len(history.attempts), 'attempt')}"
+
+
+def _alarms(history: History) -> tuple[str, str]:
+    found = {(each.details.step or 0, _ALARMS[each.type]) for each in history.events(*_ALARMS)}
+    if not found:
+        return "none", ""
+    step, kind = max(found, key=lambda each: (each[1] == "diverged", -each[0]))
+    return f"{len(found):,}", f"{kind} at step {step:,}"
 
 
 def _speed(history: History) -> Iterator[tuple[str, str, str]]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from steadytune.errors import BadInput
+from steadytune.spec import Resources
 from steadytune.text import counted
 from steadytune_trainer.runtime import nvml
 from steadytune_trainer.runtime.gpu_errors import HARDWARE_ADVICE, HardwareFault
@@ -19,14 +20,17 @@ _ON_THE_CPU = 'set CUDA_VISIBLE_DEVICES="" to train on the CPU'
 
 
 def choose_device(assignment: Assignment) -> torch.device:
-    # A torch without CUDA is the same in every pod, and gets the condition GPUsUnused.
-    if not torch.backends.cuda.is_built() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return torch.device("cpu")
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return _cpu(assignment, "CUDA_VISIBLE_DEVICES hides them", "Unset that variable", by_choice=True)
+    if not torch.backends.cuda.is_built():
+        fix = "Set spec.image to a CUDA build" if assignment.in_pod else "Install a CUDA build of torch"
+        return _cpu(assignment, "this torch is built for CPUs only", fix)
     with warnings.catch_warnings(record=True, action="always") as complaints:
         available = torch.cuda.is_available()
     if not available:
         _check_that_none_is_meant(assignment, " ".join(str(each.message) for each in complaints))
-        return torch.device("cpu")
+        fix = "Set spec.image to a build for them" if assignment.in_pod else "Use a machine that has them"
+        return _cpu(assignment, "torch finds none", fix)
     _check_count(assignment)
     device = torch.device("cuda", assignment.rank_on_host)
     try:
@@ -61,6 +65,18 @@ def memory_peaks(device: torch.device) -> dict[str, Any]:
         "peakGpuBytes": torch.cuda.max_memory_allocated(device),
         "reservedGpuBytes": torch.cuda.max_memory_reserved(device),
     }
+
+
+def _cpu(assignment: Assignment, why: str, fix: str, by_choice: bool = False) -> torch.device:
+    """Only for a job that asks for no GPU. A claim may be for another device, if the user says so."""
+    resources = assignment.launch.spec.resources or Resources()
+    if resources.asks_for_gpus:
+        other = "remove them from spec.resources" if assignment.in_pod else "add `--set resources=`"
+    elif resources.claims and assignment.in_pod and not by_choice:
+        other = 'set CUDA_VISIBLE_DEVICES to "" in spec.podTemplate'
+    else:
+        return torch.device("cpu")
+    raise BadInput(f"spec.resources asks for GPUs, but {why}. {fix}, or {other} to train on the CPU.")
 
 
 def _check_that_none_is_meant(assignment: Assignment, complaint: str) -> None:

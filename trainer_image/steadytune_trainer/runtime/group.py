@@ -21,21 +21,11 @@ TIMEOUT = timedelta(days=7)
 
 
 class Group:
-    def __init__(self, assignment: Assignment, device: torch.device) -> None:
+    def __init__(self, assignment: Assignment, device: torch.device, store: dist.Store) -> None:
         self.rank, self.size = assignment.rank, assignment.ranks
         self.is_leader = self.rank == 0
         self.device = device
-        launch = assignment.launch
-        server = dist.TCPStore(
-            launch.leader_address,
-            launch.store_port,
-            is_master=self.is_leader,
-            timeout=TIMEOUT,
-            wait_for_workers=False,
-            master_listen_fd=assignment.store_socket if self.is_leader else None,
-        )
-        # A straggler from an earlier attempt reaches the same port, but never these keys.
-        self.store = dist.PrefixStore(f"{assignment.job_uid}/{assignment.attempt}", server)
+        self.store = store
         self._check_that_devices_agree()
         self._nccl_log = nccl_log.NcclLog() if device.type == "cuda" else None
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

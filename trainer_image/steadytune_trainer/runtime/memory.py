@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+PROCESS_BYTES = 450e6
+"""A worker, or its standby, once it has imported torch and transformers."""
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 # The limit, the statistics, the statistics that cannot be reclaimed, and the kill count: v2, then v1.
 _FILES = (

@@ -27,8 +27,6 @@ class Assignment(Record):
     ranks: int
     rank_on_host: int
     ranks_on_host: int
-    store_socket: int
-    """The agent's listening socket, which rank 0 serves the c10d store on."""
     agent_pid: int
     peer_port: int
     peer_secret: str = Field(repr=False)

@@ -70,6 +70,9 @@ class Peer:
     def save(self, request: m.Save) -> m.SaveState:
         return self._call("save", request, m.SaveState)
 
+    def store(self, request: m.StoreRequest) -> list[tuple[str, bytes]]:
+        return self._call("store", request, m.StoreEntries).entries
+
     def fill(self, note: m.Note, slot: Slot) -> m.Sent:
         with self._connection() as connection, open(slot.path, "rb") as file:  # noqa: PTH123
             self._begin_bulk(connection, "fill", note, note.bytes)

@@ -91,7 +91,8 @@ class Commit:
         receipts = {rank: m.Receipt(rank=rank) for rank in ranks}
         lost: set[tuple[m.Address, int]] = set()
         peers, why = self._membership.peers, ""
-        if self.request.snapshot.attempt == self._membership.attempt and self._membership.running:
+        is_ours = self.request.snapshot.attempt == self._membership.attempt and self._membership.running
+        if is_ours and not self.request.taken:
             self._writers = {rank: peers[rank * len(peers) // len(ranks)] for rank in ranks}
         while pending := [rank for rank in ranks if not receipts[rank].note]:
             self._check_wanted()
@@ -180,8 +181,7 @@ class Commit:
             )
             policy = self._spec.checkpoint.model_copy(update={"keep_best": self._spec.keep_best})
             ranking = [score.step for score in best_first(manifest.loop.scores)]
-            alarms = [each.step for each in manifest.loop.health.alarms]
-            retention.prune(claim, checkpoint, policy, self._advance, ranking, alarms)
+            retention.prune(claim, checkpoint, policy, self._advance, ranking, manifest.loop.health.bad_steps)
 
     def _manifest(self, draft: Manifest, receipts: list[m.Receipt]) -> Manifest:
         notes, took = [each.note for each in receipts if each.note], time.monotonic() - self._began

@@ -1,69 +1,111 @@
 """What an agent does without workers, so that the newest snapshot does not go with its pod."""
 
 import logging
+import secrets
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 
-from steadytune.snapshots import SnapshotId, covered
+from steadytune.snapshots import Flush, Holding, SnapshotId, covered
+from steadytune.store.retention import must_keep
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.client import Unreachable
 from steadytune_trainer.tiers.node import Node
 
 log = logging.getLogger(__name__)
 
+RETRY_SECONDS = 5
 TRIES = 3
-"""Each try after the first follows a peer that left meanwhile."""
+"""Each try after the first follows a peer that left meanwhile. Those that the volume fails do not count."""
 Survey = dict[m.Address, m.Inventory]
+Committer = Callable[[m.Save], m.SaveState]
 
 
-def flush(
-    node: Node,
-    snapshot: SnapshotId,
-    save: Callable[[m.Save], m.SaveState],
-    on_progress: Callable[[float], None],
-) -> str | None:
-    """Returns when the snapshot is on the volume, or else with the reason why it is not."""
-    ranks = [each.ranks for each in node.inventory().holdings if each.snapshot == snapshot]
-    name = f"flush-{node.membership.attempt}-{snapshot.attempt}-{snapshot.step}"
-    state = m.SaveState(over=not ranks)
-    while not (state.over or state.stuck):
-        on_progress(state.fraction)
-        state = save(m.Save(save=name, snapshot=snapshot, ranks=ranks[0]))
-    return None if state.checkpoint else state.error or "A shard of it is gone."
+def flush(node: Node, progress: Flush, save: Committer) -> m.SaveState:
+    """One try at writing that snapshot, after any older one that must be kept."""
+    survey = node.membership.survey()
+    for snapshot in _with_owed(node, progress.snapshot, survey):
+        ranks = [each.ranks for each in _holdings(survey) if each.snapshot == snapshot]
+        name, state = f"flush-{secrets.token_hex(8)}", m.SaveState(over=not ranks)
+        while not (state.over or state.stuck):
+            progress.fraction = state.fraction
+            state = save(m.Save(save=name, snapshot=snapshot, ranks=ranks[0], taken=True))
+        if not state.checkpoint:
+            break
+    progress.error = None if state.checkpoint else state.error or "A shard of it cannot be found."
+    progress.over = bool(state.checkpoint or state.superseded)
+    return state
 
 
-def secure(node: Node) -> None:
-    """Before a node leaves: its shards go to a peer that stays or, failing that, the whole to the volume."""
-    membership = node.membership
-    for _ in range(TRIES if node.inventory().holdings else 0):
+def secure(node: Node, on_failure: Callable[[Flush], None]) -> bool:
+    """Before a node leaves: its shards go to a peer that stays or, failing that, the whole to the volume.
+
+    Returns whether any peer stays.
+    """
+    membership, tries = node.membership, 0
+    while True:
         survey = membership.survey()
-        holdings = [holding for inventory in survey.values() for holding in inventory.holdings]
+        staying = {address: inventory for address, inventory in survey.items() if not inventory.leaving}
+        if tries == TRIES or not node.inventory().holdings:
+            return bool(staying)
+        whole = covered(_holdings(survey))
         own = max((each.snapshot for each in node.inventory().holdings), key=lambda each: each.order)
         # A peer that is too slow to answer may have the rest of our own newest.
-        newest = next(iter(covered(holdings)), own)
+        newest = next(iter(whole), own)
         if any(each.saved and each.saved.order >= newest.order for each in survey.values()):
-            return
-        staying = {address: inventory for address, inventory in survey.items() if not inventory.leaving}
+            return bool(staying)
+        needed = _with_owed(node, newest, survey)
         if len(survey) < len(membership.peers) and own != newest:
-            _hand_over(node, own, staying)
-        if _hand_over(node, newest, staying):
-            return
+            _hand_over(node, own, needed, staying)
+        if all(_hand_over(node, each, needed, staying) for each in needed):
+            return bool(staying)
+
         committer = membership.peer(next(iter(staying or survey), membership.peers[membership.index]))
         log.info("No peer can take step %d, so it goes to the volume.", newest.step)
-        with suppress(Unreachable):
-            if error := flush(node, newest, committer.save, lambda _: None):
-                log.warning("Step %d is lost with this pod. %s", newest.step, error)
-            return
+        try:
+            state = flush(node, progress := Flush(snapshot=newest), committer.save)
+        except Unreachable:
+            tries += 1
+            continue
+        if progress.over:
+            return bool(staying)
+        if whole and state.error:
+            on_failure(progress)
+            time.sleep(RETRY_SECONDS)
+        elif (tries := tries + 1) == TRIES:
+            log.warning("Step %d is lost with this pod. %s", newest.step, progress.error)
 
 
-def _hand_over(node: Node, snapshot: SnapshotId, staying: Survey) -> bool:
+def _holdings(survey: Survey) -> list[Holding]:
+    return [holding for inventory in survey.values() for holding in inventory.holdings]
+
+
+def _with_owed(node: Node, snapshot: SnapshotId, survey: Survey) -> list[SnapshotId]:
+    """The snapshot, after an older one that must be kept and is only in memory."""
+    membership, first = node.membership, m.ShardId(snapshot=snapshot, rank=0)
+    saved = [each.saved.order for each in survey.values() if each.saved]
+    for address in (address for address, inventory in survey.items() if inventory.copy_of(first)):
+        try:
+            contents = membership.peer(address).contents(first)
+        except Unreachable:
+            continue
+        owed = contents.owed
+        if owed is None or owed == snapshot or owed not in covered(_holdings(survey)):
+            break
+        unsaved = all(order < owed.order for order in saved)
+        if unsaved and must_keep(owed.step, contents.manifest.loop.scores, membership.spec):
+            return [owed, snapshot]
+    return [snapshot]
+
+
+def _hand_over(node: Node, snapshot: SnapshotId, needed: list[SnapshotId], staying: Survey) -> bool:
     """The peers keep what they could restart from, in case this node dies before it is done."""
-    held = [holding for inventory in staying.values() for holding in inventory.holdings]
+    held = _holdings(staying)
     safe = {rank for each in held if each.snapshot == snapshot for rank in each.shards}
     mine = {rank for each in node.inventory().holdings if each.snapshot == snapshot for rank in each.shards}
-    budget = m.Budget(keep_replicas=[snapshot, *covered(held)[:1], *filter(None, [node.writer.snapshot])])
+    keep = {snapshot, *needed, *covered(held)[:1], *filter(None, [node.writer.snapshot])}
+    budget = m.Budget(keep_replicas=list(keep))
 
     def send(rank: int) -> bool:
         shard = m.ShardId(snapshot=snapshot, rank=rank)

@@ -27,6 +27,8 @@ class News(NamedTuple):
     """The write has been given up, and has still not returned."""
     short: float = 0
     """There was no memory for a slot that the plan has."""
+    not_finite: float = 0
+    """The last snapshot was missed because the state is not finite."""
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Ledger:
     writing: SnapshotId | None = None
     taking: SnapshotId | None = None
     sending: SnapshotId | None = None
+    owed: SnapshotId | None = None
+    """One that must become a checkpoint. It keeps its slot until it is written, and no other is before."""
     _offered_step: int = -1
 
     def __post_init__(self) -> None:
@@ -48,13 +52,18 @@ class Ledger:
             self.whole = self.replicated
 
     @property
+    def saving(self) -> SnapshotId | None:
+        """The one that is being written, or waits for another try."""
+        return self.writing or self.owed
+
+    @property
     def needed(self) -> set[SnapshotId]:
         """In a rank's own slots."""
-        return set(filter(None, [self.whole, self.replicated, self.writing, self.sending]))
+        return set(filter(None, [self.whole, self.replicated, self.saving, self.sending]))
 
     @property
     def needed_replicas(self) -> set[SnapshotId]:
-        return set(filter(None, [self.replicated, self.writing if self.tiers.replica_slots > 2 else None]))
+        return set(filter(None, [self.replicated, self.saving if self.tiers.replica_slots > 2 else None]))
 
     @property
     def budget(self) -> Budget:
@@ -77,11 +86,12 @@ class Ledger:
         if not self.has_room:
             self.whole = self.replicated = None
 
-    def take(self, step: int, save: bool) -> SnapshotId:
+    def take(self, step: int, save: bool, must_keep: bool = False) -> SnapshotId:
         assert self.has_room
-        assert not (save and self.writing)
+        assert not (save and self.saving)
         self.taking = SnapshotId(attempt=self.attempt, step=step)
         self.writing = self.taking if save else self.writing
+        self.owed = self.taking if save and must_keep else self.owed
         return self.taking
 
     def send(self) -> SnapshotId | None:
@@ -99,10 +109,14 @@ class Ledger:
         if news.short and ended:
             self.tiers = self.tiers.smaller()
         if self.taking and not news.taking:
+            if news.missed and self.owed == self.taking:
+                self.owed = None
             self.whole, self.taking = self.whole if news.missed else self.taking, None
         if self.sending and not news.sending:
             self.replicated, self.sending = self.replicated if news.unsent else self.sending, None
         if not news.writing:
+            if news.written and self.owed == self.writing:
+                self.owed = None
             self.writing = None
         if not self.tiers.keeps:
             self.whole = None

@@ -76,7 +76,7 @@ class Contents(Record):
     metrics: str = ""
     """The lines of `metrics.jsonl` since the last commit."""
     owed: SnapshotId | None = None
-    """The snapshot that was being written to the volume, which may be this one."""
+    """The snapshot that was on its way to the volume, which may be this one."""
 
 
 class Sealed(Record):
@@ -224,6 +224,8 @@ class Save(Record):
     blocking: bool = False
     """Training waits for all of it."""
     kept: bool = True
+    taken: bool = False
+    """The snapshot is complete, so a shard that is not there will never come."""
 
 
 class SaveState(Record):
@@ -239,3 +241,26 @@ class SaveState(Record):
 
 class Verdict(Record):
     damage: Message | None = None
+
+
+_BINARY = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+
+class StoreRequest(Record):
+    """Sets `key` to `value`, adds `increment` to it, or waits a little for it. Or it only asks for news."""
+
+    model_config = _BINARY
+
+    attempt: Whole = 0
+    known: Whole = 0
+    """How many entries the caller has."""
+    key: Annotated[str, Field(max_length=1024)] = ""
+    value: Annotated[bytes, Field(max_length=1 << 20)] | None = None
+    increment: Annotated[int, Field(gt=-(2**62), lt=2**62)] | None = None
+    wait: bool = False
+
+
+class StoreEntries(Record):
+    model_config = _BINARY
+
+    entries: list[tuple[str, bytes]]

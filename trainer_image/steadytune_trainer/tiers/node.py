@@ -15,6 +15,7 @@ from steadytune_trainer.tiers.commit import Commit, OnEvent
 from steadytune_trainer.tiers.membership import Membership
 from steadytune_trainer.tiers.shard_file import hash_of
 from steadytune_trainer.tiers.slots import Absent, Slots
+from steadytune_trainer.tiers.store import Store
 from steadytune_trainer.tiers.writer import POLL_SECONDS, Writer
 
 # Small enough to be hashed and stored while it is in the CPU's cache.
@@ -23,7 +24,7 @@ PIECE_BYTES = 512 << 10
 
 class Node:
     def __init__(self, folder: RunFolder, index: int, on_event: OnEvent) -> None:
-        self.membership, self.slots = Membership(folder, index), Slots()
+        self.membership, self.slots, self.store = Membership(folder, index), Slots(), Store()
         self.writer = Writer(self.slots, self.membership, self._discard)
         self._on_event = on_event
         self._commit: Commit | None = None

@@ -33,6 +33,7 @@ _CALLS: dict[str, tuple[type[Record], Callable[[Node, Any], Record | None]]] = {
     "/write": (m.Write, lambda node, request: node.writer.write(request)),
     "/abandon": (m.Write, lambda node, request: node.writer.abandon(request)),
     "/save": (m.Save, Node.save),
+    "/store": (m.StoreRequest, lambda node, request: node.store.exchange(request)),
 }
 
 

@@ -7,6 +7,7 @@ import torch
 
 from steadytune.protocol import Event, Progress
 from steadytune.store.record import RunRecord
+from steadytune.text import step_range
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.origin import Origin
 from steadytune_trainer.runtime.group import Group
@@ -56,5 +57,8 @@ def announce(
         checkpoint=own.checkpoint.status(own.manifest) if own and not own.memory else None,
         origin=own and own.snapshot,
     )
+    if last := progress.lost_until_step:
+        message = f"The job has lost {step_range(step + 1, last)}, and repeats that work."
+        link.event("stepsLost", message, firstStep=step + 1, lastStep=last)
     if warning:
         link.event("warning", warning)

@@ -11,7 +11,6 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from steadytune.errors import BadInput
 from steadytune.protocol import Outcome, Progress
 from steadytune.spec import JobSpec
-from steadytune.status import Trouble
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.contents import TokenizedData
 from steadytune.store.manifest import best_first
@@ -42,14 +41,16 @@ from steadytune_trainer.train.announcing import announce
 from steadytune_trainer.train.bad_steps import BadSteps
 from steadytune_trainer.train.checkpointing import shard_layouts, start_checkpointer
 from steadytune_trainer.train.compiling import compile_step
+from steadytune_trainer.train.divergence import Divergence
 from steadytune_trainer.train.flops import Flops, peak_flops
 from steadytune_trainer.train.inputs import Inputs
 from steadytune_trainer.train.loop import Loop
 from steadytune_trainer.train.metrics import Metrics
 from steadytune_trainer.train.objectives.choice import objective_of, try_out
-from steadytune_trainer.train.objectives.own import OwnLoss
+from steadytune_trainer.train.objectives.own import load_own_loss
 from steadytune_trainer.train.optimizer import Optimizer
 from steadytune_trainer.train.reference import Reference
+from steadytune_trainer.train.rendezvous import AgentStore
 from steadytune_trainer.train.samples import Sampler
 from steadytune_trainer.train.saving import Saving
 from steadytune_trainer.train.schedule import Schedule
@@ -72,7 +73,8 @@ class _Attempt:
         self._agents = Agents(assignment, self._group)
         link.enter("preparing")
         self._inputs = Inputs(assignment, link)
-        own_loss = OwnLoss(name, assignment.root) if (name := self._spec.training.loss) else None
+        stored_code = self._group.from_leader(self._inputs.stored_loss_code)
+        own_loss = load_own_loss(self._spec, assignment.root, stored_code)
         self._objective = objective_of(self._spec, own_loss)
         self._record = self._group.from_leader(
             partial(self._inputs.prepare, own_loss.code_hash if own_loss else None)
@@ -151,7 +153,8 @@ class _Attempt:
         """Then no model is loaded."""
         manifest = origin.manifest
         schedule = Schedule(self._spec, self._schedule.batches, manifest.loop.scores)
-        return not origin.memory and schedule.is_over(manifest.step)
+        in_doubt = manifest.loop.health.worse_since is not None
+        return schedule.is_over(manifest.step) and not (origin.memory or in_doubt)
 
     def _use_threads_of(self, origin: Origin | None) -> None:
         threads = origin.manifest.threads if origin and origin.manifest.ranks == self._group.size else None
@@ -179,7 +182,7 @@ class _Attempt:
             self._load_model(StartingPoint(own=unverified, step=unverified.manifest.step))
 
     def _load_model(self, start: StartingPoint) -> ShardedModel:
-        """Collective. It leaves out the weights that a checkpoint will bring."""
+        """Collective. It leaves out the trained weights, as `start` may yet turn out to be damaged."""
         if self._model is None:
             group, link = self._group, self._link
             link.enter("loading", "Loading the base model.", step=start.step)
@@ -205,7 +208,6 @@ class _Attempt:
                 grid,
                 group.arrange(grid),
                 show,
-                bool(start.source),
                 frozen if self._tiers.base else None,
             )
             link.heartbeat.smaller_passes = smaller  # They would not have helped with the weights.
@@ -218,7 +220,16 @@ class _Attempt:
         spec, record, batches = self._spec, self._record, self._schedule.batches
         optimizer = Optimizer(model, spec, group)
         link.enter("loading", step=start.step)
-        first.restore(optimizer.state, self._agents, link, model.grid, group.rank)
+        target = (
+            optimizer.state,
+            self._skeleton,
+            spec.training.seed,
+            self._agents,
+            link,
+            model.grid,
+            group.rank,
+        )
+        first.restore(*target)
         if record.rows is None or record.shortcuts is None:
             link.enter("probing", "Checking which shortcuts this model allows.")
             probe = Probe(model, int(self._tokens.lengths.max()), group)
@@ -247,7 +258,7 @@ class _Attempt:
             self._commit(start)  # So that a later attempt goes on with the same tokens and passes.
             self._reference.complete(trainer)
         if first is not start:
-            start.restore(optimizer.state, self._agents, link, model.grid, group.rank)
+            start.restore(*target)
 
         flops, peak = self._flops, peak_flops(group.device, model.precision, group.size)
         facts = {
@@ -272,9 +283,21 @@ class _Attempt:
         saving = Saving(
             assignment, self._schedule, trainer, checkpointer, metrics, bad_steps.state, group, link
         )
-        data = self._tokens, self._held_out, record.eval.sizes if record.eval else []
         return Loop(
-            self._schedule, trainer, *data, flops, bad_steps, sampler, saving, metrics, progress, group, link
+            schedule=self._schedule,
+            trainer=trainer,
+            tokens=self._tokens,
+            held_out=self._held_out,
+            held_out_sizes=record.eval.sizes if record.eval else [],
+            flops=flops,
+            bad_steps=bad_steps,
+            divergence=Divergence(assignment, bad_steps, trainer, self._tokens, checkpointer, group, link),
+            sampler=sampler,
+            saving=saving,
+            metrics=metrics,
+            progress=progress,
+            group=group,
+            link=link,
         )
 
     def _commit(self, start: StartingPoint) -> None:
@@ -295,6 +318,8 @@ class _Attempt:
         total = self._schedule.batches.total_steps
         progress = self._progress = Progress(first_step=start.step, step=start.step, total_steps=total)
         progress.source, progress.first_loss = own.source if own else None, metrics.resumed_loss
+        reached = max(metrics.previous_step, self._assignment.launch.reached_step)
+        progress.lost_until_step = reached if reached > start.step else None
         progress.eval_loss = start.scores[-1].loss if start.scores else None
         if group.is_leader:
             progress.data = self._record.train.summary
@@ -341,11 +366,8 @@ def _connect(assignment: Assignment, link: Link) -> Group:
         torch.use_deterministic_algorithms(True)
     device = choose_device(assignment)
     link.heartbeat.gpu = uuid_of(device)
-    group = Group(assignment, device)
+    group = Group(assignment, device, AgentStore.connect(assignment))
     if group.device.type == "cpu" and onednn.is_faster_on_onednn():
         onednn.use_onednn()
     link.dump_collectives = partial(flight_recorder.dump, device)
-    if spec.gpus_per_node and group.device.type == "cpu":
-        message = "spec.resources asks for GPUs, but torch sees none and trains on the CPU. Check spec.image."
-        link.set_trouble(Trouble.GPUS_UNUSED, message)
     return group

@@ -11,7 +11,6 @@ from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.train import health
-from steadytune_trainer.train.trainer import Diverged
 
 NAMED_ROWS, RECORDED_ROWS = 6, 1024
 _EVENTS = {Trouble.LOSS_SPIKE: "lossSpike", Trouble.ZERO_GRADIENT: "zeroGradient"}
@@ -29,19 +28,25 @@ class BadSteps:
     ) -> None:
         """Only the leader has a `link`. `logged_skips` may lie beyond the step that `state` is of."""
         self.state, self._logged = state, set(logged_skips)
+        self._named = set(spec.training.skip_steps or [])
         self._spec, self._tokens, self._batches, self._link = spec, tokens, batches, link
 
-    def was_skipped(self, step: int) -> bool:
-        """By an earlier attempt. On a GPU, a second try might come out otherwise."""
-        return step in self._logged
+    def is_left_out(self, step: int) -> bool:
+        """By the spec, or by an earlier attempt. On a GPU, a second try might come out otherwise."""
+        return step in self._logged or step in self._named
 
     def skip(self, step: int) -> None:
         allowed, skipped = self._spec.training.skip_bad_steps, self.state.skipped
         rows, facts = self._rows(step)
-        if not self.was_skipped(step):
+        if step in self._named:
+            if self._link and step not in self._logged:
+                message = f"Step {step} is skipped, as spec.training.skipSteps asks. It has {rows}."
+                self._link.event("skipped", message, **facts)
+            return
+        if step not in self._logged:
             if len(skipped) >= allowed:
                 other = "spec.training.precision bf16 or " * (self._spec.training.precision == "fp16")
-                raise Diverged(
+                raise FloatingPointError(
                     f"the loss or its gradient is not finite in step {step}, on {rows}. To leave that step "
                     f"out and go on, set spec.training.skipBadSteps to {len(skipped) + 1} or more. If many "
                     f"steps are so, start from a checkpoint with {other}a lower spec.training.learningRate."
@@ -70,7 +75,10 @@ class BadSteps:
         back = (
             " Any checkpoint from just before it is kept, for spec.startFrom." * self._spec.checkpoint.enabled
         )
-        return f"{what} That step has {self._rows(alarm.step)[0]}.{back}"
+        return f"{what} That step has {self.describe_rows(alarm.step)}.{back}"
+
+    def describe_rows(self, step: int) -> str:
+        return self._rows(step)[0]
 
     def _rows(self, step: int) -> tuple[str, dict[str, Any]]:
         """In words, and as an event's details."""

@@ -9,6 +9,7 @@ import torch
 from steadytune.status import SaveTimings
 from steadytune.store.manifest import Manifest
 from steadytune.store.record import RunRecord
+from steadytune.store.retention import must_keep
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.checkpointer import Checkpointer
 from steadytune_trainer.checkpoint.policy import Failures, SavePolicy, SnapshotPolicy
@@ -54,6 +55,8 @@ def start_checkpointer(
     own = start.own
     if own and own.memory:
         ledger = Ledger(tiers, assignment.attempt, own.snapshot, own.memory.replicated, own.memory.writing)
+        if ledger.writing and must_keep(ledger.writing.step, start.scores, assignment.launch.spec):
+            ledger.owed = ledger.writing
     else:
         ledger = Ledger(tiers, assignment.attempt)
     if agents.is_first:

@@ -3,7 +3,7 @@
 from statistics import median
 
 from steadytune.status import Trouble
-from steadytune.store.manifest import Alarm, Health
+from steadytune.store.manifest import Alarm, Health, Score
 
 WINDOW_STEPS, SETTLED_STEPS, CALM_STEPS = 32, 10, 10
 KEPT_ALARMS = 3
@@ -12,6 +12,8 @@ KEPT_ALARMS = 3
 
 def observe(health: Health, step: int, loss: float, gradient_norm: float) -> list[Alarm]:
     """Updates `health`, and returns the alarms that begin with this step."""
+    health.first = health.first or Score(step=step, loss=loss)
+    health.worse_since = (health.worse_since or step) if is_far_worse(loss, health.first) else None
     spikes, usual = _is_spike(health, loss), median(health.losses or [loss])
     if not spikes:  # Or a run that stays broken would soon count as usual.
         health.losses = [*health.losses, loss][-WINDOW_STEPS:]
@@ -26,6 +28,11 @@ def observe(health: Health, step: int, loss: float, gradient_norm: float) -> lis
     alarms = [*health.alarms, *begun]
     health.alarms = alarms[:1] + alarms[1:][1 - KEPT_ALARMS :]
     return begun
+
+
+def is_far_worse(loss: float, first: Score) -> bool:
+    """By half, and by 2: a token is then over seven times less likely. A NaN is far worse too."""
+    return not loss <= first.loss + max(2, abs(first.loss) / 2)
 
 
 def current(health: Health, kind: Trouble, step: int) -> Alarm | None:

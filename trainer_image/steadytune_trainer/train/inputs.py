@@ -19,7 +19,6 @@ from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
-from steadytune_trainer.train import same_run
 from steadytune_trainer.train.tokenizing import Tokenizing
 
 
@@ -32,11 +31,13 @@ class Inputs:
     def stored(self) -> RunRecord | None:
         return read_record(self._claim.folder)
 
+    def stored_loss_code(self) -> str | None:
+        return self.stored.loss_code if self.stored else None
+
     def prepare(self, loss_code: str | None) -> RunRecord:
         """The record for this attempt. It is not yet written: the model has still to pass its checks."""
         spec, stored = self._spec, self.stored
         check_paths(self._root, spec.data)
-        same_run.check_loss(spec, stored, loss_code)
         model = self._identify_model()
         max_length = tokenizer.max_length(self._folder, spec.data, spec.model.trust_remote_code)
         load = cache(partial(tokenizer.of_job, self._folder, spec.model, model.chat_template_text))

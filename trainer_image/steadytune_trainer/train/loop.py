@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from steadytune.protocol import Progress
 from steadytune.store.logs import Line
 from steadytune.store.manifest import Score, best_first
@@ -12,6 +14,7 @@ from steadytune_trainer.runtime.device import peak_bytes
 from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.train.bad_steps import BadSteps
+from steadytune_trainer.train.divergence import Divergence
 from steadytune_trainer.train.flops import Flops
 from steadytune_trainer.train.metrics import Metrics
 from steadytune_trainer.train.samples import Sampler
@@ -34,6 +37,7 @@ class Loop:
     """From each source of a mix."""
     flops: Flops
     bad_steps: BadSteps
+    divergence: Divergence
     sampler: Sampler
     saving: Saving
     metrics: Metrics
@@ -67,10 +71,13 @@ class Loop:
                 evaluation = self._evaluate()
                 stop = evaluation is None
             self.metrics.write(step, **line, **evaluation or {})
+            self.divergence.check_if_due(step)
             if not (stop or schedule.is_over(step)):
                 with self.link.clock.charging("blocked"):
                     stop = not saving.after_step(step)
 
+        if schedule.is_over(step):
+            self.divergence.check(step)
         with self.link.clock.charging("blocked"):
             return saving.at_end(step, stop)
 
@@ -79,7 +86,7 @@ class Loop:
         link, progress, began = self.link, self.progress, time.monotonic()
         link.clock.charge("redone" if step <= self.metrics.highest_step else "training")
         link.enter("forward", "Training.", step)
-        found = None if self.bad_steps.was_skipped(step) else self.trainer.accumulate(self.tokens, step)
+        found = None if self.bad_steps.is_left_out(step) else self.trainer.accumulate(self.tokens, step)
         scale = self.trainer.loss_scale
         with link.clock.charging("blocked"):
             self.saving.checkpointer.wait_for_copy()
@@ -91,7 +98,8 @@ class Loop:
         with link.clock.charging("blocked"):
             flags = self.saving.flags(step)
         own = found.sums if found else []
-        stop, *rest = self.group.sum(link.stop.requested, *own, *flags, *self.stragglers.forward_seconds())
+        effort = self.stragglers.effort(self.flops.of_lengths(np.array(self.trainer.own_lengths, float), 0))
+        stop, *rest = self.group.sum(link.stop.requested, *own, *flags, *effort)
         sums, rest = rest[: len(own)], rest[len(own) :]
         self.saving.learn(rest[: len(flags)])
         self.stragglers.record(rest[len(flags) :], took := time.monotonic() - began)

@@ -27,8 +27,11 @@ class Metrics:
         self._history = _history(claim, origin, carried, warn) if origin and write else []
         self._log = logs.Log(claim, claim.folder.metrics, self._history, warn) if write else None
         earlier = logs.earlier_lines(claim, claim.folder.metrics) if write else []
-        self.highest_step = max((line["step"] for line in filter(logs.is_metrics, earlier)), default=0)
+        steps = [line["step"] for line in filter(logs.is_metrics, earlier)]
+        self.highest_step = max(steps, default=0)
         """Steps up to this one have been taken before."""
+        self.previous_step = steps[-1] if steps else 0
+        """The last that an earlier attempt logged."""
         self._resumed_line = self._history[-1] if self._history else {}
         self.resumed_loss: float | None = self._resumed_line.get("loss")
 

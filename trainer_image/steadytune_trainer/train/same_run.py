@@ -3,15 +3,9 @@
 from collections.abc import Callable
 
 from steadytune.errors import BadInput
-from steadytune.spec import JobSpec
 from steadytune.store.contents import FileId, MixedSource, TokenizedData
-from steadytune.store.record import RunRecord, other_recipe
+from steadytune.store.record import other_recipe
 from steadytune_trainer.data.sources.request import Source
-
-
-def check_loss(spec: JobSpec, stored: RunRecord | None, loss_code: str | None) -> None:
-    if stored and stored.loss_code != loss_code:
-        raise other_recipe([f"the file that holds spec.training.loss ({spec.training.loss}) has changed"])
 
 
 def identify(source: Source, was: MixedSource | TokenizedData | None, tick: Callable[[], None]) -> FileId:

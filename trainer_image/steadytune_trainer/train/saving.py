@@ -7,10 +7,10 @@ from contextlib import suppress
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Health, LoopState
 from steadytune_trainer.checkpoint.checkpointer import Checkpointer
-from steadytune_trainer.checkpoint.policy import RETRY_SECONDS
 from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.tiers.handover import RETRY_SECONDS
 from steadytune_trainer.tiers.ledger import News
 from steadytune_trainer.train.metrics import Metrics
 from steadytune_trainer.train.schedule import Schedule
@@ -66,21 +66,23 @@ class Saving:
         """Makes up for a save that the step resumed from lacks. Returns False if a stop came meanwhile."""
         step, memory, ledger = start.step, start.own and start.own.memory, self._ledger
         unsaved = bool(memory and not memory.saved and not (ledger.writing and ledger.writing.step == step))
-        best = self._schedule.is_among_best(step)
-        owed = unsaved and (best or self.checkpointer.policy.is_due(step) or not ledger.tiers.keeps)
-        if self._spec.checkpoint.enabled and (owed or start.borrowed or (evaluated and best)):
-            return self._save_after_previous(step) or not self._stops()
+        must_keep = self._schedule.must_keep(step)
+        lacking = unsaved and (must_keep or self.checkpointer.policy.is_due(step) or not ledger.tiers.keeps)
+        if self._spec.checkpoint.enabled and (lacking or start.borrowed or (evaluated and must_keep)):
+            return self._save_due_step(step)
         return True
 
     def after_step(self, step: int) -> bool:
         """Returns False if a stop came while it waited for the previous save."""
         checkpointer, ledger = self.checkpointer, self._ledger
-        best = self._spec.checkpoint.enabled and self._schedule.is_among_best(step)
-        if checkpointer.policy.is_due(step) or best:
-            if not self._save_after_previous(step) and self._stops():
+        if checkpointer.policy.is_due(step) or self._schedule.must_keep(step):
+            if not self._save_due_step(step):
                 return False
-        elif ledger.has_room and self._save_wanted and not ledger.writing:
-            self._take(step, save=True)
+        elif self._save_wanted and not ledger.writing:
+            if ledger.owed:
+                checkpointer.write_owed()
+            elif ledger.has_room:
+                self._take(step, save=True)
         if (
             ledger.has_room
             and ledger.tiers.keeps
@@ -91,7 +93,7 @@ class Saving:
         return True
 
     def at_end(self, step: int, stopping: bool) -> bool:
-        """A stop tries once. A finished run has nothing else to do, so it waits for the volume to heal."""
+        """Waits for a failing volume to heal, unless this is a stop that memory can serve."""
         if not self._spec.checkpoint.enabled and (stopping or not self._spec.export.enabled):
             return self._leave(step, stopping, "is not saved")
         while True:
@@ -99,12 +101,37 @@ class Saving:
                 return self._leave(step, stopping, "is kept in memory")
             if self._save_and_wait(step, stopping):
                 return self._leave(step, stopping, "is saved")
-            stop = self._stops()
-            if stopping or (stop and not self._ledger.tiers.keeps):
+            if not (self.checkpointer.is_finite or stopping):
+                raise FloatingPointError(
+                    f"the state after step {step} is not finite. Start from a checkpoint with a lower "
+                    "spec.training.learningRate."
+                )
+            was_stopping, stopping = stopping, stopping or self._stops()
+            if stopping and not (self.checkpointer.is_finite and self._spec.checkpoint.enabled):
                 return self._leave(step, True, "is not saved")
-            if not (stopping := stop):
-                self._link.enter("saving", f"Waiting for the volume, to save step {step}.")
-                self._link.pause(RETRY_SECONDS)
+            if was_stopping or not stopping:
+                self._await_volume(step)
+
+    def _await_volume(self, step: int) -> None:
+        self._link.enter("saving", f"Waiting for the volume, to save step {step}.")
+        self._link.pause(RETRY_SECONDS)
+
+    def _save_due_step(self, step: int) -> bool:
+        """Training moves past a step that must be kept only once that is in memory or on the volume.
+
+        Returns False if a stop came meanwhile.
+        """
+        checkpointer, ledger = self.checkpointer, self._ledger
+        if not self._schedule.must_keep(step):
+            return self._save_after_previous(step) or not self._stops()
+        while True:
+            if self._save_after_previous(step):
+                checkpointer.wait_until_taken()
+                if ledger.owed or not checkpointer.is_finite or self._await_save_of(step, stopping=False):
+                    return True
+            if self._stops():
+                return False
+            self._await_volume(step)
 
     def _stops(self) -> bool:
         return self._group.any(self._link.stop.requested)
@@ -119,7 +146,8 @@ class Saving:
             health=self._health.model_copy(deep=True),
         )
         metrics = self._metrics.since(written.step if written else 0)
-        self.checkpointer.take(step, state, metrics, save, waited_seconds, blocking)
+        must_keep = self._schedule.must_keep(step)
+        self.checkpointer.take(step, state, metrics, save, must_keep, waited_seconds, blocking)
 
     def _keep(self, step: int) -> bool:
         """In memory alone. The agents see to it that it does not go with a pod."""
@@ -142,17 +170,31 @@ class Saving:
 
     def _save_after_previous(self, step: int, blocking: bool = False, stopping: bool = False) -> bool:
         """Returns whether it has begun."""
-        began = time.monotonic()
+        began, owed = time.monotonic(), self._ledger.owed
+        if owed and not self._schedule.must_keep(owed.step):  # A better step has come.
+            self._ledger.owed = None
         if not self._await_write("Waiting for the previous save.", stopping):
+            return False
+        if self._ledger.owed:
+            self.checkpointer.write_owed()
+            self._await_write(f"Saving step {self._ledger.owed.step}.", stopping)
+        if self._ledger.saving:
             return False
         self.checkpointer.make_room()
         self._take(step, True, time.monotonic() - began, blocking)
         return True
 
     def _save_and_wait(self, step: int, stopping: bool) -> bool:
-        writing = self._ledger.writing  # An earlier attempt may have begun this very save.
-        if (writing and writing.step == step) or self._save_after_previous(step, True, stopping):
-            self._await_write(f"Saving step {step}.", stopping)
+        ledger = self._ledger
+        if ledger.saving and ledger.saving.step == step:  # By an earlier try, or an earlier attempt.
+            if not ledger.writing:
+                self.checkpointer.write_owed()
+        elif not self._save_after_previous(step, True, stopping):
+            return False
+        return self._await_save_of(step, stopping)
+
+    def _await_save_of(self, step: int, stopping: bool) -> bool:
+        self._await_write(f"Saving step {step}.", stopping)
         return bool(self.checkpointer.written and self.checkpointer.written.step == step)
 
     def _leave(self, step: int, stopping: bool, fate: str) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from steadytune.spec import JobSpec
 from steadytune.store.manifest import Score, best_first
+from steadytune.store.retention import must_keep
 from steadytune_trainer.data.batches import Batches
 
 
@@ -18,10 +19,8 @@ class Schedule:
         due = self.spec.data.has_eval and step > 0 and (now > before or step == self.batches.total_steps)
         return due and not (self.scores and self.scores[-1].step == step)
 
-    def is_among_best(self, step: int) -> bool:
-        if not self.scores or self.scores[-1].step != step:
-            return False
-        return self.scores[-1] in best_first(self.scores)[: self.spec.keep_best]
+    def must_keep(self, step: int) -> bool:
+        return must_keep(step, self.scores, self.spec)
 
     @property
     def has_stalled(self) -> bool:

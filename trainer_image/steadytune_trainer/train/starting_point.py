@@ -23,6 +23,7 @@ from steadytune_trainer.checkpoint.resume import Search
 from steadytune_trainer.checkpoint.state import OPTIMIZER_PREFIX
 from steadytune_trainer.checkpoint.verify import Verify, await_file, choose_together
 from steadytune_trainer.data.batches import Batches
+from steadytune_trainer.model.loading import fill_trained
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime.grid import Grid
 from steadytune_trainer.runtime.group import Group
@@ -105,9 +106,8 @@ class StartingPoint:
                 raise problem
 
         def choose(verify: Verify) -> Origin:
-            warn = partial(link.event, "warning")
             checkpoint, other = start_from.find(
-                record.spec, assignment.root, skeleton.trainable, partial(check, verify), warn
+                record.spec, assignment.root, skeleton.trainable, partial(check, verify)
             )
             start_from.check_contents(record, other)
             return Origin(checkpoint, checkpoint.read_manifest())
@@ -151,14 +151,24 @@ class StartingPoint:
         return self.source.manifest.loop.loss_scale if self.source and self.with_optimizer else None
 
     def restore(
-        self, state: dict[str, torch.Tensor], agents: Agents, link: Link, grid: Grid, rank: int
+        self,
+        state: dict[str, torch.Tensor],
+        skeleton: Skeleton,
+        seed: int,
+        agents: Agents,
+        link: Link,
+        grid: Grid,
+        rank: int,
     ) -> None:
+        """Gives the trained weights their values, which they get nowhere else."""
         if source := self.source:
             link.enter("loading", f"Loading {source.describe()}.")
             wanted = [name for name in state if self.with_optimizer or not name.startswith(OPTIMIZER_PREFIX)]
             tensors = {name: state[name] for name in wanted}
             load_slices(source.shards(agents), source.manifest, tensors, grid, rank, link.tick)
-        elif self.adapter:
+            return
+        fill_trained(skeleton, state, seed, link.show_progress("loading", "Loading the weights to train"))
+        if self.adapter:
             await_file(self.adapter.path, link)
             weights = {name: each for name, each in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
             self.adapter.load(weights, link.tick)

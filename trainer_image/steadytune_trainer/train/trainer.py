@@ -32,10 +32,6 @@ CALM_STEPS = 1000
 REHEARSED_LENGTH = 512
 
 
-class Diverged(ArithmeticError):
-    pass
-
-
 @dataclass(frozen=True)
 class Pass:
     """What a step's forward and backward passes found."""
@@ -67,6 +63,8 @@ class Trainer:
         self._spec, self._rows, self._group, self._link = spec, rows, group, link
         self._objective, self._optimizer, self._chunked = objective, optimizer, chunked_loss
         self.fused_loss: Scorer | None = None
+        self.own_lengths: list[int] = []
+        """Of the sequences that this rank computed in the last step, with their padding."""
         self._training: bool | None = None
         self.pass_tokens = token_budget(spec, model.grid.resident and group.device.type == "cpu")
         self.loss_scale = (
@@ -113,6 +111,7 @@ class Trainer:
         total = torch.zeros(1 + len(self.metrics), dtype=torch.float64, device=self._group.device)
         self._set_mode(training=True)
         micro_batches = self._micro_batches(tokens, indices)
+        self.own_lengths = self._computed_lengths(micro_batches)
         for number, examples in enumerate(micro_batches):
             torch.manual_seed(int(digest([self._spec.training.seed, step, self._share, number]), 16))
             self.model.data_parallel.before_pass(last=number == len(micro_batches) - 1)
@@ -171,24 +170,33 @@ class Trainer:
         for part, batch in (
             (n, batch) for n, bounds in enumerate(parts) for batch in self.in_batches(*bounds)
         ):
-            passes = [
-                self._sums(self._objective, examples) for examples in self._micro_batches(tokens, batch)
-            ]
-            own = (torch.stack(passes).double().sum(0) * self._counts_loss).tolist()
-            stop, *found = self._group.sum(self._link.stop.requested, *own)
+            stop, *found = self._group.sum(self._link.stop.requested, *self._own_sums(tokens, batch))
             if stop:
                 self.model.reshard()
                 return None
             sums[part] += found
         self.model.reshard()
         if not np.isfinite(sums).all():
-            raise Diverged("the evaluation loss is not finite. Lower spec.training.learningRate.")
+            raise FloatingPointError("the evaluation loss is not finite. Lower spec.training.learningRate.")
         terms = np.array([self._objective.count_terms(tokens, np.arange(*bounds)) for bounds in parts])
         names = [f"eval{name[0].upper()}{name[1:]}" for name in ("loss", *self.metrics)]
         names += [f"evalLoss/{name}" for name in self._spec.data.source_names if sizes]
         return dict(
             zip(names, [*(sums.sum(0) / terms.sum()).tolist(), *(sums[:, 0] / terms).tolist()], strict=False)
         )
+
+    @torch.no_grad()
+    def loss_on_rows_of(self, tokens: Tokens, step: int) -> float:
+        """With the weights as they are now. It leaves no trace."""
+        self._set_mode(training=False)
+        indices = self.batches.examples(step)
+        loss = self._group.sum(*self._own_sums(tokens, indices))[0]
+        self.model.reshard()
+        return loss / self._objective.count_terms(tokens, indices)
+
+    def _own_sums(self, tokens: Tokens, indices: Indices) -> list[float]:
+        passes = [self._sums(self._objective, examples) for examples in self._micro_batches(tokens, indices)]
+        return (torch.stack(passes).double().sum(0) * self._counts_loss).tolist()
 
     @torch.no_grad()
     def response_log_probs(self, tokens: Tokens, pairs: Indices) -> NDArray[np.float64]:
@@ -211,6 +219,11 @@ class Trainer:
     def _my_share(self, tokens: Tokens, indices: Indices) -> list[MicroBatch]:
         ranks, on_gpu = self.model.grid.data, self._group.device.type == "cuda"
         return split(indices, tokens.lengths, ranks, self.pass_tokens, self._rows, even=on_gpu)[self._share]
+
+    def _computed_lengths(self, micro_batches: list[list[Example]]) -> list[int]:
+        lengths = [[len(part.tokens) for each in batch for part in each.sequences] for batch in micro_batches]
+        padded = self._rows == "padded"
+        return [max(batch) if padded else length for batch in lengths for length in batch]
 
     def _micro_batches(self, tokens: Tokens, indices: Indices) -> list[list[Example]]:
         return [[tokens[index] for index in batch] for batch in self._my_share(tokens, indices)]

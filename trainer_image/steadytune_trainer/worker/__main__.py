@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 
-from steadytune.status import FailureKind
+from steadytune.errors import UserError
 from steadytune_trainer.worker import successor
 from steadytune_trainer.worker.connection import Connection
 
@@ -51,7 +51,7 @@ def main() -> None:
         link.conclude(run_attempt(assignment, link))
     except BaseException as error:  # torch's CheckpointException is no Exception.
         failure = classify(error, assignment.rank, link.heartbeat)
-        link.fail(failure, None if failure.kind is FailureKind.BAD_INPUT else traceback.format_exc())
+        link.fail(failure, None if isinstance(error, UserError) else traceback.format_exc())
     # Exiting would break the peers' connections, and bury the first cause under their errors.
     threading.Event().wait()
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import torch
 import torch.distributed as dist
 
-from steadytune.errors import BadInput
+from steadytune.errors import BadInput, Diverged
 from steadytune.status import HOST_MEMORY_ADVICE, Failure, FailureKind
 from steadytune.store import files
 from steadytune_trainer.hub.errors import Unavailable
@@ -31,6 +31,8 @@ def _read(error: BaseException) -> tuple[FailureKind, str, bool]:
     text = f"{type(error).__name__}: {' '.join(str(error).split())}"
     if isinstance(error, BadInput):
         return FailureKind.BAD_INPUT, str(error), True
+    if isinstance(error, Diverged):
+        return FailureKind.DIVERGED, str(error), True
     if isinstance(error, Unavailable):
         return FailureKind.HUB, str(error), False
     if isinstance(error, gpu_errors.HardwareFault):

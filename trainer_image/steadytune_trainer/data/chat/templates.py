@@ -11,10 +11,13 @@ from transformers import PreTrainedTokenizerBase
 
 from steadytune.errors import BadInput
 from steadytune.text import shorten
+from steadytune_trainer.data.chat.limits import Runaway, bounded
 from steadytune_trainer.data.rows.messages import Message
 
 OTHER_TEMPLATE = "set spec.model.chatTemplate to a template that"
 MERGE_SYSTEM = "If it has no system turn, set spec.data.mergeSystem to true."
+# A rendering may be this long, or so many times as long as its row.
+MOST_ADDED_CHARACTERS, MOST_GROWTH = 200_000, 10
 
 # It needs no token that a base model has not seen: roles are ordinary words, and a response ends with EOS.
 _BUILT_IN = """\
@@ -48,6 +51,7 @@ class Template:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime) -> None:
         self._tokenizer, self._now = tokenizer, now
         self._sources: dict[bool, str] = {}
+        self._runaway: Runaway | None = None
         self.special_tokens = {token.content for token in tokenizer.added_tokens_decoder.values()}
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]], *, prompt: bool = False) -> str:
@@ -111,13 +115,23 @@ class Template:
 
     def _apply(self, messages: list[Message], tools: list[Any], prompt: bool) -> str:
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                chat_template=self._source(tools),
-                add_generation_prompt=prompt,
-                tokenize=False,
-            )
+            if self._runaway:  # The callers that try a template out would each wait for it again.
+                raise self._runaway
+            with bounded():
+                text = self._tokenizer.apply_chat_template(
+                    messages,
+                    tools=tools or None,
+                    chat_template=self._source(tools),
+                    add_generation_prompt=prompt,
+                    tokenize=False,
+                )
+            if len(text) > MOST_ADDED_CHARACTERS and len(text) > MOST_GROWTH * len(str([messages, tools])):
+                raise Runaway(f"it writes {len(text):,} characters")
+        except Runaway as runaway:
+            self._runaway = runaway
+            raise BadInput(
+                f"the chat template does not come to an end: {runaway}. Correct it, or {OTHER_TEMPLATE} does."
+            ) from None
         except Exception as error:  # A template is a program, and can raise anything.
             fix = f"Change the row, or {OTHER_TEMPLATE} accepts it."
             if messages[0]["role"] in ("system", "developer"):

@@ -64,7 +64,7 @@ class SingleRank:
         self._fresh = False
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        """Call it once, when the weights have their values."""
+        """Call it once, when the weights are allocated."""
         weights = trainable_weights(self._model)
         if self._dtype == torch.float32:
             return weights

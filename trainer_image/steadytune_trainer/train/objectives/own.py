@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,14 +15,21 @@ import torch
 import xxhash
 
 from steadytune.errors import BadInput, did_you_mean
+from steadytune.spec import JobSpec
+from steadytune.store.record import other_recipe
 from steadytune.text import printable
 
 FIELD = "spec.training.loss"
 _MODULE = "steadytune_own_loss"
 
 
+def load_own_loss(spec: JobSpec, root: Path, known_hash: str | None) -> "OwnLoss | None":
+    """`known_hash` is that of the code that the run began with. Any other code is refused unrun."""
+    return OwnLoss(spec.training.loss, root, known_hash) if spec.training.loss else None
+
+
 class OwnLoss:
-    def __init__(self, name: str, root: Path) -> None:
+    def __init__(self, name: str, root: Path, known_hash: str | None) -> None:
         """It runs the file or imports the module."""
         self._name, (place, _, function) = name, name.rpartition(":")
         is_file = place.endswith(".py")
@@ -33,6 +41,8 @@ class OwnLoss:
                 f"{FIELD}: cannot read {self._path} ({error.strerror}). Correct the path."
             ) from None
         self.code_hash = xxhash.xxh3_64_hexdigest(code)
+        if known_hash not in (None, self.code_hash):
+            raise other_recipe([f"the file that holds {FIELD} ({name}) has changed"])
         with self._blamed():
             module = self._run(code) if is_file else importlib.import_module(place)
         self._function: Any = getattr(module, function, None)
@@ -73,8 +83,13 @@ class OwnLoss:
 
 
 def _file_of(module: str) -> Path:
+    """Without importing its packages, which may import the module itself."""
+    top, *inner = module.split(".")
     try:
-        found = importlib.util.find_spec(module)
+        found = importlib.util.find_spec(top)
+        for part in inner:
+            places = found.submodule_search_locations if found else None
+            found = PathFinder.find_spec(part, list(places)) if places else None
     except (ImportError, ValueError):
         found = None
     if not (found and found.origin and found.has_location):
