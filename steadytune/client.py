@@ -84,7 +84,7 @@ class AgentClient:
                     self.back_since = datetime.now(UTC)
                 self.silent_since, self.refused, delay = None, False, 0.01
             except _SILENCE as error:
-                if (datetime.now(UTC) - asked).total_seconds() > timeout + Wakefulness.LATE_SECONDS:
+                if (datetime.now(UTC) - asked).total_seconds() > timeout + Wakefulness.PAUSE_SECONDS:
                     continue  # It was we who stood still.
                 self.refused |= was_heard and getattr(error, "errno", None) == errno.ECONNREFUSED
                 self.silent_since = self.silent_since or asked

@@ -1,7 +1,6 @@
-"""Keeps one busy or broken job from taking the driver's time from the others."""
+"""A driver's time: no job takes it from the others, and no agent is blamed for a pause of the driver's."""
 
 import asyncio
-import math
 import time
 from datetime import UTC, datetime
 
@@ -22,20 +21,24 @@ class Allowance:
 
 
 class Wakefulness:
-    """Tells since when a driver has been making its passes on time.
+    """Tells since when this process has run without a pause.
 
-    Ctrl-Z, a frozen machine or an outage of the API server may stop it, and its agents then only seem silent.
+    Ctrl-Z or a frozen machine may stop a driver, and its agents then only seem to have been silent.
     """
 
-    LATE_SECONDS = 3
+    TICK_SECONDS, PAUSE_SECONDS = 0.5, 3
 
     def __init__(self) -> None:
-        self._since, self._due = datetime.now(UTC), math.inf
-
-    def expect_pass_within(self, seconds: float) -> None:
-        self._due = time.time() + seconds + self.LATE_SECONDS
+        self._since = self._seen = datetime.now(UTC)
+        self._ticking = asyncio.create_task(self._tick())
 
     def since(self, now: datetime) -> datetime:
-        if now.timestamp() > self._due:
+        if (now - self._seen).total_seconds() > self.PAUSE_SECONDS:
             self._since = now
+        self._seen = now
         return self._since
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(self.TICK_SECONDS)
+            self.since(datetime.now(UTC))

@@ -12,9 +12,10 @@ from steadytune.protocol import AGENT_PORT
 from steadytune.spec import Recovery
 from steadytune.units import seconds
 from steadytune_operator.fleet import release_quota, write_off
-from steadytune_operator.kube import Kube
+from steadytune_operator.kube import Kube, core
 from steadytune_operator.observe import read_pod
-from steadytune_operator.view import View
+from steadytune_operator.pods import UID_LABEL
+from steadytune_operator.view import RESYNC_SECONDS, View
 
 LOOK_SECONDS = 2
 
@@ -24,6 +25,7 @@ class Orphans:
         self.lost_after_seconds = seconds(Recovery().node_lost_timeout)
         """As in the job, if this process has seen it."""
         self._kube, self._session, self._view = kube, session, view
+        self._list_at = 0.0
         self._released: set[str] = set()
         self._answered_at: dict[str, float] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
@@ -31,6 +33,8 @@ class Orphans:
     async def tend(self) -> None:
         """A job is deleted without asking us, and Kueue would wait for ever for its pods' replacements."""
         orphans = self._view.orphans
+        if orphans and time.monotonic() >= self._list_at:
+            await self._forget_missing()
         self._released &= orphans.keys()
         self._probes = {name: probe for name, probe in self._probes.items() if name in orphans}
         self._answered_at = {name: self._answered_at.get(name, time.monotonic()) for name in orphans}
@@ -46,6 +50,14 @@ class Orphans:
                 del orphans[name]
             elif seen.address and (name not in self._probes or self._probes[name].done()):
                 self._probes[name] = asyncio.create_task(self._probe(name, seen.address))
+
+    async def _forget_missing(self) -> None:
+        """A watch can miss a deletion."""
+        orphans, self._list_at = self._view.orphans, time.monotonic() + RESYNC_SECONDS
+        namespace = next(iter(orphans.values()))["metadata"]["namespace"]
+        listed = await self._kube.list_metadata(f"{core(namespace, 'pods')}?labelSelector={UID_LABEL}")
+        for name in orphans.keys() - {each["metadata"]["name"] for each in listed}:
+            del orphans[name]
 
     async def _probe(self, name: str, address: str) -> None:
         """Without a token, as anyone can make a pod that names another's job as its owner."""

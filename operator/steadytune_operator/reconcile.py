@@ -37,6 +37,7 @@ class Context:
     pull_secrets: list[str]
     policies: Coverage
     folders: Folders
+    wakefulness: Wakefulness = field(default_factory=Wakefulness)
     running: set[Key] = field(default_factory=set)
     """The jobs that have progress to store."""
 
@@ -52,7 +53,6 @@ class Reconciler:
         self._agents = Agents(context.session, token, wake)
         network = Network(context.kube, key[0], context.own_namespace, context.policies)
         self._fleet = Fleet(context.kube, key[0], view, token_hash(token), context.pull_secrets, network)
-        self._wakefulness = Wakefulness()
         self.lost_after_seconds: float | None = None
         # A restart takes three writes. Only a job that never settles is slowed down.
         self.writes = Allowance(per_second=1, burst=120)
@@ -60,11 +60,6 @@ class Reconciler:
 
     async def reconcile(self) -> float:
         """Returns the most seconds until the next pass."""
-        patience = await self._pass()
-        self._wakefulness.expect_pass_within(patience)
-        return patience
-
-    async def _pass(self) -> float:
         view, old, fleet = self._view, self._view.status, self._fleet
         owner = await self._context.folders.other_owner(view.job)
         try:
@@ -78,7 +73,7 @@ class Reconciler:
         pods = self._agents.attach(list(view.pods.values()), [*old.pods, *old.spares], timeout)
 
         now = datetime.now(UTC)
-        decision = self._complete(decide(job, old, pods, now, self._wakefulness.since(now)))
+        decision = self._complete(decide(job, old, pods, now, self._context.wakefulness.since(now)))
         stored = await self._store(decision, job.spec)
 
         for name, order in decision.orders.items():

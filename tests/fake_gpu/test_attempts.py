@@ -52,6 +52,14 @@ def new_job(tmp_path, once, base_spec):
     return make
 
 
+def test_a_skipped_step_and_the_check_for_divergence_wait_no_more(new_job):
+    job = new_job(training(skipSteps=[2]), {"nodes": 2, "data": {"eval": None}}).run()
+
+    assert (job.details("skipped", "step"), job.steps_saved()) == ([2], [2])
+    assert job.waits(*STEP) == AFTER_THE_PASSES
+    assert job.waits("evaluating") == {("copy to the host", "Trainer._own_sums")}
+
+
 def attention_kernels(job):
     return {name for name in job.kernels("forward") if "attn" in name or "attention" in name}
 

@@ -43,3 +43,9 @@ def restores_moments_inexactly():
         real(optimizer, *arguments)
 
     Optimizer.step = step
+
+
+def ruins_a_step(ruined):
+    """Its update is far too large, as after a bad batch or at a high rate."""
+    usual = trainer.learning_rate
+    trainer.learning_rate = lambda spec, step, total: 3 if step == ruined else usual(spec, step, total)

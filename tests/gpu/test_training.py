@@ -145,6 +145,16 @@ def test_that_comparison_notices_a_resume_that_is_off_by_one_bit(new_job):
         torch.testing.assert_close(final_state(run), final_state(whole), rtol=0, atol=0)
 
 
+def test_a_ruined_run_fails_and_skipping_that_step_mends_it(new_job):
+    ruin = partial(broken.ruins_a_step, 3)
+    with pytest.raises(AssertionError, match="Diverged: The run has diverged since step 4"):
+        new_job("full-fsdp").run(prepare=ruin)
+
+    run = new_job("full-fsdp", training={"skipSteps": [3]}).run(prepare=ruin)
+    assert [line["step"] for line in run.metrics() if "loss" not in line] == [3]
+    assert run.export()
+
+
 def test_a_pass_never_waits_for_the_device(tmp_path, device):
     if device == "cpu":
         pytest.skip("only CUDA reports its waits")

@@ -1,12 +1,14 @@
 """A run that is ruined fails and says how to go back. One that only meets harder rows does not."""
 
 import random
+from functools import partial
 
 import pytest
 import yaml
 
 from steadytune.errors import BadInput
 from tests import tiny
+from tests.gpu.broken import ruins_a_step
 from tests.pages import Page
 from tests.runs import parse_lines
 from tests.trainer.data.reading import write_rows
@@ -18,19 +20,6 @@ def scaled(log_probs, fields):
 RUINOUS_STEP = 9
 
 
-class RuinAt:
-    """Makes one update far too large, as a bad batch or a high rate does."""
-
-    def __init__(self, step):
-        self.step = step
-
-    def __call__(self):
-        from steadytune_trainer.train import trainer
-
-        usual = trainer.learning_rate
-        trainer.learning_rate = lambda spec, step, total: 3 if step == self.step else usual(spec, step, total)
-
-
 @pytest.fixture
 def job(new_job):
     training = {"epochs": None, "maxSteps": 200, "batchSize": 3, "learningRate": 1e-4, "schedule": "constant"}
@@ -39,7 +28,7 @@ def job(new_job):
 
 def diverge(run, step=RUINOUS_STEP):
     with pytest.raises(AssertionError, match="Diverged") as failure:
-        run.run(prepare=RuinAt(step))
+        run.run(prepare=partial(ruins_a_step, step))
     return str(failure.value).partition("Diverged: ")[2]
 
 
@@ -75,7 +64,7 @@ def test_a_run_that_its_last_update_ruins_exports_nothing(job):
 
 
 def test_a_ruined_run_is_not_exported_by_making_it_shorter(job):
-    run = job().run({("forward", 14): "stop"}, prepare=RuinAt(RUINOUS_STEP))
+    run = job().run({("forward", 14): "stop"}, prepare=partial(ruins_a_step, RUINOUS_STEP))
 
     with pytest.raises(AssertionError, match="diverged since step 10"):
         run.run(training={"maxSteps": 14})

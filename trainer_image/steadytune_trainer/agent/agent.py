@@ -283,7 +283,7 @@ class Agent:
             self.memory.secure(then=self._exit_after_leaving)
 
     def _exit_after_leaving(self, any_peer_stays: bool) -> None:
-        self.volume.is_last = not any_peer_stays
+        self.volume.is_last = self.config.in_pod and not any_peer_stays  # A local driver holds it on.
         self.exit(128 + signal.SIGTERM)
 
     def exit(self, status: int) -> None:

@@ -33,16 +33,16 @@ class LocalDriver:
         self._nodes: dict[str, LocalNode] = {}
         self._wake = asyncio.Event()
         self._abandoned = False
-        self._wakefulness = Wakefulness()
         self._caller = os.environ.get(CALLER_VARIABLE)
 
     async def run(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Honour nohup.
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        wakefulness = Wakefulness()
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
             try:
-                while not self._abandoned and self._reconcile(session):
+                while not self._abandoned and self._reconcile(session, wakefulness):
                     with suppress(TimeoutError):
                         await asyncio.wait_for(self._wake.wait(), PACE_SECONDS)
                     self._wake.clear()
@@ -50,14 +50,13 @@ class LocalDriver:
                 for node in self._nodes.values():
                     node.kill()
 
-    def _reconcile(self, session: aiohttp.ClientSession) -> bool:
+    def _reconcile(self, session: aiohttp.ClientSession, wakefulness: Wakefulness) -> bool:
         """Returns whether there is more to do."""
         if self._caller not in (None, str(os.getppid())):  # Nobody would see or stop the job any more.
             self._on_signal(signal.SIGHUP)
             self._caller = None
         pods, now = [node.observe() for node in self._nodes.values()], datetime.now(UTC)
-        decision = decide(self._job, self.status, pods, now, self._wakefulness.since(now))
-        self._wakefulness.expect_pass_within(PACE_SECONDS)
+        decision = decide(self._job, self.status, pods, now, wakefulness.since(now))
         self._display.show(decision, next((p.report for p in pods if [p.name] == self.status.pods[:1]), None))
         self.status = decision.status
         self._carry_out(decision, session)

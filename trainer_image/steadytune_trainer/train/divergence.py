@@ -44,6 +44,7 @@ class Divergence:
         """Raises `Diverged`, or clears the suspicion. All ranks must call it."""
         if (first := self._health.first) is None:
             return
+        self._link.enter("evaluating", "Checking that the model has not diverged.")
         since, losses = self._health.worse_since or step, []
         for seen in dict.fromkeys([first.step, max(first.step, since - 1), step]):
             losses.append(self._trainer.loss_on_rows_of(self._tokens, seen))
