@@ -11,6 +11,8 @@ HERE = Path(__file__).parent
 REPOSITORY = HERE.parents[1]
 COMMITS = {"format-1": "ab890d9"}
 """By the name of the folder here that holds the commit's runs."""
+RELEASED = "9657776"
+"""The last release, which users upgrade from."""
 
 
 def check_out(commit, folder):

@@ -86,12 +86,11 @@ class Memory:
             self._background(run())
 
     def _show_failure(self, flush: Flush) -> None:
-        if self.flush is None:
-            log.warning(
-                "This pod stays until the volume takes step %d, which would be lost with it. To give that "
-                "up, run: kubectl exec POD -- sh -c 'kill -INT 1'",
-                flush.snapshot.step,
-            )
+        log.warning(
+            "This pod stays until the volume takes step %d, which would be lost with it. To give that up, "
+            "run: kubectl exec POD -- sh -c 'kill -INT 1'",
+            flush.snapshot.step,
+        )
         self.flush = flush
         self._on_change()
 
