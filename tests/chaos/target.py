@@ -9,12 +9,15 @@ from tests import tiny
 PHASES = ("forward", "backward", "optimizing")
 # Run beside an agent, with its pid and a pattern such as own-1. It flips a bit in each slot that matches.
 FLIP = """
-import fnmatch, glob, os, sys
+import contextlib, fnmatch, glob, os, sys
+flipped = set()  # A slot that is being written is open twice.
 for path in glob.glob(f"/proc/{sys.argv[1]}/fd/*"):
     if os.path.isfile(path) and fnmatch.fnmatch(os.path.realpath(path), f"/memfd:steadytune-{sys.argv[2]} *"):
-        slot = os.open(path, os.O_RDWR)
-        place = os.fstat(slot).st_size - 6
-        os.pwrite(slot, bytes([os.pread(slot, 1, place)[0] ^ 1]), place)
+        with contextlib.suppress(FileNotFoundError):
+            facts = os.fstat(slot := os.open(path, os.O_RDWR))
+            if facts.st_ino not in flipped:
+                flipped.add(facts.st_ino)
+                os.pwrite(slot, bytes([os.pread(slot, 1, facts.st_size - 6)[0] ^ 1]), facts.st_size - 6)
 """
 
 

@@ -16,6 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tests import plain, tiny
 from tests.manual import REPOSITORY
 
+pytestmark = pytest.mark.long
+
 OLDER = REPOSITORY / "build/transformers4"
 CHAT = [{"role": "user", "content": "red <tool> cat"}, {"role": "assistant", "content": "dog"}]
 TEMPLATE = tiny.CHAT_TEMPLATE.replace("{{ message.role }}", "{{ message.role }}:")

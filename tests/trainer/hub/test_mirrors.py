@@ -10,6 +10,8 @@ from tests import tiny
 from tests.standins import Hub, status
 from tests.trainer.hub.pods import NEEDED, WEIGHTS, content, folder_of
 
+pytestmark = pytest.mark.long
+
 INDEX = "model.safetensors.index.json"
 SHARDS = {"model-00001-of-00002.safetensors": b"one", "model-00002-of-00002.safetensors": b"two"}
 SHARDED = {

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 WHERE = ("kind", "rank", "phase", "step")
 # Small modules that only some versions of their libraries have, so a standby worker cannot name them.
 QUICK_IMPORTS = {"peft.utils.transformers_weight_conversion", "torch.profiler._cupti_monitor"}
@@ -80,7 +82,6 @@ def test_after_running_out_of_memory_it_goes_on_with_smaller_passes(new_run, und
     run.assert_same_result(undisturbed())
 
 
-@pytest.mark.long
 def test_hangs_name_the_rank_that_lags_and_its_line(new_run, undisturbed):
     run = new_run(recovery={"hangTimeout": "6s"})
     run.faults.add("hang", rank=1, step=6, phase="backward")
@@ -123,7 +124,6 @@ def test_a_fault_of_the_gpu_is_told_from_one_of_the_program(new_run, nvml):
     assert run.details("commit", "step")[-1] == 18
 
 
-@pytest.mark.long
 def test_a_download_a_step_and_a_save_that_outlast_the_hang_timeout_are_no_hang(new_run):
     training = {"epochs": None, "maxSteps": 1, "batchSize": 2}
     recovery = {"hangTimeout": "7s", "stopTimeout": "7s"}
@@ -140,7 +140,6 @@ def test_a_download_a_step_and_a_save_that_outlast_the_hang_timeout_are_no_hang(
     assert "Raise spec.recovery.stopTimeout" in run.stderr
 
 
-@pytest.mark.long
 def test_a_slow_rank_is_reported(new_run):
     run = new_run("full", data={"eval": None}, training={"epochs": 4, "microBatchTokens": 4096})
     run.faults.add("slow", rank=1, seconds=0.03)
@@ -160,7 +159,6 @@ def test_the_same_error_twice_fails_the_job_and_says_what_to_turn(new_run):
     assert run.stdout == ""
 
 
-@pytest.mark.long
 def test_a_lost_agent_is_replaced_and_does_not_count(new_run, undisturbed):
     run = new_run(recovery={"maxRestarts": 0, "nodeLostTimeout": "3s"})
     gates = [run.faults.add("gate", 0, step=step) for step in (6, 14)]
@@ -180,7 +178,6 @@ def test_a_lost_agent_is_replaced_and_does_not_count(new_run, undisturbed):
     run.assert_same_result(undisturbed())
 
 
-@pytest.mark.long
 def test_warned_stops_lose_no_step(new_run, undisturbed):
     run = new_run(checkpoint={"everySteps": 100}, recovery={"maxRestarts": 0})
     gates = [run.faults.add("gate", 1, step=3), run.faults.add("gate", 1, step=12, phase="evaluating")]

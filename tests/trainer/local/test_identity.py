@@ -7,6 +7,8 @@ import pytest
 from tests import tiny
 from tests.runs import merged, steadytune
 
+pytestmark = pytest.mark.long
+
 
 def contents(folder):
     """Without TensorBoard's files, which trail the run."""
@@ -62,7 +64,6 @@ def test_changed_content_is_named(finished, undisturbed, file, named):
     assert len(finished.checkpoints()) == 3
 
 
-@pytest.mark.long
 def test_a_live_run_keeps_others_out_but_its_copy_is_free(new_run, undisturbed, tmp_path):
     run = new_run()
     gate = run.faults.add("gate", 0, step=6)
@@ -81,7 +82,6 @@ def test_a_live_run_keeps_others_out_but_its_copy_is_free(new_run, undisturbed, 
     copy.assert_same_result(undisturbed())
 
 
-@pytest.mark.long
 def test_an_attempt_that_has_a_successor_commits_and_deletes_nothing(new_run):
     run = new_run(checkpoint={"keepLast": 1})
     gate = run.faults.add("gate", 0, step=6)

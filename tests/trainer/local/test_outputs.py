@@ -21,6 +21,8 @@ from tests.forked import Forked
 from tests.pages import Page
 from tests.runs import Folder, parse_lines, steadytune
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(("recipe", "prefix"), [("full", ""), ("lora", "base_model.model.")])

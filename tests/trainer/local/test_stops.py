@@ -14,6 +14,8 @@ from tests import tiny
 from tests.chaos.target import FLIP
 from tests.runs import is_alive, wait_for
 
+pytestmark = pytest.mark.long
+
 SHARDS = "*/shard-*"
 EACH_STEP = {"everySteps": 4, "memory": {"everySteps": 1}}
 NO_MEMORY = {"everySteps": 4, "memory": {"enabled": False}}
@@ -42,7 +44,6 @@ def stopped_on_a_full_volume(new_run, mount, checkpoint):
     return run
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("checkpoint", [EACH_STEP, NO_MEMORY], ids=["from memory", "without"])
 def test_a_stop_waits_for_a_failing_volume(new_run, mount, checkpoint):
     run = stopped_on_a_full_volume(new_run, mount, checkpoint)
@@ -55,7 +56,6 @@ def test_a_stop_waits_for_a_failing_volume(new_run, mount, checkpoint):
     assert "has lost" not in run.stderr
 
 
-@pytest.mark.long
 def test_a_second_ctrl_c_gives_the_steps_up_and_names_them(new_run, mount, undisturbed):
     run = stopped_on_a_full_volume(new_run, mount, EACH_STEP)
     run.process.send_signal(signal.SIGINT)
@@ -67,7 +67,6 @@ def test_a_second_ctrl_c_gives_the_steps_up_and_names_them(new_run, mount, undis
     run.assert_same_result(undisturbed())
 
 
-@pytest.mark.long
 def test_nodes_that_all_leave_wait_for_the_volume_and_write_the_best_step_first(new_run, mount):
     run = new_run(mount=mount, checkpoint=EACH_STEP | {"keepBest": None})
     before, after = (run.faults.add("gate", 0, step=step) for step in (5, 7))
@@ -90,7 +89,6 @@ def test_nodes_that_all_leave_wait_for_the_volume_and_write_the_best_step_first(
     assert [int(each.name.split("-")[1]) for each in run.checkpoints()] == [4, 6, 7]
 
 
-@pytest.mark.long
 def test_the_last_node_saves_though_its_workers_wait_for_a_silent_one(new_run):
     run = new_run(checkpoint=EACH_STEP)
     run.faults.add("patient", rank=0)
@@ -109,7 +107,6 @@ def test_the_last_node_saves_though_its_workers_wait_for_a_silent_one(new_run):
     assert run.checkpoints()[-1].name in ("step-00000006-attempt-0001", "step-00000007-attempt-0001")
 
 
-@pytest.mark.long
 def test_a_driver_that_was_paused_keeps_its_nodes(new_run, undisturbed):
     run = new_run(checkpoint=EACH_STEP, recovery={"nodeLostTimeout": "2s"})
     gate = held_at_step_7(run)
@@ -123,7 +120,6 @@ def test_a_driver_that_was_paused_keeps_its_nodes(new_run, undisturbed):
     run.assert_same_result(undisturbed())
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["lora", "full"])
 def test_with_every_snapshot_damaged_and_no_checkpoint_the_run_starts_over(new_run, undisturbed, recipe):
     run = new_run(recipe, checkpoint=EACH_STEP)
@@ -139,7 +135,6 @@ def test_with_every_snapshot_damaged_and_no_checkpoint_the_run_starts_over(new_r
     run.assert_same_result(undisturbed(recipe))
 
 
-@pytest.mark.long
 def test_a_run_saves_and_stops_when_its_python_caller_is_killed(new_run):
     run = new_run(nodes=1)
     gate = run.faults.add("gate", 0, step=7)

@@ -7,6 +7,8 @@ import pytest
 from tests import tiny
 from tests.runs import steadytune
 
+pytestmark = pytest.mark.long
+
 SHARD = "shard-00001-of-00002.safetensors"
 SHARDS = "*/shard-*"
 NO_MEMORY = {"memory": {"enabled": False}}
@@ -72,7 +74,6 @@ def test_with_no_intact_checkpoint_the_job_fails_and_keeps_them_all(new_run, und
     run.assert_same_result(undisturbed())
 
 
-@pytest.mark.long
 def test_failing_saves_keep_training_and_heal(mount, new_run, undisturbed):
     run = new_run(mount=mount, checkpoint={"everySteps": 2, "keepLast": 1}, recovery={"hangTimeout": "6s"})
     gates = {step: run.faults.add("gate", 0, step=step, untilStop=False) for step in (3, 5, 7, 11, 17)}
@@ -112,7 +113,6 @@ def test_failing_saves_keep_training_and_heal(mount, new_run, undisturbed):
     run.assert_same_result(undisturbed())
 
 
-@pytest.mark.long
 def test_a_restart_on_a_full_disk_waits_for_room(mount, new_run):
     run = new_run(
         mount=mount, nodes=1, training={"epochs": 1}, checkpoint=NO_MEMORY, recovery={"maxRestarts": 2}
@@ -146,7 +146,6 @@ def test_a_stop_behind_a_running_save_loses_no_step(mount, new_run, memory):
     assert run.details("commit", "step") == [4, 7]
 
 
-@pytest.mark.long
 def test_a_mount_without_rename_chmod_or_direct_io(mount, new_run, undisturbed):
     mount.set(rename=["*", "ENOSYS"], chmod=["*", "EPERM"], no_direct=True)
     run = new_run(mount=mount)
@@ -157,7 +156,6 @@ def test_a_mount_without_rename_chmod_or_direct_io(mount, new_run, undisturbed):
     run.assert_same_result(undisturbed())
 
 
-@pytest.mark.long
 def test_late_listings_and_busy_files_as_on_nfs(mount, new_run, undisturbed):
     run = new_run(mount=mount, checkpoint={"keepLast": 1} | NO_MEMORY)
     gates = [run.faults.add("gate", 0, step=step) for step in (9, 17)]

@@ -8,6 +8,8 @@ import pytest
 from tests import tiny
 from tests.runs import COMMAND, PATIENCE_SECONDS, Folder, merged
 
+pytestmark = pytest.mark.long
+
 ODD = "x\x1b[2J\x07\x9by"
 
 

@@ -12,6 +12,8 @@ from tests import tiny
 from tests.forked import Forked
 from tests.runs import RECIPES, Folder, Run, merged
 
+pytestmark = pytest.mark.long
+
 ALONE = RECIPES["lora"] | {"nodes": 1, "training": {"epochs": None}, "checkpoint": {"keepLast": 2}}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 NEWEST = "checkpoints/step-00000008-attempt-0002"

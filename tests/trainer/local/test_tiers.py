@@ -3,6 +3,8 @@
 import psutil
 import pytest
 
+pytestmark = pytest.mark.long
+
 EACH_STEP = {"everySteps": 100, "memory": {"everySteps": 1}}
 
 
@@ -14,7 +16,6 @@ def hold_writes(run, *ranks):
     return [run.faults.add("gate", rank, phase="write") for rank in ranks]
 
 
-@pytest.mark.long
 def test_crashes_and_a_drain_need_no_checkpoint(new_run, undisturbed):
     run = new_run(checkpoint=EACH_STEP | {"everySteps": 3}, recovery={"maxRestarts": 1})
     (write,) = hold_writes(run, 1)
@@ -76,7 +77,6 @@ def test_with_room_for_one_slot_a_job_says_so_and_restarts_from_the_volume(new_r
     assert "no room for these, each with the limit that it needs: snapshots to restart from" in run.stderr
 
 
-@pytest.mark.long
 def test_kills_during_the_copy_the_restore_and_the_send(new_run, undisturbed):
     run = new_run(checkpoint=EACH_STEP, recovery={"maxRestarts": 2})
     run.faults.add("patient", rank=0, always=True)

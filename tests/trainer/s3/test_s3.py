@@ -15,6 +15,8 @@ from tests import tiny
 from tests.runs import free_port, merged
 from tests.standins import StandIn, status
 
+pytestmark = pytest.mark.long
+
 STOP = {("forward", 2): "stop"}
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from steadytune_trainer.runtime import memory
 from steadytune_trainer.tiers import writer
+from tests.runs import wait_for
 
 EVERY_THIRD = {"keepEverySteps": 3, "everySteps": 100}
 TWELVE_STEPS = {"training": {"epochs": 6}}
@@ -95,3 +96,21 @@ def test_it_is_written_after_a_stop_or_a_crash(new_job, fail_writes, then):
     else:
         assert run.run().steps_saved() == [3, 6, 9, 12]
         assert run.details("start", "source") == [None, "memory"]
+
+
+def score_better_until_step_8():
+    from steadytune_trainer.train.trainer import Trainer
+
+    losses = iter([4.0, 3.0, 2.0, 1.0, 5.0, 5.0])
+    Trainer.evaluate = lambda *_: {"evalLoss": next(losses)}
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_slow_volume_does_not_make_a_best_step_wait(new_job, fail_writes, nodes):
+    checkpoint = {"everySteps": 100, "keepLast": 1, "keepBest": None, "memory": {"everySteps": 1}}
+    run = new_job(TWELVE_STEPS, nodes=nodes, checkpoint=checkpoint)
+    fail_writes(lambda: not wait_for(lambda: len(run.metrics()) >= 10, "training to go on"))
+    run.run(prepare=score_better_until_step_8)
+
+    assert run.details("commit", "step") == [2, 8, 12]
+    assert run.steps_saved() == [8, 12]

@@ -13,6 +13,8 @@ from tests.spec_cases import MINIMAL
 from tests.standins import StandIn, Wandb
 from tests.trainer.tracking.leader import board_points
 
+pytestmark = pytest.mark.long
+
 SAMPLES = [{"prompt": "a", "response": "b"}]
 SECRET_TEMPLATE = {"spec": {"containers": [{"name": "trainer", "env": [{"name": "A", "value": "hunter2"}]}]}}
 

@@ -78,9 +78,13 @@ def test_a_damaged_best_checkpoint_is_not_exported(overfitted, tmp_path, command
     named = command("export", run.path, "--output", tmp_path / "named", "--step", best)
     assert (named.status, (tmp_path / "named").exists()) == (2, False)
     result = command("export", run.path, "--output", tmp_path / "out", "--step", "best")
-    assert result.out.startswith(f"Model of step {last} ")
-    assert f"The checkpoint at step {best} is damaged" in result.err
-    assert f"Step {best} had the lowest evaluation loss" in result.err
+    assert (result.status, (tmp_path / "out").exists()) == (2, False)
+    assert f"the best step is {best}, but its checkpoint is damaged" in result.err
+    assert f"The best that is intact is step {last}." in result.err
+    shutil.rmtree(run.path / "model")
+    with pytest.raises(BadInput, match=f"spec.export.select: the best step is {best}, but"):
+        run.run()
+    assert not (run.path / "model").exists()
 
 
 def test_the_list_of_checkpoints_shows_their_evaluation_loss(overfitted, command):

@@ -20,6 +20,8 @@ from steadytune_trainer.model.kernels import attention
 from tests import plain, tiny
 from tests.runs import merged
 
+pytestmark = pytest.mark.long
+
 COMPILED = {"training": {"compile": True}, "export": {"enabled": False}}
 LORA = {"lora": {"rank": 2}}
 NF4 = LORA | {"model": {"quantization": {}}}
@@ -118,7 +120,6 @@ def forbid_the_compiler():
     refuse_to_compile_later()
 
 
-@pytest.mark.long
 def test_a_run_compiles_once_and_resumes_bit_identically(new_job, model_of):
     spec = merged(
         COMPILED, {"model": {"name": model_of(attention_dropout=0.1)}, "lora": {"rank": 2, "dropout": 0.1}}

@@ -12,6 +12,8 @@ from tests.forked import Forked
 from tests.manual import REPOSITORY
 from tests.runs import Run, merged, parse_lines
 
+pytestmark = pytest.mark.long
+
 EXAMPLES = REPOSITORY / "examples"
 
 
@@ -102,7 +104,6 @@ def test_llama_on_many_nodes_has_each_write_its_share(shrunk, tmp_path, name):
     assert max(sizes) < 1.2 * min(sizes)
 
 
-@pytest.mark.long
 def test_qlora_with_tensor_parallelism_under_the_real_command(shrunk, tmp_path):
     often = {"everySteps": 2}
     spec = shrunk(

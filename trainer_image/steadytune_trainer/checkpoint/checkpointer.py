@@ -101,10 +101,10 @@ class Checkpointer:
         take.blocked_seconds += time.monotonic() - began
 
     def write_owed(self) -> None:
-        """All ranks call this at the same step, when nothing is being written. It tries that save again."""
+        """All ranks call this at the same step, when nothing is being written."""
         assert self.ledger.owed
         self.ledger.writing = self.ledger.owed
-        self._begin_save(self.ledger.owed, again=True)
+        self._begin_save(self.ledger.owed, taken=True)
 
     def replicate(self) -> None:
         """All ranks call this at the same step. It begins a send if one is due."""
@@ -212,14 +212,14 @@ class Checkpointer:
             self._link.tick()
         return news, flagged > 0
 
-    def _begin_save(self, snapshot: SnapshotId, blocking: bool = False, again: bool = False) -> str:
+    def _begin_save(self, snapshot: SnapshotId, blocking: bool = False, taken: bool = False) -> str:
         self._saves_begun += 1
         is_own = snapshot.attempt == self._assignment.attempt
         ranks = self._assignment.ranks if is_own else self._inherited_ranks
         name, tiers = f"{self._assignment.attempt}-{self._saves_begun}", self.ledger.tiers
         if self._group.is_leader:
             request = m.Save(
-                save=name, snapshot=snapshot, ranks=ranks, blocking=blocking, kept=tiers.keeps, taken=again
+                save=name, snapshot=snapshot, ranks=ranks, blocking=blocking, kept=tiers.keeps, taken=taken
             )
             self._writing = self._threads["save"].submit(self._saves.follow, request, not tiers.replicas)
         return name

@@ -115,6 +115,8 @@ class Commit:
             shard = m.ShardId(snapshot=self.request.snapshot, rank=rank)
             copies = [(address, each.copy_of(shard)) for address, each in survey.items()]
             kinds = {address: copy.kind for address, copy in copies if copy and (address, rank) not in lost}
+            if not kinds and self.request.taken and len(survey) < len(self._membership.peers):
+                raise _Failed(f"No node that answers has the shard of rank {rank}.")
             if not kinds:
                 raise _Failed(why and f"No other node has the shard of rank {rank}. {why}")
             self._writers[rank] = min(kinds, key=lambda address: kinds[address] is not m.Kind.OWN)

@@ -43,7 +43,7 @@ class Ledger:
     taking: SnapshotId | None = None
     sending: SnapshotId | None = None
     owed: SnapshotId | None = None
-    """One that must become a checkpoint. It keeps its slot until it is written, and no other is before."""
+    """One that must become a checkpoint. It keeps its slot until then, and no later one overtakes it."""
     _offered_step: int = -1
 
     def __post_init__(self) -> None:
@@ -53,13 +53,13 @@ class Ledger:
 
     @property
     def saving(self) -> SnapshotId | None:
-        """The one that is being written, or waits for another try."""
-        return self.writing or self.owed
+        """The newest that is on its way to the volume."""
+        return self.owed or self.writing
 
     @property
     def needed(self) -> set[SnapshotId]:
         """In a rank's own slots."""
-        return set(filter(None, [self.whole, self.replicated, self.saving, self.sending]))
+        return set(filter(None, [self.whole, self.replicated, self.writing, self.owed, self.sending]))
 
     @property
     def needed_replicas(self) -> set[SnapshotId]:
@@ -88,17 +88,18 @@ class Ledger:
 
     def take(self, step: int, save: bool, must_keep: bool = False) -> SnapshotId:
         assert self.has_room
-        assert not (save and self.saving)
+        assert not (save and self.writing)
+        assert not ((save or must_keep) and self.owed)
         self.taking = SnapshotId(attempt=self.attempt, step=step)
         self.writing = self.taking if save else self.writing
-        self.owed = self.taking if save and must_keep else self.owed
+        self.owed = self.taking if must_keep else self.owed
         return self.taking
 
     def send(self) -> SnapshotId | None:
         """The snapshot to begin sending now, if any. One goes at a time, and each is tried once."""
         if self.sending or not self.tiers.replicas:
             return None
-        for each in [self.writing if self.tiers.replica_slots > 2 else None, self.taking, self.whole]:
+        for each in [self.saving if self.tiers.replica_slots > 2 else None, self.taking, self.whole]:
             if each and each.attempt == self.attempt and each.step > self._offered_step:
                 self.sending, self._offered_step = each, each.step
                 break

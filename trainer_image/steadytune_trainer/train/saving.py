@@ -38,6 +38,8 @@ class Saving:
         self._schedule, self._trainer, self._metrics = schedule, trainer, metrics
         self._health, self._group, self._link = health, group, link
         self._save_wanted = self._snapshot_wanted = False
+        self._is_queued = False
+        """Whether the step that is owed waits only for another write to end."""
 
     @property
     def newest(self) -> Checkpoint | None:
@@ -78,11 +80,11 @@ class Saving:
         if checkpointer.policy.is_due(step) or self._schedule.must_keep(step):
             if not self._save_due_step(step):
                 return False
-        elif self._save_wanted and not ledger.writing:
-            if ledger.owed:
-                checkpointer.write_owed()
-            elif ledger.has_room:
-                self._take(step, save=True)
+        elif ledger.owed and not ledger.writing and (self._is_queued or self._save_wanted):
+            self._is_queued = False
+            checkpointer.write_owed()
+        elif ledger.has_room and self._save_wanted and not ledger.saving:
+            self._take(step, save=True)
         if (
             ledger.has_room
             and ledger.tiers.keeps
@@ -109,7 +111,7 @@ class Saving:
             was_stopping, stopping = stopping, stopping or self._stops()
             if stopping and not (self.checkpointer.is_finite and self._spec.checkpoint.enabled):
                 return self._leave(step, True, "is not saved")
-            if was_stopping or not stopping:
+            if stopping == was_stopping:  # A new stop first tries the memory.
                 self._await_volume(step)
 
     def _await_volume(self, step: int) -> None:
@@ -124,6 +126,8 @@ class Saving:
         checkpointer, ledger = self.checkpointer, self._ledger
         if not self._schedule.must_keep(step):
             return self._save_after_previous(step) or not self._stops()
+        if not checkpointer.policy.is_due(step) and self._queue(step):
+            return True
         while True:
             if self._save_after_previous(step):
                 checkpointer.wait_until_taken()
@@ -133,10 +137,29 @@ class Saving:
                 return False
             self._await_volume(step)
 
+    def _queue(self, step: int) -> bool:
+        """Keeps a best step in memory behind the running write, so that a slow volume stalls nobody."""
+        ledger = self._ledger
+        self._forget_bettered_step()
+        self.checkpointer.wait_until_taken()
+        if ledger.owed or not (ledger.writing and ledger.tiers.slots > 2):
+            return False
+        self.checkpointer.make_room()
+        self._take(step, save=False, queued=True)
+        self.checkpointer.wait_until_taken()
+        self._is_queued = ledger.owed is not None
+        return self._is_queued
+
+    def _forget_bettered_step(self) -> None:
+        if (owed := self._ledger.owed) and not self._schedule.must_keep(owed.step):
+            self._ledger.owed = None
+
     def _stops(self) -> bool:
         return self._group.any(self._link.stop.requested)
 
-    def _take(self, step: int, save: bool, waited_seconds: float = 0, blocking: bool = False) -> None:
+    def _take(
+        self, step: int, save: bool, waited_seconds: float = 0, blocking: bool = False, queued: bool = False
+    ) -> None:
         self._link.save_requested &= not save
         trainer, written = self._trainer, self.checkpointer.written
         state = LoopState(
@@ -146,7 +169,7 @@ class Saving:
             health=self._health.model_copy(deep=True),
         )
         metrics = self._metrics.since(written.step if written else 0)
-        must_keep = self._schedule.must_keep(step)
+        must_keep = (save or queued) and self._schedule.must_keep(step)
         self.checkpointer.take(step, state, metrics, save, must_keep, waited_seconds, blocking)
 
     def _keep(self, step: int) -> bool:
@@ -170,9 +193,8 @@ class Saving:
 
     def _save_after_previous(self, step: int, blocking: bool = False, stopping: bool = False) -> bool:
         """Returns whether it has begun."""
-        began, owed = time.monotonic(), self._ledger.owed
-        if owed and not self._schedule.must_keep(owed.step):  # A better step has come.
-            self._ledger.owed = None
+        began = time.monotonic()
+        self._forget_bettered_step()
         if not self._await_write("Waiting for the previous save.", stopping):
             return False
         if self._ledger.owed:
