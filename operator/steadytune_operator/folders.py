@@ -1,5 +1,6 @@
 """A run folder belongs to one FineTuneJob for as long as that exists, whether or not it has pods."""
 
+import asyncio
 from pathlib import PurePosixPath
 
 from steadytune_operator.kube import Kube, Object, job_path
@@ -13,29 +14,42 @@ class Folders:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
         self._owners: dict[Place, tuple[str, str]] = {}
-        """Each one's UID and name. After a restart, the jobs' statuses tell the same."""
+        """Each one's UID and name."""
+        self._listed: set[str] = set()
+        self._listing = asyncio.Lock()
 
     async def other_owner(self, job: Object) -> str | None:
         """The name of the job that has this one's folder. If there is none, this one takes it."""
-        metadata, place = job["metadata"], _place_of(job)
-        if place not in self._owners:
-            first = job if _has_had_pods(job) else await self._first_in_line(job)
-            if first["metadata"]["uid"] != metadata["uid"]:
-                return str(first["metadata"]["name"])
-            self._owners.setdefault(place, (metadata["uid"], metadata["name"]))
-        uid, name = self._owners[place]
-        return None if uid == metadata["uid"] or _has_had_pods(job) else name
+        namespace, place = job["metadata"]["namespace"], _place_of(job)
+        if namespace not in self._listed:
+            await self._learn_owners(namespace)
+        while True:
+            uid, name = self._owners.setdefault(place, _identity(job))
+            if uid == job["metadata"]["uid"] or _has_had_pods(job):
+                return None
+            owner = await self._kube.get(job_path(namespace, name))
+            if owner and owner["metadata"]["uid"] == uid:
+                return name
+            self.release(uid)
 
     def release(self, uid: str) -> None:
         self._owners = {place: owner for place, owner in self._owners.items() if owner[0] != uid}
 
-    async def _first_in_line(self, job: Object) -> Object:
-        def rank(each: Object) -> tuple[bool, str, str]:
-            return not _has_had_pods(each), each["metadata"]["creationTimestamp"], each["metadata"]["name"]
+    async def _learn_owners(self, namespace: str) -> None:
+        """Of the jobs from before this process. One that has had pods comes first, and then the oldest."""
 
-        listed = await self._kube.list(job_path(job["metadata"]["namespace"]))
-        staying = (each for each in listed if "deletionTimestamp" not in each["metadata"])
-        return min((each for each in staying if _place_of(each) == _place_of(job)), key=rank, default=job)
+        def rank(job: Object) -> tuple[bool, str]:
+            return not _has_had_pods(job), job["metadata"]["creationTimestamp"]
+
+        async with self._listing:
+            if namespace not in self._listed:
+                for job in sorted(await self._kube.list(job_path(namespace)), key=rank):
+                    self._owners.setdefault(_place_of(job), _identity(job))
+                self._listed.add(namespace)
+
+
+def _identity(job: Object) -> tuple[str, str]:
+    return job["metadata"]["uid"], job["metadata"]["name"]
 
 
 def _place_of(job: Object) -> Place:
