@@ -14,7 +14,8 @@ from steadytune.store.manifest import Score, best_first
 def must_keep(step: int, scores: list[Score], job: spec.JobSpec) -> bool:
     """Whether the job is to have a checkpoint of that very step, for which no later one can stand in."""
     every = job.checkpoint.keep_every_steps
-    best = [score.step for score in best_first(scores)[: job.keep_best]]
+    was_evaluated = bool(scores) and step <= scores[-1].step  # The loop asks at every step.
+    best = [score.step for score in best_first(scores)[: job.keep_best]] if was_evaluated else []
     return job.checkpoint.enabled and (step in best or bool(every and step % every == 0))
 
 
