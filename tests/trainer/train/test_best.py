@@ -46,7 +46,8 @@ def test_a_run_stops_early_and_exports_its_best_step(overfitted):
     improved = [
         step for step, loss in losses.items() if all(loss < losses[each] for each in losses if each < step)
     ]
-    assert run.details("commit", "step") == [*improved, last]
+    # A best step that waits behind a running save is not written if a better one comes meanwhile.
+    assert {best, last} <= set(run.details("commit", "step")) <= {*improved, last}
     exported = plain.mean_loss(plain.load_export(run), plain.examples(run, "eval"))
     assert exported == pytest.approx(losses[best], abs=1e-5)
 
