@@ -5,6 +5,8 @@ PEERS := .venv/.peers-installed
 LIGER := .venv/.liger-installed
 # The tests load exports in it, as many servers still do.
 TRANSFORMERS4 := build/transformers4
+# The tests render conversations with the chat templates that it ships.
+TRL := build/trl
 
 # The environment that the kit is rehearsed in, and the Python to make it with.
 MACHINE := build/machine
@@ -23,7 +25,7 @@ help: ## List these targets
 
 venv: $(INSTALLED) ## Install the project into .venv; the targets that need it do so themselves
 
-test: $(INSTALLED) $(TRANSFORMERS4) ## Run the tests that need no cluster; ARGS go to pytest
+test: $(INSTALLED) $(TRANSFORMERS4) $(TRL) ## Run the tests that need no cluster; ARGS go to pytest
 	@$(BIN)/python -m compileall -q steadytune trainer_image tests/injected  # Or each worker may compile them again.
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not e2e and not long' $(ARGS)
 
@@ -86,6 +88,10 @@ $(LIGER): $(PEERS)
 $(TRANSFORMERS4): | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $@.part \
 	  transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2
+	mv $@.part $@
+
+$(TRL): | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@.part trl==1.21.0
 	mv $@.part $@
 
 $(MACHINE)/.installed: kit/machine.txt

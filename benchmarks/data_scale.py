@@ -80,7 +80,7 @@ def tokenize(folder: Path, model: str) -> Figures:
     from transformers import AutoTokenizer
 
     data = spec.Data(train="rows.jsonl")
-    maker = ExampleMaker(AutoTokenizer.from_pretrained(model), data, 2048, datetime.now().astimezone())
+    maker = ExampleMaker(AutoTokenizer.from_pretrained(model), data, datetime.now().astimezone())
 
     def work() -> None:
         source = find(folder, data, *Request.train(data))

@@ -151,12 +151,17 @@ spec:
                     maxLength: 1024
                     description: A Jinja file to use in place of the tokenizer's chat template, or `hf://owner/name`
                       for that hub model's.
+                  chatTemplateArgs:
+                    type: object
+                    description: 'Variables for the chat template, such as `enable_thinking: false`. A row''s own
+                      values win.'
+                    x-kubernetes-preserve-unknown-fields: true
                   addTokens:
                     type: array
                     minItems: 1
                     maxItems: 4096
-                    description: New tokens for the tokenizer. With `lora`, the embeddings and the output head are
-                      then trained too.
+                    description: New tokens for the tokenizer. With `lora`, their rows of the embeddings and the
+                      head are trained.
                     items:
                       type: string
                       minLength: 1
@@ -214,6 +219,10 @@ spec:
                 - rule: has(self.chatTemplate) == has(oldSelf.chatTemplate)
                   message: whether chatTemplate is set cannot be edited, as it defines the run; create a new job
                     with a new storage.path
+                - rule: has(self.chatTemplateArgs) == has(oldSelf.chatTemplateArgs) && (!has(self.chatTemplateArgs)
+                    || self.chatTemplateArgs == oldSelf.chatTemplateArgs)
+                  message: chatTemplateArgs cannot be edited, as it defines the run; create a new job with a new
+                    storage.path
                 - rule: has(self.addTokens) == has(oldSelf.addTokens) && (!has(self.addTokens) || self.addTokens
                     == oldSelf.addTokens)
                   message: addTokens cannot be edited, as it defines the run; create a new job with a new storage.path
@@ -380,6 +389,11 @@ spec:
                             message: input and history need prompt and completion
                           - rule: '!(has(self.text) && has(self.system))'
                             message: plain text has no system message; remove system
+                        encoding:
+                          type: string
+                          minLength: 1
+                          maxLength: 40
+                          description: 'That of its text files. Default: `data.encoding`.'
                         repeat:
                           type: number
                           maximum: 1000
@@ -502,6 +516,21 @@ spec:
                       type: string
                       minLength: 1
                       maxLength: 1024
+                  ignoreKeys:
+                    type: array
+                    minItems: 1
+                    maxItems: 64
+                    description: Keys of messages, and fields of rows, to train without. The job names those that
+                      it cannot read.
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                  encoding:
+                    type: string
+                    minLength: 1
+                    maxLength: 40
+                    description: 'That of the text files, such as `cp1252` or `utf-16`. Default: UTF-8.'
                   textRows:
                     type: string
                     enum:
@@ -534,9 +563,9 @@ spec:
                     default: false
                   dropNulls:
                     type: boolean
-                    description: Leave out the keys of tool calls and tools whose value is null, as `Dataset.to_json`
-                      pads them so.
-                    default: false
+                    description: 'Whether to leave out the keys of tool calls and tools whose value is null, as
+                      `Dataset.to_json` pads them so. Default: each tool''s schema decides, and the job stops where
+                      it cannot.'
                   trainOn:
                     type: string
                     enum:
@@ -547,8 +576,8 @@ spec:
                   maxLength:
                     type: integer
                     minimum: 2
-                    description: 'The maximum tokens per example. Default: 2048, or the model''s limit if that is
-                      lower.'
+                    description: 'The maximum tokens per example. Default: no conversation is cut, and plain text
+                      is split at 2048.'
                     maximum: 2147483648
                     exclusiveMaximum: true
                   longRows:
@@ -600,6 +629,12 @@ spec:
                 - rule: has(self.extraFields) == has(oldSelf.extraFields) && (!has(self.extraFields) || self.extraFields
                     == oldSelf.extraFields)
                   message: extraFields cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.ignoreKeys) == has(oldSelf.ignoreKeys) && (!has(self.ignoreKeys) || self.ignoreKeys
+                    == oldSelf.ignoreKeys)
+                  message: ignoreKeys cannot be edited, as it defines the run; create a new job with a new storage.path
+                - rule: has(self.encoding) == has(oldSelf.encoding) && (!has(self.encoding) || self.encoding ==
+                    oldSelf.encoding)
+                  message: encoding cannot be edited, as it defines the run; create a new job with a new storage.path
                 - rule: has(self.textRows) == has(oldSelf.textRows) && (!has(self.textRows) || self.textRows ==
                     oldSelf.textRows)
                   message: textRows cannot be edited, as it defines the run; create a new job with a new storage.path
@@ -1604,6 +1639,19 @@ spec:
                   split:
                     type: integer
                     description: Rows of plain text that became several examples.
+                  divided:
+                    type: integer
+                    description: Conversations that became several examples, as the chat template prints a turn
+                      differently once more turns follow.
+                  repeatedTokens:
+                    type: integer
+                    description: The tokens that this adds.
+                  thinkingSwitches:
+                    type: array
+                    description: 'The variables that were set to suit responses with or without reasoning, such
+                      as `enable_thinking: false`.'
+                    items:
+                      type: string
                   tooLong:
                     type: integer
                     description: 'Rows that `longRows: drop` left out.'
@@ -1618,8 +1666,7 @@ spec:
                     description: Pairs that were left out because their responses differ only beyond `maxLength`.
                   reasoningOmitted:
                     type: integer
-                    description: Rows in which the chat template leaves out the reasoning of earlier turns, as it
-                      does at inference.
+                    description: Rows whose tokens lack the reasoning of earlier turns. A new run has none.
                   emptyPrompts:
                     type: integer
                     description: Rows in which the user says nothing.
@@ -1633,13 +1680,29 @@ spec:
                       type: string
                   paddedCalls:
                     type: integer
-                    description: Tool calls that seem to have other functions' arguments, as nulls.
+                    description: Tool calls that are trained with nulls that seem to be padding. A new run has none.
                   titleRows:
                     type: integer
                     description: Rows above the header of a table, which were not read.
                   longest:
                     type: integer
                     description: Tokens in the longest row, before any cut.
+                  longestRows:
+                    type: array
+                    description: The five longest rows.
+                    items:
+                      type: object
+                      description: One of the longest rows.
+                      properties:
+                        place:
+                          type: string
+                          description: Its file, and its line or number there.
+                        tokens:
+                          type: integer
+                          description: Its length before any cut.
+                      required:
+                      - place
+                      - tokens
                   lengths:
                     type: object
                     description: Tokens per example, after any cut.
@@ -1661,7 +1724,7 @@ spec:
                         description: The longest example.
                   endsTurns:
                     type: boolean
-                    description: Whether responses have an end token to learn. Some chat templates write none.
+                    description: Whether responses have an end token to learn, as they do in every new run.
                   builtInTemplate:
                     type: boolean
                     description: Whether conversations were rendered by the built-in template, as the model has
@@ -1710,6 +1773,19 @@ spec:
                   split:
                     type: integer
                     description: Rows of plain text that became several examples.
+                  divided:
+                    type: integer
+                    description: Conversations that became several examples, as the chat template prints a turn
+                      differently once more turns follow.
+                  repeatedTokens:
+                    type: integer
+                    description: The tokens that this adds.
+                  thinkingSwitches:
+                    type: array
+                    description: 'The variables that were set to suit responses with or without reasoning, such
+                      as `enable_thinking: false`.'
+                    items:
+                      type: string
                   tooLong:
                     type: integer
                     description: 'Rows that `longRows: drop` left out.'
@@ -1724,8 +1800,7 @@ spec:
                     description: Pairs that were left out because their responses differ only beyond `maxLength`.
                   reasoningOmitted:
                     type: integer
-                    description: Rows in which the chat template leaves out the reasoning of earlier turns, as it
-                      does at inference.
+                    description: Rows whose tokens lack the reasoning of earlier turns. A new run has none.
                   emptyPrompts:
                     type: integer
                     description: Rows in which the user says nothing.
@@ -1739,13 +1814,29 @@ spec:
                       type: string
                   paddedCalls:
                     type: integer
-                    description: Tool calls that seem to have other functions' arguments, as nulls.
+                    description: Tool calls that are trained with nulls that seem to be padding. A new run has none.
                   titleRows:
                     type: integer
                     description: Rows above the header of a table, which were not read.
                   longest:
                     type: integer
                     description: Tokens in the longest row, before any cut.
+                  longestRows:
+                    type: array
+                    description: The five longest rows.
+                    items:
+                      type: object
+                      description: One of the longest rows.
+                      properties:
+                        place:
+                          type: string
+                          description: Its file, and its line or number there.
+                        tokens:
+                          type: integer
+                          description: Its length before any cut.
+                      required:
+                      - place
+                      - tokens
                   lengths:
                     type: object
                     description: Tokens per example, after any cut.
@@ -1767,7 +1858,7 @@ spec:
                         description: The longest example.
                   endsTurns:
                     type: boolean
-                    description: Whether responses have an end token to learn. Some chat templates write none.
+                    description: Whether responses have an end token to learn, as they do in every new run.
                   builtInTemplate:
                     type: boolean
                     description: Whether conversations were rendered by the built-in template, as the model has

@@ -1,5 +1,6 @@
 """What became of a source's rows. It is kept in the run folder, and shown in the log and the status."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -7,7 +8,7 @@ from pydantic import AfterValidator, Field
 from steadytune.records import Record
 from steadytune.text import counted, printable
 
-LISTED_NAMES = 20
+LISTED_NAMES, LISTED_ROWS = 20, 5
 WARNED_SHARE = 0.02
 """Of the rows. A smaller loss is only a note."""
 
@@ -32,6 +33,24 @@ class Lengths(Record):
     """99 in 100 are at most this long."""
     max: int = 0
     """The longest example."""
+
+
+class LongRow(Record):
+    """One of the longest rows."""
+
+    place: Annotated[str, AfterValidator(lambda text: printable(text, 200))]
+    """Its file, and its line or number there."""
+    tokens: int
+    """Its length before any cut."""
+
+
+def cut_or_drop(longest: Iterable[LongRow], limit: int) -> list[str]:
+    """The lines of an error that name the rows above the limit, and the ways on."""
+    return [
+        *(f"  {row.place}: {row.tokens:,} tokens" for row in longest if row.tokens > limit),
+        f"Shorten such rows, or write under spec.data `maxLength: {limit}` to cut off their ends. "
+        "Add `longRows: drop` to leave them out instead.",
+    ]
 
 
 class DataSummary(Record):
@@ -59,6 +78,14 @@ class DataSummary(Record):
     """Examples that were cut to `maxLength`, and kept."""
     split: int = 0
     """Rows of plain text that became several examples."""
+    divided: int = 0
+    """Conversations that became several examples, as the chat template prints a turn differently once more
+    turns follow."""
+    repeated_tokens: int = 0
+    """The tokens that this adds."""
+    thinking_switches: Names = Field(default_factory=list)
+    """The variables that were set to suit responses with or without reasoning, such as
+    `enable_thinking: false`."""
     too_long: int = 0
     """Rows that `longRows: drop` left out."""
     dropped: int = 0
@@ -68,7 +95,7 @@ class DataSummary(Record):
     identical_when_cut: int = 0
     """Pairs that were left out because their responses differ only beyond `maxLength`."""
     reasoning_omitted: int = 0
-    """Rows in which the chat template leaves out the reasoning of earlier turns, as it does at inference."""
+    """Rows whose tokens lack the reasoning of earlier turns. A new run has none."""
     empty_prompts: int = 0
     """Rows in which the user says nothing."""
     special_token_rows: int = 0
@@ -76,15 +103,17 @@ class DataSummary(Record):
     special_tokens: Names = Field(default_factory=list)
     """Those tokens; the first 20."""
     padded_calls: int = 0
-    """Tool calls that seem to have other functions' arguments, as nulls."""
+    """Tool calls that are trained with nulls that seem to be padding. A new run has none."""
     title_rows: int = 0
     """Rows above the header of a table, which were not read."""
     longest: int = 0
     """Tokens in the longest row, before any cut."""
+    longest_rows: list[LongRow] = Field(default_factory=list)
+    """The five longest rows."""
     lengths: Lengths = Field(default_factory=Lengths)
     """Tokens per example, after any cut."""
     ends_turns: bool = True
-    """Whether responses have an end token to learn. Some chat templates write none."""
+    """Whether responses have an end token to learn, as they do in every new run."""
     built_in_template: bool = False
     """Whether conversations were rendered by the built-in template, as the model has none."""
 
@@ -111,23 +140,27 @@ class DataSummary(Record):
             ),
             (self.empty_prompts, "have an empty prompt", "Check which field holds the prompt"),
         ]
-        found = [
+        return [
             f"{field}: {count:,} of {counted(self.rows, 'row')} ({count / self.rows:.0%}) {what}. {fix}."
             for count, what, fix in losses
             if count > WARNED_SHARE * self.rows
         ]
-        if self.other_split_files:
-            found.append(
-                f"{field}: no row of {', '.join(self.other_split_files)} is trained, because a word such as "
-                "test or dev in a file's path puts it in another split. To train on it, rename it or set the "
-                "split to train+test or train+validation. To confirm, set the split to train."
-            )
-        return found
 
     def describe(self) -> str:
         notes = [
             (self.truncated, f"{counted(self.truncated, 'example')} cut to spec.data.maxLength"),
             (self.split, f"{counted(self.split, 'row')} split at spec.data.maxLength"),
+            (
+                self.divided,
+                f"{counted(self.divided, 'row')} became several examples, so that each response follows the "
+                f"prompt that inference gives, which adds {self.repeated_tokens:,} tokens "
+                f"({self.repeated_tokens / max(1, self.tokens):.0%} of all)",
+            ),
+            (
+                self.thinking_switches,
+                f"some responses are trained with {' and some with '.join(self.thinking_switches)}, so set "
+                "that at inference too",
+            ),
             (self.too_long, f"{counted(self.too_long, 'row')} dropped as longer than spec.data.maxLength"),
             (self.dropped, f"{counted(self.dropped, 'row')} dropped with nothing to train on"),
             (self.identical, f"{counted(self.identical, 'pair')} dropped with identical responses"),

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePath
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from steadytune.spec.section import Section, Text, require
 
@@ -12,6 +12,17 @@ _BOUND = r"(-?([0-9]{1,15}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%))?"
 _PART = rf"[A-Za-z0-9_.-]+(\[{_BOUND}:{_BOUND}\])?"
 SPLIT_PATTERN = rf"^{_PART}( ?\+ ?{_PART})*$"
 Split = Annotated[str, Field(pattern=SPLIT_PATTERN, max_length=256)]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("is no text encoding. Write one such as cp1252, utf-16 or shift_jis") from None
+    return name
+
+
+Encoding = Annotated[str, Field(min_length=1, max_length=40), AfterValidator(_known_encoding)]
 
 
 class Columns(Section):
@@ -76,6 +87,8 @@ class DataSource(Section):
     split: Split | None = None
     """Which of its rows to use. Default: `train`."""
     columns: Columns | None = None
+    encoding: Encoding | None = None
+    """That of its text files. Default: `data.encoding`."""
     repeat: Annotated[float, Field(gt=0, le=1000)] = 1.0
     """How often its examples come in an epoch. A fraction takes other examples in each epoch."""
 
@@ -103,6 +116,10 @@ class Data(Section):
     columns: Columns | None = None
     extra_fields: Annotated[list[Text], Field(min_length=1, max_length=64)] | None = None
     """Fields of each row to hand to the function in `training.loss`."""
+    ignore_keys: Annotated[list[Text], Field(min_length=1, max_length=64)] | None = None
+    """Keys of messages, and fields of rows, to train without. The job names those that it cannot read."""
+    encoding: Encoding | None = None
+    """That of the text files, such as `cp1252` or `utf-16`. Default: UTF-8."""
     text_rows: Literal["line", "paragraph", "file"] = "line"
     """What one row of a `.txt` file is."""
     quoted_cells: bool = True
@@ -113,12 +130,13 @@ class Data(Section):
     """In plain text with several responses, the marker that ends a response and begins the next prompt."""
     merge_system: bool = False
     """Put the system message before the first user message's text, for templates that have no system turn."""
-    drop_nulls: bool = False
-    """Leave out the keys of tool calls and tools whose value is null, as `Dataset.to_json` pads them so."""
+    drop_nulls: bool | None = None
+    """Whether to leave out the keys of tool calls and tools whose value is null, as `Dataset.to_json` pads
+    them so. Default: each tool's schema decides, and the job stops where it cannot."""
     train_on: Literal["responses", "all"] = "responses"
     """Which tokens count in the loss."""
     max_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
-    """The maximum tokens per example. Default: 2048, or the model's limit if that is lower."""
+    """The maximum tokens per example. Default: no conversation is cut, and plain text is split at 2048."""
     long_rows: Literal["truncate", "drop", "fail"] = "truncate"
     """What happens to a row longer than `maxLength`. `truncate` splits plain text into several examples."""
     shuffle: bool = True

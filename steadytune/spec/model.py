@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, WithJsonSchema, model_validator
 
 from steadytune.spec.section import Count, SecretKey, Section, Text, require
 
@@ -10,6 +10,7 @@ ALL_LINEAR = "all-linear"
 
 
 Token = Annotated[str, Field(min_length=1, max_length=128)]
+TemplateArgs = Annotated[dict[str, JsonValue], WithJsonSchema({"type": "object"})]
 Layers = Annotated[list[Text], Field(min_length=1, max_length=256)]
 
 
@@ -46,8 +47,10 @@ class Model(Section):
     chat_template: Text | None = None
     """A Jinja file to use in place of the tokenizer's chat template, or `hf://owner/name` for that hub
     model's."""
+    chat_template_args: TemplateArgs | None = None
+    """Variables for the chat template, such as `enable_thinking: false`. A row's own values win."""
     add_tokens: Annotated[list[Token], Field(min_length=1, max_length=4096)] | None = None
-    """New tokens for the tokenizer. With `lora`, the embeddings and the output head are then trained too."""
+    """New tokens for the tokenizer. With `lora`, their rows of the embeddings and the head are trained."""
     token_secret: SecretKey | None = None
     """The Secret with a hub token, for gated or private models and data. A local run uses `HF_TOKEN`."""
     quantization: Quantization | None = None

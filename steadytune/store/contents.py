@@ -10,6 +10,9 @@ from steadytune.data_summary import DataSummary
 from steadytune.records import Record, digest
 from steadytune.store import files
 
+_TEXTS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".txt")
+_FIRST_ENDINGS = (*_TEXTS, *(f"{each}.gz" for each in _TEXTS), ".parquet", ".arrow")
+
 
 class FileId(Record):
     xxh3: str
@@ -55,6 +58,10 @@ class TokenizedData(Record):
     """The time that the chat template was told. With it, damaged tokens can be made again on another day."""
     chat_template: str | None = None
     """The built-in template, if the model has none and it was used. Inference needs the same one."""
+    endings: tuple[str, ...] = _FIRST_ENDINGS
+    """Of the files that counted as data. A folder's other files stay out, even if they can be read now."""
+    cuts_by_default: bool = True
+    """Whether its conversations were cut where plain text is split, if the job set no `maxLength`."""
     summary: DataSummary | None = None
     mixed: list[MixedSource] | None = None
 

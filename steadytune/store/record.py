@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from steadytune import recipe
 from steadytune.errors import BadInput
@@ -27,6 +27,28 @@ class Shortcuts(Record):
     chunked_loss: bool = False
 
 
+class NewToken(Record):
+    """With the traits of transformers' `AddedToken`."""
+
+    content: str
+    special: bool = False
+    normalized: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+
+class Inherited(Record):
+    """What the run or adapter in `startFrom` had, beyond the base model's own tokenizer."""
+
+    tokens: list[NewToken] = []
+    special_tokens: dict[str, str] = {}
+    """Such as another `eos_token`."""
+    template_args: dict[str, Any] = {}
+    token_rows: list[int] | None = []
+    """As in `BaseModelId`."""
+
+
 class BaseModelId(Record):
     commit: str | None = None
     """What a hub model's revision was at the first start."""
@@ -35,7 +57,11 @@ class BaseModelId(Record):
     chat_template_text: str | None = None
     """With `folders`, what an export needs when the job's file is not at hand."""
     added_tokens: dict[int, list[int]] | None = None
-    """By the id of each token that `addTokens` made, the tokens that its text had before."""
+    """By the id of each new token, the tokens whose mean its rows begin as."""
+    token_rows: list[int] | None = None
+    """The tokens whose rows of the embeddings and the head are trained beside an adapter. With None, a run
+    that has new tokens trains all rows."""
+    inherited: Inherited = Inherited()
     folders: list[str] = []
     """Where a model that is not from the hub was last seen: from the run folder, and from the root."""
 
@@ -74,6 +100,15 @@ class RunRecord(Sealed):
     """Tells the weights that `startFrom` gave from any others."""
     untied: bool | None = None
     """Whether the model's files hold two weights where its configuration ties them. None: not looked at."""
+
+    @property
+    def chat_template(self) -> str | None:
+        """The one that the run trains with, unless that is the base model's own."""
+        return self.model.chat_template_text or self.train.chat_template
+
+    @property
+    def template_args(self) -> dict[str, Any]:
+        return self.model.inherited.template_args | (self.spec.model.chat_template_args or {})
 
     def write(self, claim: Claim) -> None:
         claim.check()

@@ -106,6 +106,14 @@ def test_a_job_trains_saves_and_resumes_without_needless_waits(new_job, parts, l
     assert attention_kernels(job) == {VARLEN}
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_training_the_rows_of_new_tokens_waits_no_more(new_job, ranks):
+    job = new_job({"lora": {}, "model": {"addTokens": ["<a>"]}, "processesPerNode": ranks}).run()
+
+    assert job.details("start", "shortcuts")[0]["chunkedLoss"]
+    assert job.waits(*STEP) == AFTER_THE_PASSES
+
+
 def test_dpo_with_dora_and_new_tokens_waits_no_more(new_job, tmp_path):
     pairs = str(tiny.write_pairs(tmp_path / "pairs.jsonl"))
     changes = {

@@ -155,6 +155,19 @@ def test_a_ruined_run_fails_and_skipping_that_step_mends_it(new_job):
     assert run.export()
 
 
+@pytest.mark.parametrize("job", ["lora-resident", "lora-compiled", "qlora-fsdp-fp16"])
+def test_the_rows_of_new_tokens_train_and_are_exported(new_job, job):
+    """These words are tokens already, so stock PEFT loads the export into the base model as it is."""
+    run = new_job(
+        job, data={"evalFraction": 0.1}, model={"addTokens": ["cat", "red"]}, training={"maxSteps": 6}
+    ).run()
+
+    (rows,) = (each for name, each in final_state(run).items() if name.endswith("tokens_delta.exp_avg"))
+    assert rows.abs().amax(1).all()
+    loss = plain.mean_loss(plain.load_export(run), plain.examples(run, "eval"))
+    assert loss == pytest.approx(run.metrics()[-1]["evalLoss"], rel=0.01)
+
+
 def test_a_pass_never_waits_for_the_device(tmp_path, device):
     if device == "cpu":
         pytest.skip("only CUDA reports its waits")

@@ -8,8 +8,9 @@ from steadytune import spec
 from steadytune_trainer.data.sources.files import find
 from steadytune_trainer.data.sources.request import Request
 from steadytune_trainer.data.tokens.arrow_file import Block, writing_tokens
-from steadytune_trainer.data.tokens.examples import ExampleMaker, Tally
+from steadytune_trainer.data.tokens.examples import ExampleMaker
 from steadytune_trainer.data.tokens.preparation import read_examples, with_holdout
+from steadytune_trainer.data.tokens.tally import Tally
 
 NOW = datetime(2001, 2, 3, tzinfo=UTC)
 
@@ -30,11 +31,14 @@ def chat(*messages, **more):
     return {"messages": list(messages), **more}
 
 
-def read_file(path, tokenizer, max_length=2048, summaries=None, seed=0, pairs=False, **options):
-    """`path` may also be a folder or a glob. The summary is appended to `summaries`."""
-    data = spec.Data.model_validate({"train": path.name, **options})
+def read_file(path, tokenizer, max_length=None, summaries=None, seed=0, pairs=False, model=None, **options):
+    """`path` may also be a folder or a glob. The summary is appended to `summaries`.
+
+    `model` has further arguments of the `ExampleMaker`.
+    """
+    data = spec.Data.model_validate({"train": path.name, "maxLength": max_length, **options})
     source, tally = find(path.parent, data, *Request.train(data, pairs)), Tally()
-    maker = with_holdout(ExampleMaker(tokenizer, data, max_length, NOW), source, seed, print)
+    maker = with_holdout(ExampleMaker(tokenizer, data, NOW, **model or {}), [source], seed, print)
     examples = list(read_examples(source, maker, tally))
     if summaries is not None:
         summaries.append(maker.summarize(tally, source))

@@ -5,7 +5,7 @@ import re
 from tokenizers import processors
 
 from tests.tiny import build_tokenizer
-from tests.trainer.data.reading import shown
+from tests.trainer.data.reading import read, show, shown
 
 PROMPT = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 
@@ -54,3 +54,8 @@ def with_bos(chat_template):
 
 def trained(folder, row, tokenizer, **options):
     return re.findall("⟦(.*?)⟧", shown(folder, row, tokenizer, **options), re.DOTALL)
+
+
+def trained_in_each(folder, row, tokenizer, **options):
+    examples = read(folder, [row], tokenizer, **options)
+    return [re.findall("⟦(.*?)⟧", show(each, tokenizer), re.DOTALL) for each in examples]

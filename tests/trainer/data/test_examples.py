@@ -11,8 +11,9 @@ from steadytune.data_summary import Lengths
 from steadytune.errors import BadInput
 from steadytune_trainer.data.sources.files import find
 from steadytune_trainer.data.sources.request import Request
-from steadytune_trainer.data.tokens.examples import ExampleMaker, Tally
+from steadytune_trainer.data.tokens.examples import ExampleMaker
 from steadytune_trainer.data.tokens.preparation import read_examples
+from steadytune_trainer.data.tokens.tally import Tally
 from tests.manual import REPOSITORY
 from tests.tiny import WORDS, build_tokenizer
 from tests.trainer.data.reading import NOW, assistant, chat, read, read_file, show, shown, user
@@ -127,7 +128,7 @@ def test_rows_are_read_only_as_they_are_asked_for(tmp_path, tokenizer):
     (tmp_path / "eval.jsonl").write_text(json.dumps(CHAT) + "\nbroken\n")
     data, tally = spec.Data(train="other", eval="eval.jsonl"), Tally()
     source = find(tmp_path, data, *Request.eval(data))
-    examples = read_examples(source, ExampleMaker(tokenizer, data, 64, NOW), tally)
+    examples = read_examples(source, ExampleMaker(tokenizer, data, NOW), tally)
     assert show(next(examples), tokenizer).endswith("⟦42<|end|>⟧\n")
     assert tally.counts["rows"] == 1
     with pytest.raises(BadInput, match=r"^spec\.data\.eval: .*line 2"):
@@ -147,3 +148,10 @@ def test_long_text_with_a_marker_keeps_the_pieces_that_have_a_response(tmp_path,
     row = {"text": "red green blue here now cat dog fox runs"}
     examples = read(tmp_path, [row], base, max_length=4, responseMarker="now")
     assert [show(example, base) for example in examples] == [" here now⟦ cat dog⟧", " dog⟦ fox runs<|end|>⟧"]
+
+
+def test_without_max_length_only_plain_text_is_split(tmp_path, tokenizer):
+    long = " cat" * 3000
+    (example,) = read(tmp_path, [chat(user("red"), assistant(long))], tokenizer, model={"most_tokens": 4000})
+    assert sum(example.trained) == 3001
+    assert [len(each.tokens) for each in read(tmp_path, [{"text": long}], tokenizer)] == [2048, 954]

@@ -18,6 +18,7 @@ from steadytune.errors import BadInput
 from steadytune_trainer.data.readers.formats import FileReader
 from steadytune_trainer.data.readers.values import MAX_DEPTH, MAX_ROW_CHARACTERS
 from steadytune_trainer.data.rows.detection import names_to_look_for
+from steadytune_trainer.data.sources.request import Request
 from tests.tiny import build_tokenizer
 from tests.trainer.data.reading import assistant, chat, read, read_file, show, user
 from tests.trainer.data.templates import tool_template
@@ -54,7 +55,7 @@ def saved(folder, name, content):
 
 def rows_of(path, **options):
     data = spec.Data.model_validate({"train": "t", **options})
-    return list(FileReader(path, "spec.data.train", data, names_to_look_for(data.columns)))
+    return list(FileReader(path, *Request.train(data), data, names_to_look_for(data.columns)))
 
 
 def windows(text):

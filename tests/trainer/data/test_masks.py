@@ -14,6 +14,7 @@ from tests.trainer.data.templates import (
     CALL,
     CALLED,
     NEVER_THINKS,
+    PROMPT,
     RESULT,
     THINKS,
     TOOLS,
@@ -21,8 +22,11 @@ from tests.trainer.data.templates import (
     template,
     tool_template,
     trained,
+    trained_in_each,
     with_bos,
 )
+
+TWO_TURNS = chat(user("a"), assistant("cat"), user("b"), assistant("dog"))
 
 
 def test_every_response_and_its_end_token_are_trained(tmp_path):
@@ -60,13 +64,15 @@ def test_any_text_gives_the_inference_tokens_and_trains_just_the_responses(tmp_p
     ("chat_template", "ends"),
     [
         (template(end=" <|end|>"), [" <|end|>", " <|end|>"]),
-        (template(end="<|stop|>\n", after="{{ eos_token }}"), ["<|stop|>", "<|stop|>"]),
+        (
+            template(end="<|stop|>\n", after="{{ eos_token if not add_generation_prompt }}" + PROMPT),
+            ["<|stop|>", "<|stop|>"],
+        ),
         (template(end="<|stop|><|end|>"), ["<|stop|><|end|>", "<|stop|><|end|>"]),
-        (template(end="{{ eos_token if loop.last else '<|stop|>' }}"), ["<|stop|>", "<|end|>"]),
-        (template(end="<|stop|>", after="<|start|>assistant\n"), ["<|stop|>", "<|stop|>"]),
+        (template(end="<|stop|>", after="<|start|>assistant{{ '\\n' }}"), ["<|stop|>", "<|stop|>"]),
         (template(end="[DONE]\n"), ["[DONE]", "[DONE]"]),
     ],
-    ids=["space", "eos after all", "two tokens", "last differs", "always prompts", "ordinary text"],
+    ids=["space", "eos after all", "two tokens", "always prompts", "ordinary text"],
 )
 def test_the_end_of_a_turn_is_learnt_from_the_template(tmp_path, chat_template, ends):
     tokenizer = build_tokenizer(chat_template)
@@ -76,21 +82,62 @@ def test_the_end_of_a_turn_is_learnt_from_the_template(tmp_path, chat_template, 
 
 
 def test_an_end_mark_of_ordinary_text_is_trained_to_its_last_character(tmp_path):
-    tokenizer = build_tokenizer("{% for m in messages %}[{{ m.role }}] {{ m.content }}[done]{% endfor %}")
+    tokenizer = build_tokenizer(
+        "{% for m in messages %}[{{ m.role }}] {{ m.content }}[done]{% endfor %}"
+        "{{ '[assistant] ' if add_generation_prompt }}"
+    )
     tokenizer = tokenizer.train_new_from_iterator(["]["], vocab_size=300, show_progress=False)
     assert len(tokenizer.encode("][")) == 1
     assert trained(tmp_path, chat(user("a"), assistant("cat")), tokenizer) == ["cat[done]"]
 
 
-def test_a_template_without_an_end_token_is_reported(tmp_path):
-    summaries = []
-    row = chat(user("a"), assistant("cat"), user("b"), assistant("dog"))
-    assert trained(tmp_path, row, build_tokenizer(template(end="\n")), summaries=summaries) == ["cat", "dog"]
-    assert "will not learn to stop" in summaries[0].describe()
+@pytest.mark.parametrize(
+    ("stops", "expected"),
+    [
+        ([], [["cat<|end|>"], ["dog<|end|>"]]),
+        (["<|stop|>"], [["cat<|stop|>", "dog<|end|>"]]),
+    ],
+)
+def test_an_earlier_end_token_is_trained_only_if_generation_stops_there(tmp_path, stops, expected):
+    ending = "{{ eos_token if loop.last and m.role == 'assistant' else '<|stop|>' }}"
+    tokenizer = build_tokenizer(template(end=ending))
+    tokenizer.add_tokens(["<|stop|>"], special_tokens=True)
+    model = {"stop_tokens": tokenizer.convert_tokens_to_ids(stops)}
+    assert trained_in_each(tmp_path, TWO_TURNS, tokenizer, model=model) == expected
+
+
+def test_without_an_end_token_a_response_ends_with_the_next_turns_or_with_eos(tmp_path):
+    assert trained(tmp_path, TWO_TURNS, build_tokenizer(template(end=""))) == ["cat<|start|>", "dog<|start|>"]
+    in_words = build_tokenizer(template(end="\n").replace("<|start|>", "# "))
+    assert trained_in_each(tmp_path, TWO_TURNS, in_words) == [["cat<|end|>"], ["dog<|end|>"]]
+    in_words.eos_token = None
+    with pytest.raises(BadInput, match="has a token that ends a response"):
+        read(tmp_path, [TWO_TURNS], in_words)
+
+
+def test_a_response_follows_the_tokens_that_its_prompt_has_alone(tmp_path):
+    tokenizer = build_tokenizer(template().replace("{{ '\\n' }}", ": ").replace("assistant\n", "assistant: "))
+    (example,) = read(tmp_path, [chat(user("a"), assistant("cat"))], tokenizer)
+    prompt = tokenizer.apply_chat_template([user("a")], add_generation_prompt=True)["input_ids"]
+    assert len(tokenizer.encode(" cat")) == 1
+    assert example.tokens[: example.trained.index(True)] == prompt
+
+
+def test_a_greeting_before_any_question_is_trained(tmp_path):
+    needs_one = (
+        "{{ raise_exception('No question') if not messages | selectattr('role', 'eq', 'user') | list }}"
+    )
+    tokenizer = build_tokenizer(template(before=needs_one))
+    for before in ([], [system("now")]):
+        row = chat(*before, assistant("fox"), user("a"), assistant("cat"))
+        assert trained(tmp_path, row, tokenizer) == ["fox<|end|>", "cat<|end|>"]
 
 
 def test_a_role_token_that_swallows_space_is_not_trained(tmp_path):
-    tokenizer = build_tokenizer("{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>{% endfor %}")
+    tokenizer = build_tokenizer(
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>{% endfor %}"
+        "{{ '<assistant>' if add_generation_prompt }}"
+    )
     tokenizer.add_tokens([AddedToken("<assistant>", rstrip=True)])
     assert trained(tmp_path, chat(user("a"), assistant(" cat")), tokenizer) == ["cat<|end|>"]
 
@@ -114,7 +161,7 @@ def test_weight_zero_keeps_a_response_as_context(tmp_path):
 @pytest.mark.parametrize(
     ("last", "expected"),
     [
-        (assistant("dog"), "<think></think>⟦dog<|end|>⟧"),
+        (assistant("dog"), "⟦<think></think>dog<|end|>⟧"),
         (assistant("<think>\nhm\n</think>dog"), "⟦<think>hm</think>dog<|end|>⟧"),
         (assistant("dog", reasoning_content="hm"), "⟦<think>hm</think>dog<|end|>⟧"),
     ],
@@ -188,10 +235,15 @@ def test_a_template_that_refuses_a_row_is_quoted(tmp_path):
         read(tmp_path, [chat({"role": "system", "content": "a"}, assistant("cat"))], tokenizer)
 
 
-def test_a_template_that_rewrites_text_is_not_guessed_at(tmp_path):
+def test_a_template_that_the_marks_would_mislead_is_judged_turn_by_turn(tmp_path):
     tokenizer = build_tokenizer(template("{{ m.content | length }}{{ m.content }}"))
-    with pytest.raises(BadInput, match="cannot be told from the rest"):
-        read(tmp_path, [chat(user("a"), assistant("cat"))], tokenizer)
+    assert trained(tmp_path, TWO_TURNS, tokenizer) == ["3cat<|end|>", "3dog<|end|>"]
+
+
+def test_text_that_a_template_takes_out_of_a_message_is_missed(tmp_path):
+    tokenizer = build_tokenizer(template("{{ m.content | replace('fox', '') }}"))
+    with pytest.raises(BadInput, match="leaves out the text of message 2"):
+        read(tmp_path, [chat(user("a"), assistant("cat fox dog"))], tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -237,16 +289,6 @@ def test_without_a_template_a_file_is_not_rendered_in_two_ways(tmp_path):
     pair = {"prompt": "a", "completion": "b"}
     with pytest.raises(BadInput, match=r"line 2: .*need a chat template.*spec\.model\.chatTemplate"):
         read(tmp_path, [pair, pair | {"system": "Be brief."}], build_tokenizer(None))
-
-
-@pytest.mark.parametrize("first", [assistant("<think>\nhm\n</think>cat"), assistant("cat", thinking="hm")])
-def test_earlier_reasoning_goes_as_at_inference_and_is_counted(tmp_path, first):
-    row, summaries = chat(user("a"), first, user("b"), assistant("<think>so</think>dog")), []
-    assert trained(tmp_path, row, build_tokenizer(THINKS), summaries=summaries) == [
-        "cat<|end|>",
-        "<think>so</think>dog<|end|>",
-    ]
-    assert "in 1 row the chat template leaves out the reasoning of earlier" in summaries[0].describe()
 
 
 def test_a_system_turn_can_be_merged_for_a_template_that_refuses_it(tmp_path):

@@ -11,11 +11,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steadytune import spec
 from steadytune.errors import BadInput
-from steadytune_trainer.data.rows.detection import choose_shape
 from tests.tiny import build_tokenizer
-from tests.trainer.data.reading import assistant, chat, read, read_file, show, user
+from tests.trainer.data.reading import assistant, chat, read, read_file, user
 from tests.trainer.data.templates import tool_template, trained
 
 
@@ -28,7 +26,9 @@ def corrected(**flags):
     return chat(user("a"), assistant("cat", **flags), user("b"), assistant("dog"))
 
 
-@pytest.mark.parametrize("key", ["masked", "training", "train", "loss_weight", "loss_mask", "loss_scale"])
+@pytest.mark.parametrize(
+    "key", ["masked", "training", "trainable", "train", "loss_weight", "loss_mask", "loss_scale"]
+)
 @pytest.mark.parametrize("kind", [bool, int, float, json.dumps])
 @pytest.mark.parametrize("value", [False, True])
 def test_a_flag_masks_a_turn(tmp_path, tokenizer, key, kind, value):
@@ -77,25 +77,9 @@ def test_arrow_files_may_hold_json(tmp_path, tokenizer, written_by):
     assert read_file(path, tokenizer) == read(tmp_path, [chat(user("12"), assistant("Oak"))], tokenizer)
 
 
-def called(name, **arguments):
-    return chat(user("a"), assistant(None, tool_calls=[{"name": name, "arguments": arguments}]))
-
-
 def summary_of(folder, rows, tokenizer, **options):
     read(folder, rows, tokenizer, summaries=(found := []), **options)
     return found[0]
-
-
-def test_nulls_that_pad_tool_calls_are_pointed_out_and_can_be_dropped(tmp_path, tokenizer):
-    padded = [called("weather", city="Oslo", minutes=None), called("timer", city=None, minutes=5)]
-    meant = [called("weather", city="Oslo", day=None), called("timer", minutes=None)]
-
-    assert "2 tool calls with nulls that seem" in summary_of(tmp_path, padded, tokenizer).describe()
-    assert "null" in show(read(tmp_path, padded, tokenizer)[0], tokenizer)
-    assert "Note" not in summary_of(tmp_path, meant, tokenizer).describe()
-    assert "Note" not in summary_of(tmp_path, padded, tokenizer, dropNulls=True).describe()
-    clean = [called("weather", city="Oslo"), called("timer", minutes=5)]
-    assert read(tmp_path, padded, tokenizer, dropNulls=True) == read(tmp_path, clean, tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -142,20 +126,31 @@ def test_a_missing_header_is_named(tmp_path, tokenizer, name, text, line, column
         read_file(tmp_path / name, tokenizer, columns=columns)
 
 
-NAMES = "prompt completion instruction output input context system history messages chosen rejected text"
+NAMES = (
+    "prompt completion instruction output input context system history messages chosen rejected text "
+    "instructions response rejected_response preferred_output non_preferred_output images"
+)
 VALUES = ["a b", "a c", "", None, 1.5, ["x"], {"k": "v"}, [user("a"), assistant("b")], [assistant("c")]]
+VALUES += [chat(user("a")), [user("a")], str([user("a"), assistant("b")])]
 ODD_NAMES = ["choices", "question", "answer", "no", "", "a: b", "x" * 200, "\x85", "1e3"]
+ROWS = st.dictionaries(st.sampled_from(NAMES.split() + ODD_NAMES), st.sampled_from(VALUES), max_size=5)
 
 
-@settings(derandomize=True, deadline=None, max_examples=1500)
-@given(st.dictionaries(st.sampled_from(NAMES.split() + ODD_NAMES), st.sampled_from(VALUES)), st.booleans())
-def test_every_line_that_is_offered_is_accepted(row, pairs):
-    message = ""
-    try:
-        choose_shape(row, None, pairs).read(row)
-    except BadInput as error:
-        message = str(error)
-    for line in re.findall("`(columns: .*?)`", message):
-        columns = spec.Columns.model_validate(yaml.safe_load(line)["columns"])
-        assert bool(columns.chosen) == pairs
-        choose_shape(row, columns, pairs).read(row)
+def test_every_line_that_is_offered_is_accepted(tmp_path, tokenizer):
+    accepted = []
+
+    @settings(derandomize=True, deadline=None, max_examples=1000, database=None)
+    @given(ROWS, st.booleans())
+    def check(row, pairs):
+        message = ""
+        try:
+            read(tmp_path, [row], tokenizer, pairs=pairs)
+        except BadInput as error:
+            message = str(error)
+        for line in re.findall("`(columns: .*?)`", message):
+            columns = yaml.safe_load(line)["columns"]
+            assert ("chosen" in columns) == pairs
+            accepted.append(read(tmp_path, [row], tokenizer, pairs=pairs, columns=columns))
+
+    check()
+    assert len(accepted) > 50

@@ -8,8 +8,10 @@ import sys
 from datetime import UTC, datetime
 from itertools import count
 from operator import call
+from types import SimpleNamespace
 
 import psutil
+import pyarrow as pa
 import pytest
 
 from steadytune import spec
@@ -67,7 +69,9 @@ class Leader:
             root=self.root,
             run_folder=self.root / "run",
         )
-        train, held_out = Tokenizing(assignment, lambda: self.tokenizer, 256, self).prepare(self.record)
+        own = SimpleNamespace(loaded=self.tokenizer, model=job.model, most_tokens=None)
+        own.stop_tokens, own.template_args = [], {}
+        train, held_out = Tokenizing(assignment, own, self).prepare(self.record)
         model = BaseModelId(files={})
         fingerprints = Fingerprints.of(job, model, train)
         record = RunRecord(spec=job, fingerprints=fingerprints, model=model, train=train, eval=held_out)
@@ -87,7 +91,7 @@ def leader(tmp_path, tokenizer):
 def test_the_trainer_the_preview_and_the_survey_agree(leader, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(preparation, "REPORT_SECONDS", 0)
     data = spec.Data.model_validate({"train": "train.jsonl", "evalFraction": 0.25})
-    surveys = survey(tmp_path, job_with(data), tokenizer, 256, print)
+    surveys = survey(tmp_path, job_with(data), ExampleMaker(tokenizer, data, NOW), print)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["run", "train.jsonl"]
 
     made = leader.prepare(evalFraction=0.25)
@@ -107,9 +111,8 @@ def test_the_trainer_the_preview_and_the_survey_agree(leader, tokenizer, tmp_pat
 
 def test_the_histogram_of_lengths(tmp_path, tokenizer):
     write_rows(tmp_path / "t.jsonl", [{"text": " cat" * words} for words in [1] * 60 + [4] * 30 + [9]])
-    train, held_out = survey(
-        tmp_path, job_with(spec.Data(train="t.jsonl", eval="t.jsonl")), tokenizer, 256, print
-    )
+    data = spec.Data(train="t.jsonl", eval="t.jsonl")
+    train, held_out = survey(tmp_path, job_with(data), ExampleMaker(tokenizer, data, NOW), print)
     assert describe_lengths(train) == describe_lengths(held_out)
     assert describe_lengths(train).splitlines() == [
         "Tokens per example: min 2, median 2, 90% up to 5, 99% up to 10, max 10",
@@ -177,6 +180,31 @@ def test_a_record_with_only_the_required_fields_is_resumed(leader):
     assert leader.prepare()[0].path == train.path
 
 
+def test_a_run_from_before_other_defaults_keeps_its_files_and_its_cut(leader, tmp_path):
+    write_rows(tmp_path / "old/sales.jsonl", [{"prompt": "red", "completion": " cat" * 3000}])
+    write_rows(tmp_path / "old/dev-support.jsonl", ROWS)
+    train, _ = leader.prepare(train="old", split="train", maxLength=2048)
+    stored = train.model_dump(exclude={"endings", "cuts_by_default"})
+    leader.record.train = type(train)(**stored)
+    with pa.output_stream(tmp_path / "old/more.jsonl.zst") as file:
+        file.write(json.dumps(ROWS[0]).encode())
+
+    assert leader.prepare(train="old")[0].path == train.path
+    (tmp_path / "run" / train.path).unlink()
+    assert leader.prepare(train="old")[0].fingerprint == train.fingerprint
+
+
+def test_a_row_that_one_source_holds_out_is_not_trained_through_another(leader, tmp_path):
+    write_rows(tmp_path / "best.jsonl", ROWS[::3])
+    sources = [{"path": "train.jsonl"}, {"path": "best.jsonl"}]
+    for fraction in (0.05, 0.1, 0.2, 0.3):
+        leader.record = None
+        made = leader.prepare(train=None, sources=sources, evalFraction=fraction)
+        trained, held_out = ({tuple(each.tokens) for each in leader.examples(part)} for part in made)
+        assert not trained & held_out
+        assert len(trained | held_out) == len(ROWS)
+
+
 def test_the_built_in_template_is_recorded_for_inference(leader, tmp_path):
     leader.tokenizer, turns = tiny.build_tokenizer(None), [user("red"), assistant("cat")]
     write_rows(tmp_path / "chat.jsonl", [chat(*turns)])
@@ -191,7 +219,7 @@ def test_helpers_give_the_same_tokens_and_the_same_first_error(tmp_path, monkeyp
     tokenizer, data = tiny.build_tokenizer(DATED), spec.Data(train="t.jsonl")
     path = write_rows(tmp_path / "t.jsonl", ROWS)
     path.write_text(path.read_text() + json.dumps({"prompt": "red"}) + "\n" + json.dumps(ROWS[0]) + "\n{\n")
-    source, maker = find(tmp_path, data, *Request.train(data)), ExampleMaker(tokenizer, data, 256, NOW)
+    source, maker = find(tmp_path, data, *Request.train(data)), ExampleMaker(tokenizer, data, NOW)
 
     first_error = pytest.raises(BadInput, match="line 41: the row has no field completion")
     with writing_tokens(tmp_path / "parallel") as writer, first_error:

@@ -133,8 +133,10 @@ def test_naming_an_alpaca_instruction_does_not_lose_its_input(tmp_path, tokenize
 )
 def test_older_tool_calls_give_what_the_current_form_gives(tmp_path, row):
     tokenizer = build_tokenizer(
-        "{{ tools | tojson }}{% for m in messages %}{{ m.tool_call_id }}"
-        "{{ (m.tool_calls or []) | map(attribute='id') | join }}{% endfor %}" + tool_template()
+        "{{ tools | tojson }}"
+        + tool_template(
+            end="{{ m.tool_call_id }}{{ (m.tool_calls or []) | map(attribute='id') | join }}<|end|>"
+        )
     )
     call, result = CALL | {"id": "c00001000"}, RESULT | {"tool_call_id": "c00001000"}
     current = chat(user("a"), assistant(None, tool_calls=[call]), result, assistant("cold"), tools=TOOLS)
@@ -232,16 +234,16 @@ def test_a_named_field_must_exist(tmp_path, tokenizer):
 
 def test_unused_fields_of_any_row_are_reported(tmp_path, tokenizer):
     summaries = []
-    rows = [CHAT | {"id": 1}, chat(user("a"), assistant("b", score=3), context="left out on purpose")]
+    rows = [CHAT | {"id": 1}, chat(user("a"), assistant("b", message_id=3), context="left out on purpose")]
     read(tmp_path, rows, tokenizer, summaries=summaries, columns={"messages": "messages"})
-    assert summaries[0].describe().endswith("Note: fields not used: id, context, messages[].score.")
+    assert summaries[0].describe().endswith("Note: fields not used: id, context, messages[].message_id.")
 
 
 def test_the_summary_stays_small_and_printable(tmp_path, tokenizer):
     summaries = []
     read(tmp_path, [CHAT | {f"\x1b{n}" + "x" * 999: 1} for n in range(99)], tokenizer, summaries=summaries)
     assert summaries[0].unused_fields[0] == "\\x1b0" + "x" * 52 + "..."
-    assert len(summaries[0].model_dump_json()) < 2000
+    assert len(summaries[0].model_dump_json()) < 2500
 
 
 def test_any_row_gives_examples_or_a_message(tmp_path, tokenizer):

@@ -1,10 +1,12 @@
 """Files, folders, globs and splits."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+import yaml
 
 from steadytune import spec
 from steadytune.errors import BadInput
@@ -33,7 +35,7 @@ def texts(root, request=Request.train, **fields):
 @pytest.mark.parametrize(
     ("fields", "names"),
     [
-        ({"train": "data"}, ["b/part-1.jsonl", "b/part-2.jsonl", "latest.jsonl"]),
+        ({"train": "data", "split": "train"}, ["b/part-1.jsonl", "b/part-2.jsonl", "latest.jsonl"]),
         ({"train": "data/", "split": "test+train[1:2]"}, ["test-00000.jsonl", "b/part-2.jsonl"]),
         ({"train": "data/*"}, ["latest.jsonl", "test-00000.jsonl"]),
         ({"train": "data/**/part-?.jsonl"}, ["b/part-1.jsonl", "b/part-2.jsonl"]),
@@ -74,6 +76,44 @@ def test_a_slice_counts_rows_across_files(tmp_path, split, numbers):
     write_rows(tmp_path / "a.jsonl", [{"text": str(n)} for n in range(11)])
     (tmp_path / "b.csv").write_text("text\n\n" + "".join(f"{n}\n" for n in range(11, 22)))
     assert texts(tmp_path, train="*", split=split) == list(map(str, numbers))
+
+
+@pytest.mark.parametrize(
+    ("trained", "left_out", "is_plain"),
+    [
+        ("train.jsonl", "dev.jsonl", True),
+        ("qa_train.csv", "qa_test.csv", True),
+        ("train/sales.jsonl", "validation/support.jsonl", True),
+        ("train-00000-of-00001-4ad3.jsonl", "test-00000-of-00001-9fe1.jsonl", True),
+        ("sales.jsonl", "dev-support.jsonl", False),
+        ("train.jsonl", "unit-test-tips.jsonl", False),
+        ("ops/tickets.jsonl", "dev/tickets.jsonl", False),
+    ],
+)
+def test_a_file_is_left_out_only_where_the_folder_is_plainly_in_splits(tmp_path, trained, left_out, is_plain):
+    for name in (trained, left_out):
+        write_rows(path := tmp_path / "data" / name, [{"text": name}])
+        if path.suffix == ".csv":
+            path.write_text(f"text\n{name}\n")
+    if is_plain:
+        assert texts(tmp_path, train="data") == [trained]
+        return
+    with pytest.raises(BadInput, match=f"{left_out} suggests the .* split") as error:
+        texts(tmp_path, train="data")
+    every, some = map(yaml.safe_load, re.findall("`(.*?)`", str(error.value)))
+    assert texts(tmp_path, train="data", **every) == [trained, left_out]
+    assert texts(tmp_path, train="data", **some) == [trained]
+
+
+@pytest.mark.parametrize("name", ["more.jsonl.xz", "old.xls", "all.zip", "rows.parquet.gz"])
+def test_a_data_file_that_cannot_be_read_is_not_passed_over(tmp_path, name):
+    write_rows(tmp_path / "data/rows.jsonl", [{"text": "a"}])
+    (tmp_path / "data/~$open.xlsx").touch()
+    assert texts(tmp_path, train="data") == ["a"]
+    (tmp_path / "data" / name).touch()
+    with pytest.raises(BadInput, match=f"{name} in data seems to hold data.*with a glob"):
+        texts(tmp_path, train="data")
+    assert texts(tmp_path, train="data/*.jsonl") == ["a"]
 
 
 def test_notes_in_a_folder_of_conversations_are_not_trained_on(tmp_path):

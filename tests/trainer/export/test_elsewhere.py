@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tests import plain, tiny
 from tests.manual import REPOSITORY
+from tests.trainer.data import stock
 
 pytestmark = pytest.mark.long
 
@@ -163,3 +164,28 @@ def test_a_multimodal_model_is_exported_whole(new_job, tmp_path, architecture):
 
     again = new_job(model=model, lora=lora, startFrom={"adapter": str(adapter)}, evaluation={"atStart": True})
     assert again.run().metrics()[0]["evalLoss"] == pytest.approx(run.metrics()[-1]["evalLoss"], abs=1e-5)
+
+
+@pytest.mark.skipif(not stock.NAMES, reason="`make test` installs TRL's templates")
+@pytest.mark.parametrize("stops", [["</s>"], ["<|return|>", "<|call|>"]], ids=["base", "tuned"])
+def test_a_model_that_closes_its_reasoning_goes_on_to_answer(new_job, model_of, tmp_path, stops):
+    tokenizer = stock.tokenizer_of("gptoss")
+    ids = tokenizer.convert_tokens_to_ids(stops)
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 1024}
+    tokenizer.save_pretrained(base := shutil.copytree(model_of(eos_token_id=ids, **sizes), tmp_path / "base"))
+    asked, answer = CHAT[0] | {"content": "red"}, CHAT[1] | {"thinking": "fox"}
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": [asked, answer] * 2}))
+    data, training = {"train": "rows.jsonl", "eval": None}, {"epochs": 80, "learningRate": 0.01}
+    run = new_job(
+        model={"name": str(base)}, data=data, training=training, checkpoint={"everySteps": 80}
+    ).run()
+
+    model, first = AutoModelForCausalLM.from_pretrained(run.path / "model"), plain.examples(run)[0]
+    prompt = torch.tensor([first.tokens[: first.trained.index(True)]])
+    written = tokenizer.decode(model.generate(prompt, max_new_tokens=80)[0, prompt.shape[1] :])
+    assert written.startswith("<|channel|>analysis<|message|>fox<|end|>")
+    assert written.endswith("<|channel|>final<|message|>dog<|return|>")
+    assert set(tokenizer.convert_ids_to_tokens(model.generation_config.eos_token_id)) == {
+        *stops,
+        "<|return|>",
+    }

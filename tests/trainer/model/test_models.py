@@ -8,7 +8,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from steadytune.errors import BadInput
@@ -164,18 +163,6 @@ def test_bf16_keeps_updates_that_bf16_weights_would_lose(new_job, model_of):
     name = "model.layers.0.mlp.up_proj.weight"
     before, after = (load_file(folder / "model.safetensors")[name] for folder in (model, run.path / "model"))
     assert (before.float() != after).float().mean() > 0.99
-
-
-@pytest.mark.parametrize(("lora", "warned"), [({}, True), ({"extraModules": ["lm_head"]}, False)])
-def test_an_end_token_that_the_base_model_never_learned_is_pointed_out(new_job, edited, lora, warned):
-    def reserve(weights):
-        weights[EMBEDDING][[0, tiny.build_tokenizer().eos_token_id, -1]] = 0.01 + 1e-5 * torch.randn(3, 64)
-        return weights
-
-    run = new_job(model=edited(reserve), lora=lora, export={"enabled": False}).run()
-
-    said = [event["message"] for event in run.events("warning")]
-    assert ["Add lm_head to spec.lora.extraModules" in each for each in said] == [True] * warned
 
 
 def test_a_save_that_cannot_work_is_found_before_step_1(small_spec, tmp_path):

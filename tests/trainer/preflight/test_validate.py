@@ -313,7 +313,8 @@ def test_a_run_folder_is_checked_as_a_run_checks_it(validate, new_job, small_spe
 
 def test_what_was_not_checked_is_named(validate):
     assert (
-        "Not checked without reading the weights: that an adapter can learn the end token" in validate({}).out
+        "Not checked without reading the weights: whether the rows of an end token must be trained too"
+        in validate({}).out
     )
     for_a_cluster = json.loads(validate({"storage": {"claimName": "c"}}, "--json").out)
     assert "the compiler" in for_a_cluster["notChecked"]["running the job"]

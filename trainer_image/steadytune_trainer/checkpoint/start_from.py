@@ -9,10 +9,26 @@ from steadytune.errors import BadInput
 from steadytune.spec import JobSpec
 from steadytune.store import choice
 from steadytune.store.checkpoints import Checkpoint
+from steadytune.store.folder import RunFolder
 from steadytune.store.record import RunRecord, read_record
 from steadytune_trainer.checkpoint.state import misfit
 
 FIELD = "spec.startFrom"
+
+
+def open_other(spec: JobSpec, root: Path) -> tuple[RunFolder, RunRecord]:
+    assert spec.start_from
+    folder = choice.open_run(root / str(spec.start_from.run), f"{FIELD}.run")
+    if (other := read_record(folder)) is None:
+        raise BadInput(f"{FIELD}.run: {folder.path} has not trained yet. Let it save a checkpoint first.")
+    _check_settings(spec, other.spec)
+    theirs = {*(other.spec.model.add_tokens or ()), *(each.content for each in other.model.inherited.tokens)}
+    if not theirs.issuperset(spec.model.add_tokens or ()):
+        raise BadInput(
+            f"{FIELD}: that run {'added other tokens' if theirs else 'added no tokens'}. Remove "
+            "spec.model.addTokens; or export that run, and start from the export."
+        )
+    return folder, other
 
 
 def find(
@@ -23,10 +39,7 @@ def find(
 ) -> tuple[Checkpoint, RunRecord]:
     """`check` raises `Damaged` for a checkpoint that will not do."""
     assert spec.start_from
-    folder = choice.open_run(root / str(spec.start_from.run), f"{FIELD}.run")
-    if (other := read_record(folder)) is None:
-        raise BadInput(f"{FIELD}.run: {folder.path} has not trained yet. Let it save a checkpoint first.")
-    _check_settings(spec, other.spec)
+    folder, other = open_other(spec, root)
 
     def check_all(checkpoint: Checkpoint) -> None:
         manifest = checkpoint.read_manifest()
@@ -61,11 +74,6 @@ def _check_settings(spec: JobSpec, other: JobSpec) -> None:
         )
     if spec.lora and other.lora and spec.lora.rslora != other.lora.rslora:
         raise BadInput(f"{FIELD}: that run's spec.lora.rslora differs, and with it the scale. Set the same.")
-    if (added := other.model.add_tokens) != spec.model.add_tokens:
-        raise BadInput(
-            f"{FIELD}: that run {'added other tokens' if added else 'added no tokens'}. Set the same in "
-            "spec.model.addTokens, or export it and name the export in spec.model.name."
-        )
     ours, theirs_order = _order(spec), _order(other)
     if spec.start_from.restore == "all" and (
         name := next((n for n in ours if ours[n] != theirs_order[n]), None)

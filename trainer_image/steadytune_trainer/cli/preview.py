@@ -1,7 +1,6 @@
 """`steadytune preview`."""
 
 import json as json_format
-from datetime import datetime
 from itertools import islice, zip_longest
 from pathlib import Path
 
@@ -10,14 +9,17 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from steadytune.jobfile import read_job
+from steadytune_trainer.checkpoint.inheritance import first_tokenizer
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.data.sources.files import find
 from steadytune_trainer.data.sources.request import Request
-from steadytune_trainer.data.tokens.examples import Example, ExampleMaker, Tally
+from steadytune_trainer.data.tokens.examples import Example
 from steadytune_trainer.data.tokens.preparation import read_examples, with_holdout
 from steadytune_trainer.data.tokens.showing import CLOSE, OPEN, stretches
+from steadytune_trainer.data.tokens.tally import Tally
 from steadytune_trainer.local import printing
 from steadytune_trainer.model.base import source, tokenizer
+from steadytune_trainer.train.tokenizing import example_maker
 
 
 def main(job: Path, changes: list[str], limit: int, json: bool) -> int:
@@ -28,18 +30,17 @@ def main(job: Path, changes: list[str], limit: int, json: bool) -> int:
         sources = [find(root, spec.data, each, on_download=activity.tell) for each in requests]
         folder, _ = source.fetch(spec.model, root, None, weights=False, on_progress=activity.tell)
         template = tokenizer.fetch_template(spec.model, root, activity.tell)
-    loaded = tokenizer.of_job(folder, spec.model, template)
-    max_length = tokenizer.max_length(folder, spec.data, spec.model.trust_remote_code)
-    maker = ExampleMaker(loaded, spec.data, max_length, datetime.now().astimezone())
+        own = first_tokenizer(spec, root, folder, template, activity.tell)
+    own.check_length(spec.data)
+    maker = with_holdout(example_maker(own, spec.data), sources, spec.training.seed, lambda _: None)
     for train, name in zip_longest(sources, spec.data.source_names):
-        tally, own = Tally(), with_holdout(maker, train, spec.training.seed, lambda _: None)
-        of_source = f" of {name}" if name else ""
-        for number, example in enumerate(islice(read_examples(train, own, tally), limit), 1):
+        tally, of_source = Tally(), f" of {name}" if name else ""
+        for number, example in enumerate(islice(read_examples(train, maker, tally), limit), 1):
             if json:
                 print(json_format.dumps(_plain(example) | ({"source": name} if name else {})))
             else:
-                _show(example, f"Example {number}{of_source}", loaded)
-        printing.note(f"Read so far{of_source}: {own.summarize(tally, train).describe()}")
+                _show(example, f"Example {number}{of_source}", own.loaded)
+        printing.note(f"Read so far{of_source}: {maker.summarize(tally, train).describe()}")
     return 0
 
 

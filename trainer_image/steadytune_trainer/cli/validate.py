@@ -3,7 +3,8 @@
 import json as json_format
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,27 @@ from transformers import PreTrainedTokenizerBase, TokenizersBackend
 from steadytune.jobfile import read_job
 from steadytune.spec import JobSpec
 from steadytune.store import checkpoints
+from steadytune.store.contents import FileId
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import RunRecord, check_settings, read_record
 from steadytune.text import counted, printable
 from steadytune.units import quantity_bytes, show_bytes, show_memory
 from steadytune_trainer.checkpoint import start_from
+from steadytune_trainer.checkpoint.inheritance import first_tokenizer
 from steadytune_trainer.checkpoint.peft_adapter import PeftAdapter
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.cli.duration import Duration
 from steadytune_trainer.data import mix
 from steadytune_trainer.data.batches import Batches
-from steadytune_trainer.data.sources.files import check_paths
+from steadytune_trainer.data.sources.files import check_paths, find
+from steadytune_trainer.data.sources.request import Request
+from steadytune_trainer.data.tokens.examples import ExampleMaker
 from steadytune_trainer.data.tokens.survey import Survey, describe_lengths, survey
 from steadytune_trainer.hub import buckets
 from steadytune_trainer.local import printing
 from steadytune_trainer.model.base import source, tokenizer
+from steadytune_trainer.model.base.new_tokens import Vocabulary
+from steadytune_trainer.model.base.tokenizer import JobTokenizer
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import advice, checklist, disk
@@ -41,6 +48,7 @@ from steadytune_trainer.train import same_run
 from steadytune_trainer.train.flops import Flops
 from steadytune_trainer.train.objectives.choice import objective_of, try_out
 from steadytune_trainer.train.objectives.own import load_own_loss
+from steadytune_trainer.train.tokenizing import example_maker
 
 ASSUMED_GPU_BYTES = 80 * 2**30
 
@@ -58,23 +66,27 @@ def main(job: Path, changes: list[str], gpu_memory: int | None, output: Path | N
     with Activity() as activity:
         folder, commit = source.fetch(spec.model, root, None, weights=False, on_progress=activity.tell)
     has_weights = not commit and any(path.suffix == ".safetensors" for path in source.model_files(folder))
-    skeleton = Skeleton.build(folder, spec, with_weights=has_weights)
+    with Activity() as activity:
+        own = _tokenizer(spec, root, folder, stored, activity)
+    vocabulary = Vocabulary.of_run(stored.model) if stored else own.vocabulary
+    skeleton = Skeleton.build(folder, spec, with_weights=has_weights, vocabulary=vocabulary)
     if not (commit or has_weights or spec.model.name.startswith(buckets.SCHEME)):
         warnings.append(f"{folder} has no .safetensors weights. They are needed to run the job.")
     with Activity() as activity:
-        train, held_out = _survey(spec, root, folder, activity, warnings)
+        if stored:
+            _check_same_data(spec, root, stored, activity)
+        kept = _stored_tokens(stored, output) if stored and output else None
+        train, held_out = kept or _survey(spec, root, own, activity, warnings)
     if own_loss:
         try_out(objective_of(spec, own_loss), spec, train.sample, torch.device("cpu"))
     batches = Batches(len(train.lengths), spec, _sizes(spec, train))
     lengths = batches.lengths_to_plan(train.lengths)
     newest = checkpoints.latest(RunFolder(output)) if output else None
     same_run.check_length(newest.step if newest else 0, batches.total_steps)
-    if stored:
-        _check_same_data(stored, train, held_out if spec.data.eval else None)
-    if spec.start_from and spec.start_from.adapter:
+    if spec.start_from and spec.start_from.adapter and not newest:
         with Activity() as activity:
             PeftAdapter.find(spec, root, skeleton, activity.tell, lambda: None)
-    elif spec.start_from:
+    elif spec.start_from and not newest:
         checkpoint, other = start_from.find(spec, root, skeleton.trainable, lambda _: None)
         if spec.start_from.restore == "all":
             start_from.check_length(checkpoint.step, batches.total_steps)
@@ -100,7 +112,6 @@ def main(job: Path, changes: list[str], gpu_memory: int | None, output: Path | N
         capacity,
         checklist.by_field(spec, train.by_source),
         lambda: max(each.largest_token for each in (train, held_out) if each),
-        [],
         torch.device("cuda" if torch.cuda.is_available() else "cpu"),
     )
     is_for_here = not (spec.storage or spec.resources or gpu_memory)
@@ -132,12 +143,39 @@ def main(job: Path, changes: list[str], gpu_memory: int | None, output: Path | N
     return 0
 
 
-def _check_same_data(stored: RunRecord, train: Survey, held_out: Survey | None) -> None:
+def _tokenizer(
+    spec: JobSpec, root: Path, folder: Path, stored: RunRecord | None, activity: Activity
+) -> JobTokenizer:
+    if stored:
+        return JobTokenizer(folder, spec.model, stored.model.chat_template_text, stored.model.inherited)
+    if not _has_tokenizer(folder):
+        return JobTokenizer(folder, spec.model)
+    template = tokenizer.fetch_template(spec.model, root, activity.tell)
+    return first_tokenizer(spec, root, folder, template, activity.tell)
+
+
+def _check_same_data(spec: JobSpec, root: Path, stored: RunRecord, activity: Activity) -> None:
     """A run keeps a hub data set at its first commit, whatever the hub has now."""
-    for found, known in ((train, stored.train), (held_out, stored.eval)):
-        for each, was in zip(found.sources, known.parts, strict=True) if found and known else ():
-            if not each.commit:
-                same_run.identify(each, was, lambda: None)
+    for requests, known in ((Request.train(spec.data), stored.train), (Request.eval(spec.data), stored.eval)):
+        for request, was in zip(requests, known.parts if known else (), strict=False):
+            if known and not request.hub:
+                found = find(root, spec.data, replace(request, endings=known.endings), None, activity.tell)
+                same_run.identify(found, was, lambda: None)
+
+
+def _stored_tokens(stored: RunRecord, output: Path) -> tuple[Survey, Survey | None] | None:
+    """A run resumes on the tokens that it has, if they are intact."""
+    for each in filter(None, (stored.train, stored.eval)):
+        path = output / each.path
+        if not (
+            each.summary
+            and path.is_file()
+            and FileId.of(path, each.file, lambda: None).xxh3 == each.file.xxh3
+        ):
+            return None
+    return Survey.of_stored(stored.train, output), Survey.of_stored(
+        stored.eval, output
+    ) if stored.eval else None
 
 
 def _only_in_a_run(spec: JobSpec, has_weights: bool, resumes: bool) -> list[tuple[str, Needs]]:
@@ -146,6 +184,7 @@ def _only_in_a_run(spec: JobSpec, has_weights: bool, resumes: bool) -> list[tupl
         "that the weights fit config.json": not has_weights,
         "that the model and its template are those that the run began with": resumes,
         "that the checkpoint to start from is intact and fits": resumes or bool(spec.start_from),
+        "whether the rows of an end token must be trained too": bool(spec.lora) and not resumes,
     }
     found = [(name, Needs.WEIGHTS) for name, applies in of_weights.items() if applies]
     return [*found, (f"the GPUs and a trial save{' and upload' * bool(spec.export.publish)}", Needs.MACHINE)]
@@ -157,19 +196,17 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def _survey(
-    spec: JobSpec, root: Path, folder: Path, activity: Activity, warnings: list[str]
+    spec: JobSpec, root: Path, own: JobTokenizer, activity: Activity, warnings: list[str]
 ) -> tuple[Survey, Survey | None]:
-    if _has_tokenizer(folder):
-        loaded = tokenizer.of_job(
-            folder, spec.model, tokenizer.fetch_template(spec.model, root, activity.tell)
-        )
+    own.check_length(spec.data)
+    if _has_tokenizer(own.folder):
+        maker = example_maker(own, spec.data)
     else:
         warnings.append(
-            f"{folder} has no tokenizer, which is needed to run the job. Words stand in for tokens here."
+            f"{own.folder} has no tokenizer, which is needed to run the job. Words stand in for tokens here."
         )
-        loaded = _word_counter()
-    max_length = tokenizer.max_length(folder, spec.data, spec.model.trust_remote_code)
-    return survey(root, spec, loaded, max_length, activity.show, activity.tell)
+        maker = ExampleMaker(_word_counter(), spec.data, datetime.now().astimezone(), own.most_tokens)
+    return survey(root, spec, maker, activity.show, activity.tell)
 
 
 def _sizes(spec: JobSpec, train: Survey) -> list[int]:

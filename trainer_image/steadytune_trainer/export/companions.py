@@ -13,11 +13,12 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from steadytune.store.record import RunRecord
-from steadytune_trainer.data.chat.turn_ends import trained_ends
+from steadytune_trainer.data.chat.turn_ends import TurnEnds
 from steadytune_trainer.hub.selection import CONFIG, INDEX, PROCESSOR_NAMES
 from steadytune_trainer.model.base import source, tokenizer
+from steadytune_trainer.model.base.tokenizer import GENERATION, JobTokenizer
 
-GENERATION, TEMPLATE, TOKENIZER = "generation_config.json", "chat_template.jinja", "tokenizer_config.json"
+TEMPLATE, TOKENIZER = "chat_template.jinja", "tokenizer_config.json"
 MORE_TEMPLATES = "additional_chat_templates"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _TOKEN_TRAITS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
@@ -41,19 +42,22 @@ def write(record: RunRecord, base: Path, folder: Path, is_adapter: bool) -> list
         )
         if path.is_file() and not of_weights:
             shutil.copyfile(path, folder / path.name)
-    # The template that the run trained with, if it was the user's or the built-in one.
-    template = record.model.chat_template_text or record.train.chat_template
-    loaded = tokenizer.of_job(base, record.spec.model, template)
-    if template:
-        _set_template(folder, template)
+    trained = JobTokenizer.of_run(base, record)
+    if trained.template:
+        _set_template(folder, trained.template)
     else:
         for path in (base / MORE_TEMPLATES).glob("*.jinja"):
             (folder / MORE_TEMPLATES).mkdir(exist_ok=True)
             shutil.copyfile(path, folder / MORE_TEMPLATES / path.name)
-    if record.spec.model.add_tokens:
-        _add_tokens(folder, loaded)
+    if trained.has_new_tokens:
+        _add_tokens(folder, trained.loaded)
+    for name in (TOKENIZER, "special_tokens_map.json"):
+        with _edited(folder / name) as settings:
+            if settings or name == TOKENIZER:
+                settings |= trained.inherited.special_tokens
     config = json.loads((base / CONFIG).read_bytes())
-    notes = _stop_at(trained_ends(record, loaded), loaded, config, folder, is_adapter)
+    stops = TurnEnds(record, trained.loaded, trained.stop_tokens).stops()
+    notes = _stop_at(stops, trained.loaded, config, folder, is_adapter)
     if "vision_config" in config and not any((folder / name).exists() for name in PROCESSOR_NAMES):
         notes.append(
             f"{base} has no preprocessor_config.json, which servers want of this model. Copy the "

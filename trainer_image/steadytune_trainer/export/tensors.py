@@ -12,7 +12,7 @@ from steadytune_trainer.checkpoint.load import WholeTensors
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.base import wrapper
 from steadytune_trainer.model.base.weights import BaseWeights, Tensors, tied_names, untie
-from steadytune_trainer.model.kernels import nf4
+from steadytune_trainer.model.kernels import nf4, token_rows
 from steadytune_trainer.model.layers import stored_name
 from steadytune_trainer.model.lora import peft_name
 from steadytune_trainer.model.skeleton import Skeleton
@@ -25,6 +25,7 @@ class Adapter:
         self._skeleton, self._trained = skeleton, trained
         # PEFT wants a tied weight under each of its names, and ties them again as it loads.
         ties = [names for names in tied_names(skeleton.module) if names[0] in trained.weight_names]
+        ties = [names for names in ties if not names[0].endswith(token_rows.SUFFIX)]
         self._tied = bool(ties)
         self._sources = {name: name for name in trained.weight_names}
         self._sources |= {name: names[0] for names in ties for name in names}
@@ -43,6 +44,12 @@ class Adapter:
         with warnings.catch_warnings(action="ignore"):
             config = replace(config, base_model_name_or_path=base, revision=revision, inference_mode=True)
         config.modules_to_save, config.ensure_weight_tying = self._skeleton.extras or None, self._tied
+        with_rows = [
+            each for each in self._skeleton.with_token_rows if each + token_rows.SUFFIX in self._sources
+        ]
+        # By their last names, which are the same in a multimodal model and in its text model.
+        rows = {name.rpartition(".")[2]: self._skeleton.vocabulary.token_rows or [] for name in with_rows}
+        config.trainable_token_indices = rows or None
         for field in ("target_modules", "target_parameters", "exclude_modules", "modules_to_save"):
             if isinstance(names := getattr(config, field), set | list):
                 setattr(config, field, sorted({*names, *(wrapper.renamed(n, self._prefixes) for n in names)}))
@@ -103,6 +110,9 @@ class WholeModel:
         value, (path, _, attribute) = self._base.read(name), name.rpartition(".")
         if path in self._skeleton.quantized and attribute == "weight":
             value = nf4.as_quantized(self._base.model.get_submodule(path), value)
+        if attribute == "weight" and (rows := path + token_rows.SUFFIX) in self._trained.weight_names:
+            value = value.to(torch.float32, copy=True)
+            value[self._skeleton.vocabulary.token_rows] = self._trained.read([rows])[rows]
         return self._merged(*self._adapters[name], attribute, value) if name in self._adapters else value
 
     @torch.no_grad()

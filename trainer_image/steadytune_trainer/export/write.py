@@ -17,8 +17,9 @@ from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint.header import Entry, header
 from steadytune_trainer.checkpoint.load import WholeTensors
 from steadytune_trainer.checkpoint.state import check_fit
-from steadytune_trainer.export import companions
+from steadytune_trainer.export import companions, serving
 from steadytune_trainer.export.tensors import Adapter, WholeModel
+from steadytune_trainer.model.base.new_tokens import Vocabulary
 from steadytune_trainer.model.base.source import INDEX
 from steadytune_trainer.model.base.weights import Tensors
 from steadytune_trainer.model.precision import DTYPES
@@ -57,7 +58,7 @@ class Export:
 
     def origin(self) -> bytes:
         """Tells this export from any other."""
-        facts = {
+        facts: dict[str, object] = {
             "step": self.checkpoint.step,
             "attempt": self.checkpoint.attempt,
             "recipe": self.record.fingerprints.recipe,
@@ -66,6 +67,8 @@ class Export:
         }
         if self.is_adapter and (quantization := self.record.spec.model.quantization):
             facts["baseQuantization"] = quantization.plain()
+        if args := self.record.template_args:
+            facts["chatTemplateArgs"] = args
         return json.dumps(facts).encode()
 
     def is_at(self, folder: Path) -> bool:
@@ -92,16 +95,17 @@ class Export:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
         spec, commit = self.record.spec, self.record.model.commit
-        skeleton = Skeleton.build(base, spec, self.reads_base_weights, pieces=self.record.model.added_tokens)
+        vocabulary = Vocabulary.of_run(self.record.model)
+        skeleton = Skeleton.build(base, spec, self.reads_base_weights, bool(self.record.untied), vocabulary)
         trained = WholeTensors(self.checkpoint)
         check_fit(trained.manifest, skeleton.trainable)
         notes = companions.write(self.record, base, folder, self.is_adapter)
         if self.is_adapter:
             adapter = Adapter(skeleton, trained)
             hashes = _write_files(adapter, folder, "adapter_model{suffix}.safetensors", None, on_progress)
-            adapter.config(spec.model.name if commit else str(base.resolve()), commit).save_pretrained(
-                str(folder)
-            )
+            config = adapter.config(spec.model.name if commit else str(base.resolve()), commit)
+            config.save_pretrained(str(folder))
+            notes += serving.vllm_notes(config, has_merged=spec.export.merge)
         else:
             model = WholeModel(skeleton, trained, DTYPES[self.dtype_name])
             hashes = _write_files(model, folder, "model{suffix}.safetensors", file_bytes, on_progress)

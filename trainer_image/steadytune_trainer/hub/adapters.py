@@ -1,9 +1,11 @@
 """Fills the cache with a PEFT adapter, and words what the hub refuses."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub.errors import (
     GatedRepoError,
+    HfHubHTTPError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
@@ -11,16 +13,18 @@ from huggingface_hub.errors import (
 
 from steadytune.errors import BadInput
 from steadytune_trainer.hub import cache
-from steadytune_trainer.hub.client import connected, unavailable
+from steadytune_trainer.hub.client import connected, status_of, unavailable
 from steadytune_trainer.hub.downloads import Downloads
-from steadytune_trainer.hub.remote import commit_of
+from steadytune_trainer.hub.remote import commit_of, look_up
 from steadytune_trainer.hub.retries import Fault, Patience, Tell, configured_patience
 
 _OTHER_WAY = "copy the adapter into a folder and name that"
 
 
-def fetch(name: str, revision: str, files: list[str], not_here: str, tell: Tell) -> Path:
-    """The folder that then holds these files. `not_here` begins each message."""
+def fetch(
+    name: str, revision: str, files: list[str], optional: Sequence[str], not_here: str, tell: Tell
+) -> Path:
+    """The folder that then has the `files`, and any of the `optional` ones. `not_here` begins an error."""
 
     def explain(error: Exception) -> BadInput | None:
         if isinstance(error, RevisionNotFoundError):
@@ -41,6 +45,7 @@ def fetch(name: str, revision: str, files: list[str], not_here: str, tell: Tell)
     try:
         with connected(Patience(name, 0 if usable else configured_patience(), tell), explain, False):
             commit = commit_of(name, revision, files[0])
+            wanted |= cache.Sizes.fromkeys(each for each in optional if _exists(name, revision, each))
         if (cached := cache.CachedCommit(name, commit)).missing(wanted):
             downloads = Downloads(cached, tell)
             with downloads.turn(lambda: wanted):
@@ -56,3 +61,13 @@ def fetch(name: str, revision: str, files: list[str], not_here: str, tell: Tell)
         raise BadInput(f"{problem} ({fault}). Check the name, or {_OTHER_WAY}.") from None
     cache.remember_commit(name, revision, commit)
     return cached.path
+
+
+def _exists(name: str, revision: str, file: str) -> bool:
+    try:
+        look_up(name, revision, file)
+    except HfHubHTTPError as error:
+        if status_of(error) not in (403, 404):  # An object store answers 403 for what it lacks.
+            raise
+        return False
+    return True

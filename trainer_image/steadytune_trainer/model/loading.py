@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from steadytune_trainer.model import dora, layers, lora
+from steadytune_trainer.model.kernels import token_rows
 from steadytune_trainer.model.kernels.nf4 import Nf4Linear, as_quantized
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime.slices import copy_own_slice
@@ -73,6 +74,8 @@ def _read(
             whole = _first_magnitude(skeleton, name.partition(dora.MAGNITUDE)[0], weight.device)
         elif ".lora_" in name:
             whole = lora.first_value(layers.stored_name(name), weight.shape, seed)
+        elif name.endswith(token_rows.SUFFIX):
+            whole = skeleton.first_token_rows(name)
         else:
             whole = skeleton.files.read(layers.plain_name(name))
         if isinstance(layer := model.get_submodule(path), Nf4Linear):

@@ -126,7 +126,7 @@ def _targets(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> dict
     for name in layers.ending_in(adaptable + stacked, *lora.targets):
         if layers.inside(name, extras):
             raise BadInput(
-                f"spec.lora: {name} is among the targets, and extraModules or spec.model.addTokens also "
+                f"spec.lora: {name} is among the targets, and extraModules also "
                 "trains it, or a layer that is tied to it, in full. Remove it from one of the two."
             )
     of_experts = [each for each in lora.targets if layers.ending_in(stacked, each)]

@@ -73,7 +73,7 @@ class Probe:
         ours: list[torch.Tensor] = []
 
         def beside(_: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
-            ours.append(lm_head.logits_of(inputs[0], layer.weight, layer.bias, lm_head.cap_of(module)))
+            ours.append(lm_head.logits_of(inputs[0], layer, lm_head.cap_of(module)))
 
         with layer.register_forward_pre_hook(beside):
             theirs, _ = self._run("padded", self._probe)

@@ -15,9 +15,11 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from steadytune.errors import BadInput
 from steadytune.spec import ALL_LINEAR, JobSpec, Quantization
 from steadytune_trainer.model import dora, layers, lora
-from steadytune_trainer.model.base import new_tokens, tokenizer
-from steadytune_trainer.model.base.tokenizer import load_config, unusable
+from steadytune_trainer.model.base import new_tokens
+from steadytune_trainer.model.base.new_tokens import Vocabulary
+from steadytune_trainer.model.base.tokenizer import JobTokenizer, load_config, unusable
 from steadytune_trainer.model.base.weights import BaseWeights, untie
+from steadytune_trainer.model.kernels import token_rows
 from steadytune_trainer.model.parallel.tensor_plan import Splits, choose_splits
 from steadytune_trainer.runtime.grid import Grid
 
@@ -33,7 +35,9 @@ class Skeleton:
     splits: Splits
     folder: Path
     trust_code: bool
-    pieces: new_tokens.Pieces
+    vocabulary: Vocabulary
+    with_token_rows: list[str]
+    """The layers of which the rows in `vocabulary` are trained."""
 
     @classmethod
     def build(
@@ -42,15 +46,15 @@ class Skeleton:
         spec: JobSpec,
         with_weights: bool,
         untied: bool = False,
-        pieces: new_tokens.Pieces | None = None,
+        vocabulary: Vocabulary | None = None,
     ) -> Self:
         """`with_weights` also holds the model against its files. Else `untied` tells what they say.
 
-        Without `pieces`, a job that adds tokens loads its tokenizer to find them.
+        Without `vocabulary`, a job that adds tokens loads its tokenizer to find them.
         """
         Grid.of(spec)
         model, quantization = bare_model(folder, spec.model.trust_remote_code), spec.model.quantization
-        pieces = tokenizer.new_pieces(folder, spec.model) if pieces is None else pieces
+        pieces, rows = vocabulary = vocabulary or JobTokenizer(folder, spec.model).vocabulary
         weights = BaseWeights(folder, model, pieces) if with_weights else None
         new_tokens.grow(model, pieces)
         if untied:
@@ -69,20 +73,32 @@ class Skeleton:
         if problems:
             raise BadInput(*problems)
 
-        per_token = new_tokens.layers_of(model) if spec.model.add_tokens else []
-        extras = lora.extra_modules(model, (spec.lora.extra_modules or []) + per_token) if spec.lora else []
+        per_token = new_tokens.layers_of(model)
+        in_full = per_token if rows is None and (pieces or spec.model.add_tokens) else []
+        extras = lora.extra_modules(model, (spec.lora.extra_modules or []) + in_full) if spec.lora else []
+        with_rows = [name for name in per_token if spec.lora and rows and not layers.inside(name, extras)]
         quantized = _quantized(model, quantization, extras) if quantization else []
         splits = choose_splits(model, spec.training.tensor_parallel)
         adapter = lora.add_adapter(model, spec.lora, extras) if spec.lora else None
         if spec.lora and spec.lora.dora and (problem := dora.problem(model)):
             raise BadInput(problem)
+        _check_token_rows(model, with_rows, quantized)
+        token_rows.install(model, with_rows, rows or [])
         trust_code = spec.model.trust_remote_code
-        return cls(model, weights, adapter, extras, quantized, splits, folder, trust_code, pieces)
+        return cls(
+            model, weights, adapter, extras, quantized, splits, folder, trust_code, vocabulary, with_rows
+        )
 
     @cached_property
     def files(self) -> BaseWeights:
         """Opened at the first use, as a restart from memory needs none of them."""
-        return self.weights or BaseWeights(self.folder, bare_model(self.folder, self.trust_code), self.pieces)
+        if self.weights:
+            return self.weights
+        return BaseWeights(self.folder, bare_model(self.folder, self.trust_code), self.vocabulary.pieces)
+
+    def first_token_rows(self, name: str) -> torch.Tensor:
+        """The base model's values for that trained weight."""
+        return self.files.read(f"{name.removesuffix(token_rows.SUFFIX)}.weight")[self.vocabulary.token_rows]
 
     @property
     def trains_only_adapter(self) -> bool:
@@ -121,6 +137,16 @@ def _without_values(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter
     # Or transformers would go through the motions of drawing it, for a good part of each restart.
     weight._is_hf_initialized = True  # type: ignore[attr-defined]
     return weight
+
+
+def _check_token_rows(model: PreTrainedModel, names: list[str], quantized: list[str]) -> None:
+    for name in names:
+        if name in quantized or not isinstance(model.get_submodule(name), nn.Embedding | nn.Linear):
+            field = "spec.model.quantization.targets" if name in quantized else "spec.lora.targets"
+            raise BadInput(
+                f"{field}: the job trains the rows that {name} has for tokens that are new to the model, so "
+                "that layer cannot be a target too. Remove it there."
+            )
 
 
 def _quantized(model: PreTrainedModel, quantization: Quantization, extras: list[str]) -> list[str]:

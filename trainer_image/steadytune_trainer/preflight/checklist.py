@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from steadytune.data_summary import DataSummary
+from steadytune.data_summary import DataSummary, cut_or_drop
 from steadytune.errors import BadInput
 from steadytune.spec import JobSpec
 from steadytune_trainer.data.sources.request import Request
-from steadytune_trainer.data.tokens.examples import Example
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight import advice, end_token, remedies
+from steadytune_trainer.preflight import advice, remedies
 from steadytune_trainer.preflight.estimate import Estimate
 from steadytune_trainer.preflight.fitting import Fitting
 
@@ -37,8 +36,6 @@ class Subject:
     summaries: dict[str, DataSummary]
     """By the field that names the data."""
     largest_token: Callable[[], int]
-    examples: Iterable[Example]
-    """The first few."""
     device: torch.device
 
     @property
@@ -83,6 +80,20 @@ def _vocabulary(job: Subject) -> None:
         )
 
 
+def _long_rows(job: Subject) -> None:
+    """Nothing is cut unless the job says so, and a row that is too long would end it in the middle."""
+    lack = advice.lack_of_memory(job.plan, job.capacity)
+    if job.spec.data.max_length or not lack or not (length := remedies.longest_that_fits(job.fitting)):
+        return
+    for field, summary in job.summaries.items():
+        if summary.longest_rows and summary.longest > length and not summary.shape.startswith("plain text"):
+            raise BadInput(
+                f"{field}: with its longest row, {lack}. These rows are too long for that:",
+                *cut_or_drop(summary.longest_rows, length),
+                remedies.describe(job.fitting),
+            )
+
+
 def _compiler(job: Subject) -> None:
     if job.spec.training.compile and not shutil.which(compiler := os.environ.get("CXX", "g++")):
         raise BadInput(
@@ -109,11 +120,7 @@ CHECKS = (
     Check("the plan", Needs.PLAN, _plan),
     Check("what is lost of the data", Needs.PLAN, _losses),
     Check("that the model has an embedding for each token", Needs.TOKENS, _vocabulary),
-    Check(
-        "that an adapter can learn the end token",
-        Needs.WEIGHTS,
-        lambda job: [end_token.warning(job.skeleton, job.examples)],
-    ),
+    Check("that the longest row fits into memory", Needs.TOKENS, _long_rows),
     Check("the compiler", Needs.MACHINE, _compiler),
     Check("the precision", Needs.MACHINE, _slow_precision),
 )

@@ -23,8 +23,6 @@ from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.tiers.plan import Tiers
 
-SAMPLED_EXAMPLES = 100
-
 
 class TooFewNodes(Exception):
     """The job would not fit into the memory of the nodes that it has now."""
@@ -83,7 +81,6 @@ def check(
             advice.Capacity(gpu, host, room),
             checklist.by_field(spec, [each.summary for each in record.train.parts]),
             lambda: max(each.largest_token() for each in data),
-            (tokens[index] for index in range(min(len(tokens), SAMPLED_EXAMPLES))),
             group.device,
         )
         found = checklist.run(subject, list(Needs) if fresh else [Needs.PLAN, Needs.MACHINE])

@@ -5,39 +5,48 @@ state can make one of them more likely than the others, so the model never learn
 """
 
 from collections import Counter
-from collections.abc import Iterable
 
-from steadytune_trainer.data.tokens.examples import Example
-from steadytune_trainer.model import layers
+import torch
+
+from steadytune_trainer.data.tokens.arrow_file import Tokens
+from steadytune_trainer.model.kernels import token_rows
 from steadytune_trainer.model.skeleton import Skeleton
 
 NEAR = 0.05
 """Rows this close, as a share of a typical row's length, are alike."""
+SAMPLED_EXAMPLES = 200
+LEAST_SHARE = 0.1
+"""Of the examples. One that is cut may end with any token."""
 _ROWS_AT_ONCE = 4096
 
 
-def warning(skeleton: Skeleton, examples: Iterable[Example]) -> str | None:
+def unlearnt_tokens(skeleton: Skeleton, data: Tokens) -> set[int]:
+    """Such end tokens, and the other tokens like them that the responses have, such as a tool call's tags."""
     head = skeleton.module.get_output_embeddings()
-    if head is None or any(each.requires_grad for each in head.parameters()):
-        return None
-    ends = Counter(
-        [token for token, trained in zip(each.tokens, each.trained, strict=True) if trained][-1]
-        for each in examples
-    )
-    ((token, count),) = ends.most_common(1)
-    if count <= ends.total() / 2:
-        return None
+    trained = (name for name, each in head.named_parameters() if each.requires_grad)
+    if any(not name.startswith(token_rows.MODULE) for name in trained):
+        return set()
+    ends, written = Counter[int](), set[int]()
+    for index in range(0, len(data), -(-len(data) // SAMPLED_EXAMPLES)):
+        example = data[index]
+        own = [token for token, is_trained in zip(example.tokens, example.trained, strict=True) if is_trained]
+        ends[own[-1]] += 1
+        written.update(own)
     name = next(name for name, module in skeleton.module.named_modules() if module is head)
-    rows = skeleton.files.read(layers.plain_name(f"{name}.weight"))
+    rows, found = skeleton.files.read(f"{name}.weight"), set[int]()
+    for token, count in ends.items():
+        if (
+            count >= LEAST_SHARE * ends.total()
+            and token < len(rows)
+            and len(alike := _alike(rows, token)) > 1
+        ):
+            found |= alike & written
+    return found
+
+
+def _alike(rows: torch.Tensor, token: int) -> set[int]:
     limit = NEAR * rows[:_ROWS_AT_ONCE].float().norm(dim=1).median()
-    alike = sum(
-        int(((part.float() - rows[token].float()).norm(dim=1) <= limit).sum())
-        for part in rows.split(_ROWS_AT_ONCE)
+    distances = torch.cat(
+        [(part.float() - rows[token].float()).norm(dim=1) for part in rows.split(_ROWS_AT_ONCE)]
     )
-    if alike < 2:
-        return None
-    return (
-        f"Responses end with token {token}, which the base model was never trained on: {name} cannot tell it "
-        f"from {alike - 1} other{'s' * (alike > 2)}. An adapter alone will not learn to stop. Add {name} to "
-        "spec.lora.extraModules, or start from an instruction-tuned model."
-    )
+    return set((distances <= limit).nonzero()[:, 0].tolist())

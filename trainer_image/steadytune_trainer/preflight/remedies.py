@@ -37,6 +37,11 @@ def describe(fitting: Fitting) -> str:
     return f"It would fit if you {', or '.join(each.words for each in found)}."
 
 
+def longest_that_fits(fitting: Fitting) -> int | None:
+    """A `maxLength`, among the powers of two."""
+    return next((each for each in _shorter(fitting) if _fits(fitting, {"data.maxLength": each})), None)
+
+
 def _single_changes(fitting: Fitting, after: _Change | None) -> Iterator[_Change]:
     """Of each kind, the least that is enough."""
     spec = fitting.spec
@@ -67,10 +72,20 @@ def _on_a_cpu(fitting: Fitting) -> Iterator[_Change]:
 
 
 def _lengths(fitting: Fitting) -> Iterator[_Change]:
-    length = 1 << int(fitting.lengths.max() - 1).bit_length()
-    while (length := length // 2) >= SHORTEST:
-        cut = f"which cuts {np.mean(fitting.lengths > length):.0%} of the examples"
+    for length in _shorter(fitting):
+        cut = f"which cuts {np.mean(fitting.lengths > _sequences(fitting.spec) * length):.0%} of the examples"
         yield _Change(f"set spec.data.maxLength to {length} ({cut})", {"data.maxLength": length})
+
+
+def _shorter(fitting: Fitting) -> Iterator[int]:
+    length = 1 << int(fitting.lengths.max() // _sequences(fitting.spec) - 1).bit_length()
+    while (length := length // 2) >= SHORTEST:
+        yield length
+
+
+def _sequences(spec: JobSpec) -> int:
+    """In an example. `maxLength` is for each."""
+    return 2 if spec.preference else 1
 
 
 def _methods(spec: JobSpec) -> Iterator[_Change]:
@@ -106,8 +121,12 @@ def _fits(fitting: Fitting, settings: Settings) -> bool:
     try:
         spec, skeleton = parse_spec(written), fitting.skeleton
         if settings.keys() & {"lora", "model.quantization"}:
-            skeleton = Skeleton.build(skeleton.folder, spec, with_weights=False, pieces=skeleton.pieces)
-        lengths = fitting.lengths.clip(max=spec.data.max_length or fitting.lengths.max())
+            skeleton = Skeleton.build(
+                skeleton.folder, spec, with_weights=False, vocabulary=skeleton.vocabulary
+            )
+        lengths = fitting.lengths
+        if spec.data.max_length:
+            lengths = lengths.clip(max=_sequences(spec) * spec.data.max_length)
         changed = replace(fitting, skeleton=skeleton, spec=spec, lengths=lengths)
         return not advice.lack_of_memory(changed.estimate(changed.choose()), fitting.capacity)
     except BadInput:

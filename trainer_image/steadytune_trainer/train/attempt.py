@@ -23,7 +23,9 @@ from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.export.publish import check_destination, publish
 from steadytune_trainer.model import build
-from steadytune_trainer.model.base import source, tokenizer
+from steadytune_trainer.model.base import source
+from steadytune_trainer.model.base.new_tokens import Vocabulary
+from steadytune_trainer.model.base.tokenizer import JobTokenizer
 from steadytune_trainer.model.kernels import attention, onednn
 from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.model.probe import Probe
@@ -169,9 +171,8 @@ class _Attempt:
     def _skeleton(self) -> Skeleton:
         """Once a run has looked at the weights' files, it opens them only to read from them."""
         record = self._record
-        untied, pieces = record.untied, record.model.added_tokens
-        skeleton = Skeleton.build(self._base, self._spec, untied is None, bool(untied), pieces)
-        record.model.added_tokens = skeleton.pieces if self._spec.model.add_tokens else None
+        untied, vocabulary = record.untied, Vocabulary.of_run(record.model)
+        skeleton = Skeleton.build(self._base, self._spec, untied is None, bool(untied), vocabulary)
         record.untied = skeleton.weights.untied if skeleton.weights else record.untied
         return skeleton
 
@@ -276,10 +277,7 @@ class _Attempt:
         bad_steps = BadSteps(
             spec, start.health, skipped, self._tokens, batches, link if group.is_leader else None
         )
-        template = record.model.chat_template_text or record.train.chat_template
-        sampler = Sampler(
-            model, record, partial(tokenizer.of_job, self._base, spec.model, template), group, link
-        )
+        sampler = Sampler(model, record, JobTokenizer.of_run(self._base, record), group, link)
         saving = Saving(
             assignment, self._schedule, trainer, checkpointer, metrics, bad_steps.state, group, link
         )

@@ -3,10 +3,11 @@
 import os
 import shutil
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 
-from steadytune.store.contents import FileId
+from steadytune.errors import BadInput
+from steadytune.store.contents import FileId, TokenizedData
 from steadytune.store.record import (
     BaseModelId,
     Fingerprints,
@@ -14,9 +15,13 @@ from steadytune.store.record import (
     other_recipe,
     read_record,
 )
+from steadytune_trainer.checkpoint.inheritance import first_tokenizer
 from steadytune_trainer.data.sources.files import check_paths
+from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.model.base import source, tokenizer
+from steadytune_trainer.model.base.tokenizer import JobTokenizer
 from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.preflight.end_token import unlearnt_tokens
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.train.tokenizing import Tokenizing
@@ -39,10 +44,19 @@ class Inputs:
         spec, stored = self._spec, self.stored
         check_paths(self._root, spec.data)
         model = self._identify_model()
-        max_length = tokenizer.max_length(self._folder, spec.data, spec.model.trust_remote_code)
-        load = cache(partial(tokenizer.of_job, self._folder, spec.model, model.chat_template_text))
-        tokenizing = Tokenizing(self._assignment, load, max_length, self._link)
-        tokens, held_out = tokenizing.prepare(stored)
+        if stored:
+            own = JobTokenizer(self._folder, spec.model, model.chat_template_text, model.inherited)
+        else:
+            tell = partial(self._link.enter, "preparing")
+            own = first_tokenizer(spec, self._root, self._folder, model.chat_template_text, tell)
+            own.check_length(spec.data)
+        tokens, held_out = Tokenizing(self._assignment, own, self._link).prepare(stored)
+        if not stored:
+            model.chat_template_text, model.inherited = own.template, own.inherited
+            model.added_tokens, model.token_rows = (
+                own.vocabulary.pieces or None,
+                self._token_rows(own, tokens),
+            )
         return RunRecord(
             spec=spec.model_copy(update={"pod_template": None}),  # It may hold credentials.
             fingerprints=stored.fingerprints if stored else Fingerprints.of(spec, model, tokens, loss_code),
@@ -56,6 +70,27 @@ class Inputs:
             started_from=stored and stored.started_from,
             untied=stored and stored.untied,
         )
+
+    def _token_rows(self, own: JobTokenizer, tokens: TokenizedData) -> list[int] | None:
+        """Those of the new tokens, and of the end tokens that the base model has never learnt."""
+        spec, rows = self._spec, own.vocabulary.token_rows
+        if not spec.lora or rows is None:
+            return rows
+        skeleton = Skeleton.build(self._folder, spec, with_weights=False, vocabulary=own.vocabulary)
+        unlearnt = sorted(
+            unlearnt_tokens(skeleton, Tokens(self._claim.folder.path / tokens.path)) - set(rows)
+        )
+        if not unlearnt:
+            return rows
+        names = ", ".join(own.loaded.convert_ids_to_tokens(unlearnt[:5]))
+        if spec.start_from and spec.start_from.run:
+            raise BadInput(
+                f"spec.startFrom.run: the base model has never learnt {names}, and that run trained no rows "
+                "for it, so this job could not learn to stop. Name its export in spec.startFrom.adapter."
+            )
+        message = f"The base model has never learnt {names}, so its rows are trained beside the adapter."
+        self._link.event("tokenRows", message, tokens=unlearnt)
+        return sorted([*rows, *unlearnt])
 
     def _identify_model(self) -> BaseModelId:
         spec, stored = self._spec.model, self.stored
@@ -89,6 +124,8 @@ class Inputs:
             chat_template=template and FileId.of(template, known.chat_template, self._link.tick),
             chat_template_text=text,
             added_tokens=known.added_tokens,
+            token_rows=known.token_rows,
+            inherited=known.inherited,
             folders=[] if commit else [os.path.relpath(place, self._claim.folder.path.resolve()), str(place)],
         )
         if stored and model.fingerprint != known.fingerprint:

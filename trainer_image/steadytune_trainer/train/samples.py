@@ -1,13 +1,12 @@
 """Answers `evaluation.samplePrompts`. It always takes the likeliest token, so it draws no random number."""
 
-from collections.abc import Callable
 from functools import cached_property
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from steadytune.store.record import RunRecord
-from steadytune_trainer.data.chat.turn_ends import prompt_tokens, trained_ends
+from steadytune_trainer.data.chat.turn_ends import TurnEnds
+from steadytune_trainer.model.base.tokenizer import JobTokenizer
 from steadytune_trainer.model.forward import inputs_of
 from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.runtime.group import Group
@@ -19,17 +18,17 @@ class Sampler:
         self,
         model: ShardedModel,
         record: RunRecord,
-        load_tokenizer: Callable[[], PreTrainedTokenizerBase],
+        tokenizer: JobTokenizer,
         group: Group,
         link: Link,
     ) -> None:
         self._model, self._record, self._group, self._link = model, record, group, link
-        self._load_tokenizer, self._settings = load_tokenizer, record.spec.evaluation
+        self._tokenizer, self._settings = tokenizer, record.spec.evaluation
 
     @cached_property
-    def _tokenizer(self) -> PreTrainedTokenizerBase:
+    def _ends(self) -> TurnEnds:
         """Only the leader's, and only now, so that no restart waits for it."""
-        return self._load_tokenizer()
+        return TurnEnds(self._record, self._tokenizer.loaded, self._tokenizer.stop_tokens)
 
     def answer(self) -> list[dict[str, str]] | None:
         """Collective, right after an evaluation. None if a stop came meanwhile."""
@@ -45,12 +44,12 @@ class Sampler:
         """Without a cache of keys and values, which every layout and architecture would need its own of."""
         group, module, response = self._group, self._model.module, ""
         longest = getattr(module.config.get_text_config(), "max_position_embeddings", None)
-        tokens: list[int] = group.from_leader(lambda: prompt_tokens(self._record, self._tokenizer, prompt))
-        first, ends = len(tokens), trained_ends(self._record, self._tokenizer) if group.is_leader else []
+        tokens: list[int] = group.from_leader(lambda: self._ends.prompt_tokens(prompt))
+        first, ends = len(tokens), self._ends.stops() if group.is_leader else []
         while len(tokens) - first < self._settings.sample_tokens and len(tokens) != longest:
             logits = module(**inputs_of(module, [tokens[-(longest or 0) :]], "packed", group.device)).logits
             tokens.append(group.broadcast(int(logits[0, -1].argmax())))
-            response = str(self._tokenizer.decode(tokens[first:])) if group.is_leader else ""
+            response = str(self._tokenizer.loaded.decode(tokens[first:])) if group.is_leader else ""
             end = next((each for each in ends if response.endswith(each)), "")
             response = response.removesuffix(end)
             ended, stop = group.sum(bool(end), self._link.stop.requested)

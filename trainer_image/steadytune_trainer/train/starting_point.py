@@ -171,7 +171,7 @@ class StartingPoint:
         if self.adapter:
             await_file(self.adapter.path, link)
             weights = {name: each for name, each in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
-            self.adapter.load(weights, link.tick)
+            self.adapter.load(weights, skeleton, link.tick)
 
 
 def _keep_curve(other: RunFolder, step: int, claim: Claim) -> None:

@@ -1,13 +1,14 @@
 """The leader turns the job's data into tokens in the run folder, once for the whole run."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import PurePath
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from steadytune import spec
 from steadytune.data_summary import DataSummary
 from steadytune.errors import BadInput
 from steadytune.store import files
@@ -22,6 +23,7 @@ from steadytune_trainer.data.tokens.arrow_file import Tokens, writing_tokens
 from steadytune_trainer.data.tokens.examples import Example, ExampleMaker
 from steadytune_trainer.data.tokens.preparation import prepare
 from steadytune_trainer.data.tokens.showing import CLOSE, OPEN, for_the_log
+from steadytune_trainer.model.base.tokenizer import JobTokenizer
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.train import same_run
@@ -43,17 +45,24 @@ def _with_inputs(tokens: TokenizedData, inputs: list[_Input]) -> TokenizedData:
     return tokens.model_copy(update=facts[0] | {"mixed": mixed or None})
 
 
+def example_maker(tokenizer: JobTokenizer, data: spec.Data, now: datetime | None = None) -> ExampleMaker:
+    maker = ExampleMaker(
+        tokenizer.loaded,
+        data,
+        now or datetime.now().astimezone(),
+        most_tokens=tokenizer.most_tokens,
+        stop_tokens=tokenizer.stop_tokens,
+        template_args=tokenizer.template_args,
+    )
+    maker.form.check_args(tokenizer.model.chat_template_args or {})
+    return maker
+
+
 class Tokenizing:
-    def __init__(
-        self,
-        assignment: Assignment,
-        load_tokenizer: Callable[[], PreTrainedTokenizerBase],
-        max_length: int,
-        link: Link,
-    ) -> None:
+    def __init__(self, assignment: Assignment, tokenizer: JobTokenizer, link: Link) -> None:
         self._spec, self._root = assignment.launch.spec, assignment.root
         self._claim, self._link = assignment.claim, link
-        self._load_tokenizer, self._max_length = load_tokenizer, max_length
+        self._tokenizer = tokenizer
         self._now = datetime.now().astimezone()
 
     def prepare(self, stored: RunRecord | None) -> tuple[TokenizedData, TokenizedData | None]:
@@ -73,6 +82,7 @@ class Tokenizing:
     ) -> list[TokenizedData]:
         """Tokens are made once, so that nothing outside the run folder can shift a resumed run."""
         first = next(iter(known.values()))
+        requests = [replace(each, endings=first.endings) for each in requests] if first else requests
         intact = [each for each in map(self._if_intact, known.values()) if each]
         recorded = first.parts if first else [None] * len(requests)
         inputs = [
@@ -91,6 +101,7 @@ class Tokenizing:
         if was and pinned and not needed:
             return _Input(None, was.source, pinned)
         source = find(self._root, self._spec.data, request, pinned, self._say)
+        source = replace(source, question=None) if was else source
         return _Input(source, same_run.identify(source, was, self._link.tick), source.commit)
 
     def _if_intact(self, known: TokenizedData | None) -> TokenizedData | None:
@@ -103,8 +114,11 @@ class Tokenizing:
         return None
 
     def _make(self, inputs: list[_Input], known: Known, now: datetime) -> list[TokenizedData]:
-        folder, tokenizer = self._claim.folder, self._load_tokenizer()
-        maker = ExampleMaker(tokenizer, self._spec.data, self._max_length, now)
+        folder, tokenizer = self._claim.folder, self._tokenizer.loaded
+        maker = example_maker(self._tokenizer, self._spec.data, now)
+        cuts_by_default = any(each and each.cuts_by_default for each in known.values())
+        if cuts_by_default:
+            maker.data = maker.data.model_copy(update={"max_length": maker.text_piece_tokens})
         sources = [each.source for each in inputs if each.source]
         is_mix = sources[0].request.place is not None
         folder.tokens.mkdir(exist_ok=True)
@@ -136,6 +150,8 @@ class Tokenizing:
                 fingerprint=writer.fingerprint,
                 rendered_at=now,
                 chat_template=built_in_template(tokenizer) if summary.built_in_template else None,
+                endings=sources[0].request.endings,
+                cuts_by_default=cuts_by_default,
                 summary=summary,
                 mixed=[MixedSource(source=inputs[0].origin, summary=each) for each in by_source]
                 if is_mix

@@ -3,40 +3,40 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from datetime import datetime
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from steadytune import spec
 from steadytune.errors import BadInput
+from steadytune_trainer.data.chat.chat_format import ChatFormat
+from steadytune_trainer.data.chat.exchanges import Chat, without_stop
 from steadytune_trainer.data.chat.marks import Span
-from steadytune_trainer.data.chat.masks import Chat
-from steadytune_trainer.data.chat.templates import Template, first_tokens
+from steadytune_trainer.data.chat.masks import Texts
+from steadytune_trainer.data.chat.templates import first_tokens
 from steadytune_trainer.data.readers.values import brief
 from steadytune_trainer.data.rows.messages import Conversation
+
+MOST_ROW_TOKENS = 2**24
+"""In all examples of one row, which are in memory together."""
 
 
 class Encoded(NamedTuple):
     tokens: list[int]
     trained: list[bool]
-    """Of a conversation, only the first `max_length` are sure to be marked."""
     has_response: bool = True
-    omits_reasoning: bool = False
 
 
 class Encoder:
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, data: spec.Data, max_length: int, now: datetime
-    ) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, form: ChatFormat, data: spec.Data) -> None:
         if not tokenizer.is_fast:
             raise BadInput(
                 "the tokenizer of spec.model.name cannot map tokens to text. "
                 "Use a model with a tokenizer.json."
             )
-        self._tokenizer, self._data, self._max_length = tokenizer, data, max_length
+        self._tokenizer, self._form, self._data = tokenizer, form, data
         self._responses_only = data.train_on == "responses"
-        self.template = Template(tokenizer, now)
         self.has_template = bool(tokenizer.chat_template)
         # This call also clears any truncation or padding that the tokenizer was saved with.
         self.bos = first_tokens(tokenizer)
@@ -44,23 +44,58 @@ class Encoder:
         self.frame: tuple[str, list[str]] = tokenizer.bos_token or "", [tokenizer.eos_token or ""]
         """The texts of BOS and EOS."""
 
-    def chat(self, conversation: Conversation) -> Encoded:
-        """The whole conversation in one piece, as at inference. The template writes any BOS itself."""
+    def chat(self, chat: Chat, limit: int | None) -> list[Encoded]:
+        """Its examples, the longest last. Responses that begin beyond `limit` tokens may be left out."""
+        conversation = chat.conversation
         if conversation.untrained and not self._responses_only:
             raise BadInput("a message is masked, but spec.data.trainOn is all. Remove one of the two.")
         if not self.has_template:
             self._require_eos()
-        if self._data.merge_system:
-            conversation = conversation.with_system_merged()
-        chat = Chat(conversation, self.template)
-        encoding = self._tokenize(chat.text)
-        tokens = encoding.ids
-        if not self._responses_only:
-            return Encoded(tokens, [True] * len(tokens), omits_reasoning=bool(chat.omitted))
-        is_long = len(tokens) > self._max_length
-        until = encoding.token_to_chars(self._max_length)[1] if is_long else len(chat.text)
-        trained = _within(chat.responses(until), encoding, chat.text)
-        return Encoded(tokens, trained, conversation.has_response, bool(chat.omitted))
+        if ready := self._already_templated(conversation):
+            return [ready]
+        found: list[Encoded] = []
+        texts, total = Texts(chat), 0
+        for masked in texts:
+            encoding = self._tokenize(masked.text)
+            tokens, trained = self._masked(masked.text, masked.responses, encoding)
+            if not (found or self._responses_only):
+                tokens = encoding.ids
+                trained = [not each for each in _within(masked.elsewhere.values(), encoding, masked.text)]
+            found.append(Encoded(tokens, trained, conversation.has_response or not self._responses_only))
+            if limit and len(encoding) > limit:
+                cut = encoding.token_to_chars(limit)[1]
+                texts.skip({index for index, span in masked.elsewhere.items() if span.start >= cut})
+            if (total := total + len(tokens)) > MOST_ROW_TOKENS and found[1:]:
+                raise BadInput(
+                    f"the row needs an example for each of many responses, with over {MOST_ROW_TOKENS:,} "
+                    "tokens in all. Split it into several rows."
+                )
+        return found[::-1]
+
+    def _already_templated(self, conversation: Conversation) -> Encoded | None:
+        """A prompt that has been through the template, up to the response's header, is used as it is."""
+        if len(conversation.messages) != 2 or conversation.tools or not conversation.trains(1):
+            return None
+        question, answer = conversation.messages
+        if answer.keys() & {"tool_calls", "reasoning_content"}:
+            return None
+        text, seam = question["content"] + answer["content"], len(question["content"])
+        for ending in self._form.prompt_ends if self.has_template else ():
+            # Some tools leave the header, or its last line break, to the completion.
+            header = ending.rstrip()
+            start = text.rfind(
+                header, max(0, len(question["content"].rstrip()) - len(header)), seam + len(header)
+            )
+            if 0 <= start < seam:
+                prompt = text[:start] + ending
+                response = text[start + len(header) :].removeprefix(ending[len(header) :])
+                text = prompt + without_stop(response, self._form) + self._form.endings.of_answer.closing
+                tokens, trained = self._masked(text, [Span(len(prompt), len(text))], self._tokenize(text))
+                if tokens[: len(self.bos)] != self.bos:
+                    tokens, trained = self.bos + tokens, [False] * len(self.bos) + trained
+                trained = trained if self._responses_only else [True] * len(tokens)
+                return Encoded(tokens, trained, bool(response.strip()))
+        return None
 
     def pair(self, conversation: Conversation) -> Encoded:
         """Prompt, completion and EOS with nothing between them, for a model that has no chat template."""
@@ -70,7 +105,8 @@ class Encoder:
                 "has none. Give all rows the same fields, or set spec.model.chatTemplate to a Jinja file."
             )
         prompt, completion = (message["content"] for message in conversation.messages)
-        tokens, trained = self._join(prompt, completion)
+        text = prompt + completion
+        tokens, trained = self._masked(text, [Span(len(prompt), len(text))], self._tokenize(text))
         if not self._responses_only:
             trained = [True] * len(tokens)
         return self._framed(
@@ -120,18 +156,27 @@ class Encoder:
             )
         return self._eos
 
-    def _join(self, prompt: str, completion: str) -> tuple[list[int], list[bool]]:
-        text = prompt + completion
-        encoding, head = self._tokenize(text), self._tokenize(prompt).ids
-        tokens = encoding.ids
-        if tokens[: len(head)] != head:
-            # A token spans the seam. At inference the prompt is tokenized alone, so keep it that way,
-            # unless the tokenizer would put a space before the completion.
-            apart = head + self._tokenize(completion).ids
-            if self._tokenizer.decode(apart) != self._tokenizer.decode(tokens):
-                return tokens, _within([Span(len(prompt), len(text))], encoding, text)
-            tokens = apart
-        return tokens, [False] * len(head) + [True] * (len(tokens) - len(head))
+    def _masked(self, text: str, responses: list[Span], encoding: Any) -> tuple[list[int], list[bool]]:
+        """The tokens, and which are trained. `encoding` is that of the whole text.
+
+        At inference a prompt is tokenized alone. So a token that spans the start of a response is split
+        there, unless the tokenizer would then put a space before the response.
+        """
+        seams = [each.start for each in responses if _is_inside_a_token(each.start, encoding)]
+        if seams:
+            tokens, trained = list[int](), list[bool]()
+            for start, end in pairwise([0, *seams, len(text)]):
+                part = self._tokenize(text[start:end])
+                spans = [
+                    Span(each.start - start, each.end - start)
+                    for each in responses
+                    if start <= each.start < end
+                ]
+                tokens += part.ids
+                trained += _within(spans, part, text[start:end])
+            if self._tokenizer.decode(tokens) == self._tokenizer.decode(encoding.ids):
+                return tokens, trained
+        return encoding.ids, _within(responses, encoding, text)
 
     def _tokenize(self, text: str) -> Any:
         """Straight to the Rust tokenizer: the Python layer around it costs as much again on a short row."""
@@ -158,3 +203,9 @@ def _within(spans: Iterable[Span], encoding: Any, text: str) -> list[bool]:
             first += bool(text[start : span.start].strip() and text[span.start : end].isspace())
             trained[first:stop] = [True] * (stop - first)
     return trained
+
+
+def _is_inside_a_token(position: int, encoding: Any) -> bool:
+    characters = encoding.token_to_chars
+    before = bisect_right(range(len(encoding)), position, key=lambda token: characters(token)[1])
+    return position > 0 and (before == 0 or characters(before - 1)[1] < position)

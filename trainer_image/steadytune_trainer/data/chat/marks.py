@@ -1,25 +1,25 @@
 """Follows each piece of a conversation through a chat template, by putting marks around it.
 
-Searching the rendered text for a response fails when the response also occurs in the prompt, or
-when the template trims or escapes it. Rendering turn by turn fails when a turn depends on what
-follows it. Marks survive both, and a missing one shows that the template dropped something.
+Searching the rendered text for a response fails when the response also occurs in the prompt, or when the
+template trims or escapes it. Marks survive both, and a missing one shows that the template dropped something.
 """
 
 import re
-from bisect import bisect_left
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from steadytune_trainer.data.rows.messages import Conversation, Message
+from steadytune_trainer.data.chat.dialect import Dialect
+from steadytune_trainer.data.chat.thinking import TAGS
+from steadytune_trainer.data.rows.messages import Conversation, Message, Tool
 
 # No letters and nothing that JSON or HTML escapes, so that no filter of a template changes a mark.
 _STEM = "^~73915~"
 _MARK = re.compile(re.escape(_STEM) + r"(\d+)([()])")
 # Templates look for these and take messages apart at them, so they stay outside the marks.
-_TAGS = re.compile(r"(</?think>|</?tool_response>)")
+_OPENINGS, _CLOSINGS = {each.opening for each in TAGS}, {each.closing for each in TAGS}
+_TAGS = re.compile(f"({'|'.join(map(re.escape, sorted(_OPENINGS | _CLOSINGS)))}|</?tool_response>)")
 
-Kind = Literal["text", "tagged text", "reasoning", "tool call", "tool call's arguments", "tools"]
+Kind = Literal["text", "tagged text", "reasoning", "tool call", "tools"]
 
 
 class Piece(NamedTuple):
@@ -27,6 +27,8 @@ class Piece(NamedTuple):
     """Index of its message; -1 for the tool definitions."""
     kind: Kind
     part: int
+    space: tuple[str, str]
+    """Before and after its text."""
 
 
 class Span(NamedTuple):
@@ -39,91 +41,79 @@ class Rendering:
     text: str
     """Without the marks."""
     spans: dict[Piece, Span]
-    """Where each piece first appears, in the order of the text."""
+    """Where each piece first appears whole, in the order of the text."""
 
 
 class Marked:
-    """A copy of a conversation with marks in it.
+    """A copy of a conversation with marks in it."""
 
-    With `faithful`, marks go only where they should not change what the template does. Without,
-    they go on all that must not be lost, and the space around each text is left out.
-    """
-
-    def __init__(self, conversation: Conversation, *, faithful: bool) -> None:
-        self._faithful = faithful
+    def __init__(self, conversation: Conversation, dialect: Dialect) -> None:
+        self._dialect = dialect
         self.pieces: list[Piece] = []
+        self._least_texts: list[str] = []
+        self.tools = [self._tool(part, tool) for part, tool in enumerate(conversation.tools)]
         self.messages = [self._message(index, message) for index, message in enumerate(conversation.messages)]
-        self.tools = [tool if faithful else self._tool(i, tool) for i, tool in enumerate(conversation.tools)]
-
-    @cached_property
-    def _asked(self) -> list[Piece]:
-        return [p for p in self.pieces if p.message >= 0 and self.messages[p.message]["role"] == "user"]
 
     def find(self, rendered: str) -> Rendering:
-        starts: dict[Piece, int] = {}
+        text, removed = _MARK.sub("", rendered), 0
+        starts: dict[int, int] = {}
         spans: dict[Piece, Span] = {}
-        removed = 0
         for mark in _MARK.finditer(rendered):
-            position = mark.start() - removed
+            number, position = int(mark[1]), mark.start() - removed
             removed += len(mark[0])
-            if int(mark[1]) >= len(self.pieces):
-                continue
-            piece = self.pieces[int(mark[1])]
             if mark[2] == "(":
-                if not self._is_echo(piece, spans):
-                    starts.setdefault(piece, position)
-            elif piece in starts:
-                spans.setdefault(piece, Span(starts[piece], position))
-        return Rendering(_MARK.sub("", rendered), spans)
-
-    def _is_echo(self, piece: Piece, seen: dict[Piece, Span]) -> bool:
-        """Templates name a result by its call's id. Where ids are reused, that can be a later call."""
-        if not self._faithful or piece.kind != "tool call":
-            return False
-        asked = bisect_left(self._asked, piece.message, key=lambda other: other.message)
-        return asked > 0 and self._asked[asked - 1] not in seen
+                starts[number] = position
+            elif number in starts and number < len(self.pieces):
+                span = Span(starts.pop(number), position)
+                if not _is_shortened(self._least_texts[number], text, span):
+                    spans.setdefault(self.pieces[number], span)
+        return Rendering(text, spans)
 
     def _message(self, index: int, message: Message) -> Message:
-        # Some templates read switches such as /no_think out of the system message.
-        if self._faithful and message["role"] == "system":
-            return message
         marked = dict(message)
         if message.get("reasoning_content", "").strip():
-            marked["reasoning_content"] = self._wrap(
-                message["reasoning_content"], Piece(index, "reasoning", 0)
-            )
+            marked["reasoning_content"] = self._wrap(message["reasoning_content"], index, "reasoning", 0)
+        if self._dialect.form_of(message["content"]) == "text":
+            marked["content"] = self._content(index, message)
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [self._call(index, part, call) for part, call in enumerate(calls)]
+        return marked
+
+    def _content(self, index: int, message: Message) -> str:
         parts = _TAGS.split(message["content"])
         kind: Kind = "text" if len(parts) == 1 else "tagged text"
-        filled = [part for part in range(0, len(parts), 2) if parts[part].strip()]
-        if not filled and not calls and message["role"] == "assistant":
-            filled = [len(parts) - 1]  # An empty response still has an end token to find.
-        thoughts = range(0)
-        if message["role"] == "assistant" and "</think>" in parts:
-            thoughts = range(parts.index("<think>") if "<think>" in parts else 0, parts.index("</think>"))
-        for part in filled:
-            # Parts count from 1 here, as 0 is the message's own field for reasoning.
-            piece = Piece(index, "reasoning", part + 1) if part in thoughts else Piece(index, kind, part)
-            parts[part] = self._wrap(parts[part], piece)
-        return marked | {"content": "".join(parts)}
+        closed = next((part for part in range(1, len(parts), 2) if parts[part] in _CLOSINGS), 0)
+        opened = next((part for part in range(1, closed, 2) if parts[part] in _OPENINGS), 0)
+        thoughts = range(opened, closed) if message["role"] == "assistant" else range(0)
+        # Some templates take switches, such as /no_think, out of the system message.
+        may_shrink = message["role"] == "system"
+        for part in range(0, len(parts), 2):
+            if parts[part].strip():
+                # Parts count from 1 here, as 0 is the message's own key for reasoning.
+                own_kind = "reasoning" if part in thoughts else kind
+                parts[part] = self._wrap(parts[part], index, own_kind, part + 1, may_shrink=may_shrink)
+        return "".join(parts)
 
     def _call(self, index: int, part: int, call: dict[str, Any]) -> dict[str, Any]:
-        name = self._wrap(call["function"]["name"], Piece(index, "tool call", part))
-        arguments = call["function"]["arguments"]
-        if arguments and not self._faithful:
-            arguments = arguments | {"marked": self._wrap("", Piece(index, "tool call's arguments", part))}
-        return call | {"function": {"name": name, "arguments": arguments}}
+        name = self._wrap(call["function"]["name"], index, "tool call", part)
+        return call | {"function": call["function"] | {"name": name}}
 
-    def _tool(self, part: int, tool: dict[str, Any]) -> dict[str, Any]:
+    def _tool(self, part: int, tool: Tool) -> Tool:
         function = tool.get("function", tool)
-        marked: dict[str, Any] = function | {"name": self._wrap(function["name"], Piece(-1, "tools", part))}
+        marked: Tool = function | {"name": self._wrap(function["name"], -1, "tools", part)}
         return tool | {"function": marked} if "function" in tool else marked
 
-    def _wrap(self, text: str, piece: Piece) -> str:
+    def _wrap(self, text: str, message: int, kind: Kind, part: int, *, may_shrink: bool = False) -> str:
         """The marks go inside the text's outer space, which the template may want to trim."""
-        number = len(self.pieces)
-        self.pieces.append(piece)
-        core = text.strip()
-        marked = f"{_STEM}{number}({core}{_STEM}{number})"
-        return text.replace(core, marked, 1) if self._faithful else marked
+        number, core = len(self.pieces), text.strip()
+        before, _, after = text.partition(core)
+        self.pieces.append(Piece(message, kind, part, (before, after)))
+        self._least_texts.append("" if may_shrink else core)
+        return f"{before}{_STEM}{number}({core}{_STEM}{number}){after}"
+
+
+def _is_shortened(original: str, text: str, span: Span) -> bool:
+    """Escaping only makes a text longer, and a template may change its white space."""
+    if span.end - span.start >= len(original):
+        return False
+    return len("".join(text[span.start : span.end].split())) < len("".join(original.split()))

@@ -1,151 +1,185 @@
-"""Finds the stretches of a rendered conversation that the model must learn to write."""
+"""Makes of a conversation as few texts as hold each of its responses behind the prompt that inference gives.
 
-import re
-from dataclasses import replace
+The last response's exchange is the first text. It takes in each earlier response that it holds, and the last
+of those that are left gives the next text. Most conversations need only one.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
-from steadytune.errors import BadInput
-from steadytune_trainer.data.chat.marks import Marked, Piece, Rendering, Span
-from steadytune_trainer.data.chat.templates import MERGE_SYSTEM, OTHER_TEMPLATE, Template, shared_length
-from steadytune_trainer.data.rows.messages import Conversation
-
-_UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
+from steadytune_trainer.data.chat.exchanges import Chat, Exchange
+from steadytune_trainer.data.chat.marks import Piece, Span
+from steadytune_trainer.data.chat.templates import RefusedRow
 
 
-class Chat:
-    """A conversation as text, checked to have lost nothing on its way through the template."""
-
-    def __init__(self, conversation: Conversation, template: Template) -> None:
-        self.conversation, self.template = _without_end_marks(conversation, template), template
-        self.text = template.render(self.conversation.messages, conversation.tools)
-        self.marked = Marked(self.conversation, faithful=False)
-        self.bare = _render(self.marked, template)
-        self.omitted = [piece for piece in self.marked.pieces if piece not in self.bare.spans]
-        """Reasoning that the template prints only while its turn is the last, as Qwen3's does."""
-        if self.omitted:
-            self._refuse_losses()
-
-    def responses(self, until: int) -> list[Span]:
-        """The trained stretches, in order. Turns that lie wholly past `until` may be left out."""
-        return _Responses(self).spans(until)
-
-    def _refuse_losses(self) -> None:
-        lost = next((piece for piece in self.omitted if piece.kind != "reasoning"), None)
-        if lost is None:
-            last = self.omitted[-1]
-            if last in _render(self.marked, self.template, last.message + 1).spans:
-                return
-            lost = last
-        what, fix = "the row's tools", f"Change the row, or {OTHER_TEMPLATE} keeps it."
-        if lost.message >= 0:
-            role = self.conversation.messages[lost.message]["role"]
-            what = f"the {lost.kind} of message {lost.message + 1} ({role})"
-            fix += f" {MERGE_SYSTEM}" if lost.message == 0 and role in ("system", "developer") else ""
-        raise BadInput(f"the chat template leaves out {what}. {fix}")
+@dataclass
+class Masked:
+    text: str
+    responses: list[Span]
+    """Those that this text trains, in order."""
+    elsewhere: dict[int, Span] = field(default_factory=dict)
+    """By their index, the responses that a later text trains, with the template's text around them."""
 
 
-def _render(
-    marked: Marked, template: Template, count: int | None = None, *, prompt: bool = False
-) -> Rendering:
-    return marked.find(template.render(marked.messages[:count], marked.tools, prompt=prompt))
-
-
-def _without_end_marks(conversation: Conversation, template: Template) -> Conversation:
-    """Data prepared for another tool may end its responses with the token that the template adds."""
-    marks = [mark for mark in template.end_marks if mark in template.special_tokens]
-    if not any(mark in message["content"] for message in conversation.messages for mark in marks):
-        return conversation
-    messages = [dict(message) for message in conversation.messages]
-    for message in messages:
-        for mark in marks if message["role"] == "assistant" else ():
-            if message["content"].rstrip().endswith(mark):
-                message["content"] = message["content"].rstrip().removesuffix(mark)
-    return replace(conversation, messages=messages)
-
-
-class _Responses:
-    """Text is trained from its first character. A turn with reasoning or tool calls is trained from the
-    end of the generation prompt, since the model has to write the syntax around them too.
-    """
+class Texts:
+    """Gives the longest first."""
 
     def __init__(self, chat: Chat) -> None:
-        self._conversation, self._template = chat.conversation, chat.template
-        self._text, self._bare = chat.text, chat.bare
-        self._marked, whole = chat.marked, chat.bare
-        # Most rows come out the same with every mark in them, which spares a rendering.
-        if whole.text != chat.text or any("tool_calls" in message for message in chat.conversation.messages):
-            self._marked = Marked(chat.conversation, faithful=True)
-            whole = _render(self._marked, chat.template)
-        self._spans = whole.spans
-        if whole.text != chat.text or len(whole.spans) + len(chat.omitted) != len(self._marked.pieces):
-            raise BadInput(
-                "the chat template rewrites this row's text, so its responses cannot be told from the rest. "
-                f"Set spec.data.trainOn to all, or {OTHER_TEMPLATE} prints messages as they are."
-            )
+        self._chat = chat
+        count = len(chat.conversation.messages)
+        self._left = list(filter(chat.conversation.trains, range(count)))
 
-    def spans(self, until: int) -> list[Span]:
-        # A template may print a turn's text after its calls' results, which splits the turn in two.
-        runs = [list(run) for _, run in groupby(self._spans, key=lambda piece: piece.message)]
-        found = []
-        floor = 0
-        for position, run in enumerate(runs):
-            index = run[0].message
-            if floor > until:
-                break
-            if index < 0 or self._conversation.messages[index]["role"] != "assistant":
-                continue
-            limit = self._spans[runs[position + 1][0]].start if position + 1 < len(runs) else len(self._text)
-            if all(piece.kind == "text" for piece in run):
-                start, end = self._text_start(run[0]), self._text_end(run[-1], limit)
-            else:
-                start = self._prompt_end(run[0], runs[position - 1][-1] if position else None)
-                end = self._turn_end(run[-1], limit)
-            if self._conversation.trains(index):
-                found.append(Span(max(start, floor), end))
-            floor = end
-        return found
+    def __iter__(self) -> Iterator[Masked]:
+        chat, is_first = self._chat, True
+        if not self._left:
+            chat.refuse_losses(chat.locate(None, chat.args), before=len(chat.conversation.messages))
+            yield Masked(chat.render(None, chat.args), [])
+        while self._left:
+            last = self._left.pop()
+            exchange = chat.exchange(last)
+            text = exchange.prompt + exchange.response
+            host = _Host(chat, last, exchange)
+            places = {index: host.place(index) for index in self._left}
+            self._left = [index for index, place in places.items() if not place]
+            responses = [*filter(None, places.values()), Span(len(exchange.prompt), len(text))]
+            elsewhere = {index: span for index in self._left if (span := host.surroundings(index))}
+            whole = self._with_trailing_turns(last, text) if is_first else None
+            yield Masked(whole or text + exchange.trailer, responses, elsewhere)
+            is_first = False
 
-    def _text_start(self, piece: Piece) -> int:
-        """Takes in the leading space that came from the response, but not the template's own."""
-        start = self._spans[piece].start
-        own = _space_before(self._bare.text, self._bare.spans[piece].start)
-        return start - max(0, _space_before(self._text, start) - own)
+    def skip(self, responses: set[int]) -> None:
+        """Spares the work on responses that would be cut off."""
+        self._left = [index for index in self._left if index not in responses]
 
-    def _text_end(self, piece: Piece, limit: int) -> int:
-        end = self._spans[piece].end
-        if mark := self._template.end_of_turn.match(self._text, end, limit):
-            return mark.end()
-        return end
-
-    def _prompt_end(self, first: Piece, previous: Piece | None) -> int:
-        start = self._spans[first].start
-        if first.message == 0:
-            return start
-        prompt = _render(self._marked, self._template, first.message, prompt=True)
-        # Compare from the nearest mark on: earlier turns may be printed differently once more follow.
-        if previous and previous not in prompt.spans:
-            return start
-        anchor = self._spans[previous].end if previous else 0
-        header = prompt.text[prompt.spans[previous].end :] if previous else prompt.text
-        shared = shared_length(header, self._text[anchor:start])
-        if shared < len(header):  # A prompt that ends in <think> does not supply the < of <tool_call>.
-            shared = len(_UNFINISHED_TAG.sub("", header[:shared]))
-        return anchor + shared
-
-    def _turn_end(self, last: Piece, limit: int) -> int:
-        """A tool call may have an end token of its own, so see how the turn ends when nothing follows."""
-        anchor = self._spans[last].end
-        cut = _render(self._marked, self._template, last.message + 1)
-        tail = cut.text[cut.spans[last].end :].rstrip() if last in cut.spans else ""
-        shared = anchor + shared_length(tail, self._text[anchor:limit])
-        ends = [mark.end() for mark in self._template.end_of_turn.finditer(self._text, anchor, limit)]
-        if inside := [end for end in ends if end <= shared]:
-            return inside[-1]
-        return ends[0] if ends and (not tail or shared < anchor + len(tail)) else shared
+    def _with_trailing_turns(self, last: int, text: str) -> str | None:
+        if last + 1 == len(self._chat.conversation.messages):
+            return None
+        whole = self._chat.render(None, self._chat.args_for(last))
+        return whole if whole.startswith(text) else None
 
 
-def _space_before(text: str, position: int) -> int:
-    start = position
-    while start and text[start - 1].isspace():
-        start -= 1
-    return position - start
+class _Sighting(NamedTuple):
+    """Where the marks have found a response."""
+
+    start: int
+    end: int
+    surroundings: Span
+    """From the piece before it to the piece after it."""
+
+
+class _Host:
+    """Finds earlier responses in the prompt of a later one.
+
+    Rendering the prompt of each would take time in the square of the turns. So the template judges the first
+    response of each sort, and the others of that sort are found by their marks.
+    """
+
+    def __init__(self, chat: Chat, index: int, exchange: Exchange) -> None:
+        self._chat, self._index, self._text, self._history = chat, index, exchange.prompt, exchange.history
+        self._openings: dict[object, str | None] = {}
+        """By sort, what a response has before its first piece. None if such a response is not held."""
+
+    def place(self, index: int) -> Span | None:
+        """Where the response is, if the text has all of it between its own prompt and a stop."""
+        if any(each not in self._history.spans for each in self._chat.pieces.get(index, [])):
+            return None
+        sighting = self._sightings.get(index)
+        if not sighting:
+            return self._place_by_rendering(index)
+        end, sort = self._end(index, sighting), self._sort(index)
+        if sort in self._openings:
+            opening = self._openings[sort]
+            if opening is None:
+                return None
+            if end and self._text.endswith(opening, 0, sighting.start):
+                return Span(sighting.start - len(opening), end)
+        place = self._place_before(index, sighting, end) if end else self._place_by_rendering(index)
+        self._openings.setdefault(sort, self._text[place.start : sighting.start] if place else None)
+        return place
+
+    def surroundings(self, index: int) -> Span | None:
+        sighting = self._sightings.get(index)
+        return sighting.surroundings if sighting else None
+
+    @cached_property
+    def _sightings(self) -> dict[int, _Sighting]:
+        """Of the messages that are printed in one stretch and in their turn."""
+        spans = self._history.spans
+        if not self._history.text.startswith(self._text):  # The marks have changed what the template does.
+            return {}
+        runs = [(index, [spans[each] for each in run]) for index, run in groupby(spans, _message_of)]
+        runs = [(-1, [Span(0, 0)]), *runs, (self._index + 1, [Span(len(self._text), len(self._text))])]
+        found: dict[int, _Sighting | None] = {}
+        for (before, earlier), (index, own), (after, later) in zip(runs, runs[1:], runs[2:], strict=False):
+            around = Span(earlier[-1].end, min(later[0].start, len(self._text)))
+            is_plain = before < index < after and index not in found
+            found[index] = _Sighting(own[0].start, own[-1].end, around) if is_plain else None
+        return {index: sighting for index, sighting in found.items() if sighting}
+
+    @cached_property
+    def _first_losses(self) -> dict[int, int]:
+        """By task, the first message that the text does not have whole."""
+        lost = (
+            each.message for each in reversed(self._chat.marked.pieces) if each not in self._history.spans
+        )
+        return {self._chat.tasks[index]: index for index in lost}
+
+    def _sort(self, index: int) -> object:
+        """All that a template is known to go by, when it prints a response or the turns before it."""
+        chat, task = self._chat, self._chat.tasks[index]
+        pieces = dict.fromkeys((each.kind, min(each.part, 2), each.space) for each in chat.pieces[index])
+        return (
+            tuple(pieces),
+            tuple(each["role"] for each in chat.conversation.messages[max(0, index - 1) : index + 2]),
+            chat.thinks(index),
+            task == chat.tasks[self._index],
+            task == chat.tasks[min(index, self._first_response)],
+            self._first_losses.get(task, index) < index,
+        )
+
+    @cached_property
+    def _first_response(self) -> int:
+        return next(
+            i for i, each in enumerate(self._chat.conversation.messages) if each["role"] == "assistant"
+        )
+
+    def _end(self, index: int, sighting: _Sighting) -> int | None:
+        """Behind the token at which generation stops, if that is plain to see."""
+        endings, limit = self._chat.form.endings, sighting.surroundings.end
+        if not (calls := self._chat.conversation.messages[index].get("tool_calls")):
+            found = endings.after_text.match(self._text, sighting.end, limit)
+            return found.end() if found else None
+        stop = endings.of_earlier_call
+        if not stop or stop in str(calls):
+            return None
+        position = self._text.find(stop, sighting.end, limit)
+        return position + len(stop) if position >= 0 else None
+
+    def _place_before(self, index: int, sighting: _Sighting, end: int) -> Span | None:
+        chat = self._chat
+        own = chat.args_for(index)
+        # Where nobody thinks, the prompt that a server gives by default will do too.
+        for args in [own] if chat.reasoned or own == chat.args else [own, chat.args]:
+            prompt = chat.prompt(index, args)
+            if prompt is None:
+                return Span(sighting.start, end)
+            follows = len(prompt) <= sighting.start and self._text.startswith(prompt)
+            if follows and not chat.form.thinking.stays_open(prompt, self._text[len(prompt) : end]):
+                return Span(len(prompt), end)
+        return None
+
+    def _place_by_rendering(self, index: int) -> Span | None:
+        with suppress(RefusedRow):  # If it matters, it is raised when the response gets a text of its own.
+            exchange = self._chat.exchange(index)
+            text = exchange.prompt + exchange.response
+            if self._text.startswith(text):
+                return Span(len(exchange.prompt), len(text))
+        return None
+
+
+def _message_of(piece: Piece) -> int:
+    return piece.message

@@ -1,23 +1,31 @@
-"""Renders conversations with the tokenizer's chat template, and learns its habits by trying it."""
+"""Runs a chat template, as a server would, within limits on its time and its output."""
 
-import json
 import re
-from contextlib import suppress
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+import jinja2
+from jinja2 import meta, nodes
 from transformers import PreTrainedTokenizerBase
 
 from steadytune.errors import BadInput
 from steadytune.text import shorten
 from steadytune_trainer.data.chat.limits import Runaway, bounded
-from steadytune_trainer.data.rows.messages import Message
+from steadytune_trainer.data.rows.messages import Message, Tool
+
+Args = Mapping[str, Any]
+"""A template's variables, beside the messages and the tools."""
 
 OTHER_TEMPLATE = "set spec.model.chatTemplate to a template that"
 MERGE_SYSTEM = "If it has no system turn, set spec.data.mergeSystem to true."
 # A rendering may be this long, or so many times as long as its row.
 MOST_ADDED_CHARACTERS, MOST_GROWTH = 200_000, 10
+_GIVEN_BY_TRANSFORMERS = re.compile(
+    r"messages|tools|add_generation_prompt|raise_exception|strftime_now|(bos|eos|pad|unk|sep|cls|mask)_token"
+)
+_GENERATION_TAG = re.compile(r"{%-?\s*(end)?generation\s*-?%}")
 
 # It needs no token that a base model has not seen: roles are ordinary words, and a response ends with EOS.
 _BUILT_IN = """\
@@ -32,6 +40,10 @@ _BUILT_IN = """\
     {{- (eos_token if message.role == 'assistant' else '') + '\\n\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"""
+
+
+class RefusedRow(BadInput):
+    """The template has raised an error."""
 
 
 def first_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -50,95 +62,64 @@ class Template:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime) -> None:
         self._tokenizer, self._now = tokenizer, now
-        self._sources: dict[bool, str] = {}
-        self._runaway: Runaway | None = None
-        self.special_tokens = {token.content for token in tokenizer.added_tokens_decoder.values()}
 
-    def render(self, messages: list[Message], tools: list[dict[str, Any]], *, prompt: bool = False) -> str:
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The names of those that a caller may set."""
+        names = (name for source in set(self._sources.values()) for name in _variables_of(source))
+        return frozenset(name for name in names if not _GIVEN_BY_TRANSFORMERS.fullmatch(name))
+
+    @cached_property
+    def _sources(self) -> dict[bool, str]:
+        """By whether a row has tools, for which some models have a second template."""
+        sources = dict.fromkeys((False, True), built_in_template(self._tokenizer))
+        if self._tokenizer.chat_template:
+            sources[False] = self._tokenizer.get_chat_template()
+            sources[True] = self._tokenizer.get_chat_template(tools=[{}])
+        return {has_tools: _with_clock_stopped(source, self._now) for has_tools, source in sources.items()}
+
+    def render(self, messages: list[Message], tools: list[Tool], args: Args, *, prompt: bool = False) -> str:
         """The conversation as text. With `prompt`, it ends where the model would begin to answer."""
-        if any("tool_calls" in message for message in messages) and self._wants_arguments_as_text:
-            messages = [_with_arguments_as_text(message) for message in messages]
-        return self._apply(messages, tools, prompt)
-
-    @cached_property
-    def end_marks(self) -> list[str]:
-        """What ends an assistant turn. Some templates end the last turn differently from the others."""
-        exchange = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply-1"}]
         try:
-            last, inner = (
-                self._apply(messages, [], False).partition("Reply-1")[2].strip()
-                for messages in (exchange, exchange * 2)
-            )
-        except BadInput:
-            return [str(self._tokenizer.eos_token)] if self._tokenizer.eos_token else []
-
-        added = self._tokenizer.added_tokens_decoder
-        encoded = self._tokenizer([last, inner], add_special_tokens=False, return_offsets_mapping=True)
-        (last_ids, inner_ids), offsets = encoded["input_ids"], encoded["offset_mapping"][0]
-        shared = last_ids[: shared_length(last_ids, inner_ids)]
-        if not shared:
-            firsts = [added[ids[0]].content for ids in (last_ids, inner_ids) if ids and ids[0] in added]
-            return firsts if last else []
-        stops = [index for index, token in enumerate(shared) if token == self._tokenizer.eos_token_id]
-        stops += [index for index, token in enumerate(shared) if token in added]
-        if stops:
-            return [last[: offsets[stops[0]][1]].strip()]
-        # The mark is ordinary text to this tokenizer, and may share its last token with what follows.
-        return [line.strip() for line in last[: shared_length(last, inner)].splitlines()[:1]]
-
-    @cached_property
-    def end_of_turn(self) -> re.Pattern[str]:
-        """Matches an end mark and the space before it; or nothing, if the template has none."""
-        return re.compile(rf"\s*(?:{'|'.join(map(re.escape, self.end_marks)) or '(?!)'})")
-
-    @cached_property
-    def _wants_arguments_as_text(self) -> bool:
-        """Most templates encode a call's arguments. A few paste them in, and fail on an object or repr it."""
-        function = {"name": "probe", "arguments": {"key": "value"}}
-        call = {"id": "probe0001", "type": "function", "function": function}
-        question: Message = {"role": "user", "content": "Question"}
-        answer: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        with suppress(BadInput):
-            return repr(function["arguments"]) in self._apply([question, answer], [], False)
-        with suppress(BadInput):
-            return bool(self._apply([question, _with_arguments_as_text(answer)], [], False))
-        return False
-
-    def _source(self, tools: list[Any]) -> str:
-        """Some models have a second template for rows with tools."""
-        if bool(tools) not in self._sources:
-            source = built_in_template(self._tokenizer)
-            if self._tokenizer.chat_template:
-                source = self._tokenizer.get_chat_template(tools=tools or None)
-            self._sources[bool(tools)] = _with_clock_stopped(source, self._now)
-        return self._sources[bool(tools)]
-
-    def _apply(self, messages: list[Message], tools: list[Any], prompt: bool) -> str:
-        try:
-            if self._runaway:  # The callers that try a template out would each wait for it again.
-                raise self._runaway
             with bounded():
                 text = self._tokenizer.apply_chat_template(
                     messages,
-                    tools=tools or None,
-                    chat_template=self._source(tools),
+                    tools=tools or None,  # type: ignore[arg-type]
+                    chat_template=self._sources[bool(tools)],
                     add_generation_prompt=prompt,
                     tokenize=False,
+                    **{name: value for name, value in args.items() if name in self.variables},
                 )
-            if len(text) > MOST_ADDED_CHARACTERS and len(text) > MOST_GROWTH * len(str([messages, tools])):
+            if len(text) > MOST_ADDED_CHARACTERS and len(text) > MOST_GROWTH * len(
+                str([messages, tools, args])
+            ):
                 raise Runaway(f"it writes {len(text):,} characters")
         except Runaway as runaway:
-            self._runaway = runaway
             raise BadInput(
                 f"the chat template does not come to an end: {runaway}. Correct it, or {OTHER_TEMPLATE} does."
             ) from None
         except Exception as error:  # A template is a program, and can raise anything.
             fix = f"Change the row, or {OTHER_TEMPLATE} accepts it."
-            if messages[0]["role"] in ("system", "developer"):
+            if messages and messages[0]["role"] in ("system", "developer"):
                 fix += f" {MERGE_SYSTEM}"
             reason = shorten(str(error), 300)
-            raise BadInput(f"the chat template fails on this row ({reason}). {fix}") from None
+            raise RefusedRow(f"the chat template fails on this row ({reason}). {fix}") from None
         return str(text)
+
+
+def _variables_of(source: str) -> set[str]:
+    try:
+        environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+        tree = environment.parse(_GENERATION_TAG.sub("", source))
+        undeclared = meta.find_undeclared_variables(tree)
+    except (jinja2.TemplateError, RecursionError):
+        return set()  # Its first rendering says what is wrong.
+    # Jinja also lists what a template sets for itself in a branch. A caller's variable has a default.
+    own = {each.name for each in tree.find_all(nodes.Name) if each.ctx == "store"}
+    for each in tree.find_all((nodes.Test, nodes.Filter)):
+        if each.name in ("defined", "undefined", "default", "d") and isinstance(each.node, nodes.Name):
+            own.discard(each.node.name)
+    return undeclared - own
 
 
 def _with_clock_stopped(source: str, now: datetime) -> str:
@@ -148,16 +129,3 @@ def _with_clock_stopped(source: str, now: datetime) -> str:
     codes = sorted(set(re.findall("%[-_0^]?[A-Za-z]", source)))
     filters = "".join(f" | replace({code!r}, {now.strftime(code)!r})" for code in codes)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
-
-
-def shared_length(a: str | list[int], b: str | list[int]) -> int:
-    """How far two sequences agree from their start."""
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
-def _with_arguments_as_text(message: Message) -> Message:
-    def encoded(function: dict[str, Any]) -> dict[str, Any]:
-        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-
-    calls = [call | {"function": encoded(call["function"])} for call in message.get("tool_calls", [])]
-    return message | {"tool_calls": calls} if calls else message

@@ -1,31 +1,34 @@
 """How a run's examples began and ended, for those who generate with its model."""
 
+from collections.abc import Collection
 from datetime import UTC, datetime
 
 from transformers import PreTrainedTokenizerBase
 
 from steadytune.store.record import RunRecord
-from steadytune_trainer.data.chat.templates import Template, first_tokens
+from steadytune_trainer.data.chat.chat_format import ChatFormat
+from steadytune_trainer.data.chat.templates import first_tokens
 
 
-def _are_plain(record: RunRecord, tokenizer: PreTrainedTokenizerBase) -> list[bool]:
-    """For each shape of its rows, whether no template had a part in it."""
-    shapes = record.train.summary.shape.split("; ") if record.train.summary else [""]
-    return [each.startswith("plain text") or not tokenizer.chat_template for each in shapes]
+class TurnEnds:
+    def __init__(
+        self, record: RunRecord, tokenizer: PreTrainedTokenizerBase, stop_tokens: Collection[int]
+    ) -> None:
+        self.tokenizer, now = tokenizer, record.train.rendered_at or datetime.now(UTC)
+        self._form = ChatFormat(tokenizer, now, record.template_args, stop_tokens)
+        shapes = record.train.summary.shape.split("; ") if record.train.summary else [""]
+        self._are_plain = [each.startswith("plain text") or not tokenizer.chat_template for each in shapes]
+        """For each shape of its rows, whether no template had a part in it."""
 
+    def stops(self) -> list[str]:
+        """What has ended the final responses."""
+        found = [] if all(self._are_plain) else [self._form.endings.of_answer.stop]
+        if any(self._are_plain):
+            found.append(self.tokenizer.eos_token or "")
+        return [each for each in found if each]
 
-def _template(record: RunRecord, tokenizer: PreTrainedTokenizerBase) -> Template:
-    return Template(tokenizer, record.train.rendered_at or datetime.now(UTC))
-
-
-def trained_ends(record: RunRecord, tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    plain = _are_plain(record, tokenizer)
-    marks = [] if all(plain) else _template(record, tokenizer).end_marks
-    return [*marks, *([str(tokenizer.eos_token)] if any(plain) and tokenizer.eos_token else [])]
-
-
-def prompt_tokens(record: RunRecord, tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-    if all(_are_plain(record, tokenizer)):
-        return [*first_tokens(tokenizer), *tokenizer.encode(prompt, add_special_tokens=False)]
-    text = _template(record, tokenizer).render([{"role": "user", "content": prompt}], [], prompt=True)
-    return list(tokenizer.encode(text, add_special_tokens=False))
+    def prompt_tokens(self, prompt: str) -> list[int]:
+        if all(self._are_plain):
+            return [*first_tokens(self.tokenizer), *self.tokenizer.encode(prompt, add_special_tokens=False)]
+        text = self._form.render([{"role": "user", "content": prompt}], [], self._form.args, prompt=True)
+        return list(self.tokenizer.encode(text, add_special_tokens=False))

@@ -1,8 +1,8 @@
 """Reads the rows of one file, as a stream. Libraries do the parsing, and none of them guesses a type."""
 
-import gzip
-import zlib
-from collections.abc import Callable, Iterator
+import codecs
+import io
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -15,26 +15,36 @@ from steadytune.text import printable, shorten
 from steadytune_trainer.data.readers.tables import Table
 from steadytune_trainer.data.readers.text_files import BadRow, PlacedRows, TextFile, json_rows, plain_rows
 from steadytune_trainer.data.readers.values import bad_row, decoded, without_nulls
-from steadytune_trainer.data.sources.request import ARROW_SUFFIXES, suffix_of, unreadable
+from steadytune_trainer.data.readers.workbooks import read_workbook
+from steadytune_trainer.data.sources.request import COMPRESSIONS, Request, suffix_of, unreadable
 
 _BATCH_ROWS = 64
 
 
 class FileReader:
-    def __init__(self, path: Path, field: str, data: spec.Data, column_names: set[str]) -> None:
+    def __init__(self, path: Path, request: Request, data: spec.Data, column_names: set[str]) -> None:
         """A table's header is known by some of the `column_names`."""
-        self.path, self._field, self._data, self._column_names = path, field, data, column_names
+        self.path, self._field, self._data, self._column_names = path, request.field, data, column_names
+        self._encoding = request.encoding or data.encoding or "utf-8"
+        self._encoding_field = request.option("encoding")
         self.title_rows = 0
 
     def __iter__(self) -> PlacedRows:
         suffix = suffix_of(self.path)
         try:
-            yield from self._arrow_rows(suffix) if suffix in ARROW_SUFFIXES else self._text_rows(suffix)
+            if suffix == ".xlsx":
+                yield from self._table_rows(read_workbook(self.path, self._data, self._column_names))
+            elif suffix in (".parquet", ".arrow"):
+                yield from self._arrow_rows(suffix)
+            else:
+                yield from self._text_rows(suffix)
+        except UnicodeError:
+            raise BadInput(f"{self._field}: {self.path} {self._misread}") from None
         except BadRow as error:
             raise bad_row(self._field, self.path, error.place, error.problem) from None
         except MemoryError:
             raise
-        except (OSError, EOFError, zlib.error, pa.ArrowException, ValueError, OverflowError) as error:
+        except (OSError, EOFError, pa.ArrowException, ValueError, OverflowError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise unreadable(self._field, self.path, error) from None
             raise BadInput(
@@ -42,20 +52,33 @@ class FileReader:
                 f"({shorten(printable(str(error)), 200)}). Copy it again, or correct its name."
             ) from None
 
+    @property
+    def _misread(self) -> str:
+        return (
+            f"is not {self._encoding.upper()} text. Save the file as UTF-8, or name its encoding in "
+            f"{self._encoding_field}: Excel writes cp1252 for CSV in Western Europe and the Americas, and "
+            "utf-16 for Unicode text."
+        )
+
+    def _open(self) -> IO[str]:
+        is_utf8 = codecs.lookup(self._encoding).name == "utf-8"
+        stream = pa.input_stream(self.path, compression=COMPRESSIONS.get(self.path.suffix.lower()))
+        return io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else self._encoding, "surrogateescape")
+
     def _text_rows(self, suffix: str | None) -> PlacedRows:
-        opener: Callable[..., IO[str]] = open
-        if self.path.suffix.lower() == ".gz":
-            opener = gzip.open
-        with opener(self.path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            text = TextFile(file)
+        with self._open() as beginning, self._open() as file:
+            text = TextFile(beginning, file, self._misread)
             if suffix == ".txt":
                 yield from plain_rows(text, self._data.text_rows)
             elif suffix in (".csv", ".tsv"):
-                table = Table(text, self._data, self._column_names, "\t" if suffix == ".tsv" else ",")
-                self.title_rows = table.title_rows
-                yield from table.rows()
+                separator = "\t" if suffix == ".tsv" else ","
+                yield from self._table_rows(Table.of_text(text, self._data, self._column_names, separator))
             else:
                 yield from json_rows(text)
+
+    def _table_rows(self, table: Table) -> PlacedRows:
+        self.title_rows = table.title_rows
+        return table.rows()
 
     def _arrow_rows(self, suffix: str | None) -> PlacedRows:
         with pa.OSFile(str(self.path)) as file:

@@ -1,8 +1,7 @@
-"""A UTF-8 file that knows how far it has been read, and its rows as JSON or as plain text."""
+"""A text file that knows how far it has been read, and its rows as JSON or as plain text."""
 
 import io
 import json
-import zlib
 from collections.abc import Iterator
 from contextlib import closing
 from decimal import Decimal
@@ -26,7 +25,6 @@ PlacedRows = Iterator[tuple[str, object]]
 # The C backend is faster, but turns half of an escaped character into "?" without a word.
 _IJSON = ijson.get_backend("python")
 _BLOCK = 2**16
-_NOT_UTF8 = "is not UTF-8 text. Save the file as UTF-8."
 _JSON_FIX = "Write one whole object per line, or one array of them."
 
 
@@ -38,12 +36,12 @@ class BadRow(Exception):
 class TextFile:
     """`file` must keep bad bytes as surrogates, so that their line can be named."""
 
-    def __init__(self, file: IO[str]) -> None:
-        self.file, self.head = file, file.read(_BLOCK)
-        file.seek(0)
+    def __init__(self, beginning: IO[str], file: IO[str], misread: str) -> None:
+        """The file is open twice, as a compressed one cannot be rewound. `misread` is said of a bad byte."""
+        self.file, self.head, self.misread = file, beginning.read(_BLOCK), f"this {misread}"
         self.line = 0
         if "\0" in self.head[:4]:
-            raise BadRow("line 1", f"this {_NOT_UTF8}")
+            raise BadRow("line 1", self.misread)
 
     @property
     def place(self) -> str:
@@ -57,7 +55,7 @@ class TextFile:
             try:
                 line.encode()
             except UnicodeEncodeError:
-                raise BadRow(self.place, f"this {_NOT_UTF8}") from None
+                raise BadRow(self.place, self.misread) from None
             yield line.lstrip("\ufeff")  # Files that were joined keep their byte order marks.
 
 
@@ -79,7 +77,7 @@ def plain_rows(text: TextFile, unit: str) -> PlacedRows:
 def json_rows(text: TextFile) -> PlacedRows:
     """The content, not the name, tells an array from JSON Lines."""
     first_line = text.head.lstrip().partition("\n")[0].rstrip()
-    return _streamed(text.file) if first_line.startswith("[") or first_line == "{" else _line_by_line(text)
+    return _streamed(text) if first_line.startswith("[") or first_line == "{" else _line_by_line(text)
 
 
 def _line_by_line(text: TextFile) -> PlacedRows:
@@ -97,10 +95,10 @@ def _line_by_line(text: TextFile) -> PlacedRows:
             raise BadRow(text.place, TOO_DEEP) from None
 
 
-def _streamed(file: IO[str]) -> PlacedRows:
+def _streamed(text: TextFile) -> PlacedRows:
     """An array of rows, or rows that span lines. Built from events, so that the limits hold meanwhile."""
     depth, in_array = 0, False
-    builder, feed = ijson.ObjectBuilder(), _Feed(file)
+    builder, feed = ijson.ObjectBuilder(), _Feed(text)
     try:
         with closing(_IJSON.basic_parse(feed, multiple_values=True, buf_size=_BLOCK)) as events:
             for event, value in events:
@@ -132,8 +130,8 @@ class _Feed:
     At a fault it just ends, and keeps the reason: an exception would leave ijson's coroutines open.
     """
 
-    def __init__(self, file: IO[str]) -> None:
-        self._file = file
+    def __init__(self, text: TextFile) -> None:
+        self._file, self._misread = text.file, text.misread
         self._line, self._row, self._row_size = 1, 1, 0
         self.refusal: Exception | None = None
 
@@ -154,9 +152,9 @@ class _Feed:
             block = text.encode()
         except UnicodeEncodeError as error:
             line = self._line + text.count("\n", 0, error.start)
-            self.refusal = BadRow(f"line {line}", f"this {_NOT_UTF8}")
+            self.refusal = BadRow(f"line {line}", self._misread)
             return b""
-        except (OSError, EOFError, zlib.error) as error:
+        except (OSError, UnicodeError) as error:
             self.refusal = error
             return b""
         self._row_size += len(text)

@@ -15,7 +15,13 @@ _CHATS = ("messages", "conversations")
 _USUAL_PAIRS = (("prompt", "completion"), ("question", "answer"), ("instruction", "output"))
 _PROMPTS = ("prompt", "question", "instruction", "query", "problem")
 _COMPLETIONS = ("completion", "answer", "output", "response", "solution")
-_SIDES = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+_SIDES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),  # OpenAI
+    *(("messages", "rejected_messages"), ("messages", "rejected_response")),  # ms-swift
+    ("response", "rejected_response"),
+)
 # Beside any other field, `text` may just as well be a prompt.
 _BOOKKEEPING = re.compile(r"(.*_)?(id|idx|index|url)|meta(data)?|timestamp|date|column 1|__index_level_0__")
 _TITLES = ("name", "task", "task_name", "source", "dataset", "split", "license")
@@ -93,7 +99,9 @@ def _pair_fields(first: Row) -> Fields:
     chosen = decoded(first[sides["chosen"]])
     if isinstance(chosen, list) and looks_like_turns(chosen) and not begins_with_response(chosen):
         return sides
-    prompts = [{"messages": actual[name]} for name in _CHATS if name in actual]
+    prompts = [
+        {"messages": actual[name]} for name in _CHATS if actual.get(name, sides["chosen"]) != sides["chosen"]
+    ]
     prompts += [{"prompt": actual[name]} for name in _PROMPTS if name in actual]
     prompts = prompts or [{"prompt": actual[name]} for name in ["input"] if name in actual]
     if prompts[1:]:

@@ -1,8 +1,9 @@
 """Checks chat messages in OpenAI's or ShareGPT's form, and brings them to the one that templates expect."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from steadytune.errors import BadInput
 from steadytune_trainer.data.readers.values import (
@@ -13,21 +14,27 @@ from steadytune_trainer.data.readers.values import (
     folded,
     without_nulls,
 )
+from steadytune_trainer.data.rows.tools import Tool as Tool
+from steadytune_trainer.data.rows.tools import is_named, read_tools, unpadded_call, unpadded_tool
+from steadytune_trainer.data.rows.turns import CALL, ROLES, text_of_parts, usual_turns, with_usual_keys
 from steadytune_trainer.data.rows.turns import Message as Message
-from steadytune_trainer.data.rows.turns import text_of_parts, with_usual_keys
 
-_CALL = "function_call"
-_ROLES = {
-    **{role: role for role in ("system", "developer")},
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bard", "bing"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
-    **dict.fromkeys(("tool_response", "function_response"), "tool"),
-    **dict.fromkeys((_CALL, "tool_call"), _CALL),
-}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _PASSED_ON = ("name", "tool_call_id")
-_READ = {"role", "content", "tool_calls", _CALL, "weight", *_REASONING, *_PASSED_ON}
+_READ = {"role", "content", "tool_calls", CALL, "weight", *_REASONING, *_PASSED_ON}
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url", "document")
+
+
+class JsonText(str):
+    """A tool's result that is an object or a list. Some templates take its text, and some its value."""
+
+    value: object
+
+    @classmethod
+    def of(cls, value: object) -> Self:
+        text = cls(json.dumps(value, ensure_ascii=False, default=str))
+        text.value = value
+        return text
 
 
 @dataclass(frozen=True)
@@ -35,12 +42,15 @@ class Conversation:
     """A row as the chat template will see it. Tool calls hold their arguments as objects."""
 
     messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    tools: list[Tool] = field(default_factory=list)
     untrained: frozenset[int] = frozenset()
     """Indices of the messages that a flag, such as `weight: 0`, masks."""
     context: int = 0
     """How many first messages are the prompt, whoever speaks in them."""
-    unused_keys: tuple[str, ...] = ()
+    other_keys: tuple[str, ...] = ()
+    """Those of its messages that only a template might read."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """The row's values for the template's variables."""
 
     def trains(self, index: int) -> bool:
         is_response = self.messages[index]["role"] == "assistant"
@@ -63,6 +73,21 @@ class Conversation:
         """In its tool calls and its tools."""
         return replace(self, messages=without_nulls(self.messages), tools=without_nulls(self.tools))
 
+    def without_padding(self) -> "Conversation":
+        """Without the nulls that its tools' schemas show to be padding."""
+        tools, messages = unpadded_tool(self.tools), list(self.messages)
+        for index, message in enumerate(messages):
+            if "tool_calls" in message:
+                calls = [unpadded_call(each, tools) for each in message["tool_calls"]]
+                messages[index] = message | {"tool_calls": calls}
+        return replace(self, messages=messages, tools=tools)
+
+    def without_keys(self, keys: Collection[str]) -> "Conversation":
+        """Of its `other_keys`."""
+        gone = set(keys).intersection(self.other_keys)
+        messages = [{key: value for key, value in each.items() if key not in gone} for each in self.messages]
+        return replace(self, messages=messages)
+
     def with_system_merged(self) -> "Conversation":
         first, *rest = self.messages
         if first["role"] not in ("system", "developer") or not rest:
@@ -78,12 +103,16 @@ class Conversation:
         )
 
 
+def is_blank(value: object) -> bool:
+    return value in (None, "", [], {})
+
+
 def looks_like_turns(value: object) -> bool:
     return not _first_keys(value).isdisjoint(("role", "from"))
 
 
 def begins_with_response(turns: list[Any]) -> bool:
-    return _ROLES.get(folded(str(with_usual_keys(turns[0])["role"]))) in ("assistant", _CALL)
+    return ROLES.get(folded(str(with_usual_keys(turns[0])["role"]))) in ("assistant", CALL)
 
 
 def is_sharegpt(value: object) -> bool:
@@ -102,15 +131,20 @@ def read_conversation(
     prompt_messages = 0
     for number, turn in enumerate(turns, 1):
         try:
-            reading.add(turn, is_first=number == 1, may_join=number != context + 1)
+            for each in usual_turns(turn):
+                reading.add(each, is_first=number == 1, may_join=number != context + 1)
         except BadInput as error:
             raise BadInput(f"message {number} {error}") from None
         if number == context:
             prompt_messages = len(reading.messages)
-    definitions = _tools(tools, wrap=is_sharegpt(turns)) if tools else []
-    definitions += _tools(functions, wrap=True) if functions else []
+    definitions = read_tools(tools, wrap=is_sharegpt(turns)) if tools else []
+    definitions += read_tools(functions, wrap=True) if functions else []
     return Conversation(
-        reading.messages, definitions, frozenset(reading.untrained), prompt_messages, tuple(reading.unused)
+        reading.messages,
+        definitions,
+        frozenset(reading.untrained),
+        prompt_messages,
+        tuple(reading.other_keys),
     )
 
 
@@ -120,35 +154,36 @@ class _Reading:
     def __init__(self, system: str) -> None:
         self.messages: list[Message] = [{"role": "system", "content": system}] if system.strip() else []
         self.untrained: set[int] = set()
-        self.unused: dict[str, None] = {}
+        self.other_keys: dict[str, None] = {}
         self._unanswered: list[dict[str, Any]] = []
 
-    def add(self, written: object, *, is_first: bool, may_join: bool) -> None:
-        turn = with_usual_keys(written)
-        self.unused |= {key: None for key in turn if key not in _READ}
-        role = _ROLES.get(folded(str(turn["role"])))
+    def add(self, turn: Message, *, is_first: bool, may_join: bool) -> None:
+        others = {key: value for key, value in turn.items() if key not in _READ}
+        self.other_keys |= dict.fromkeys(others)
+        role = ROLES.get(folded(str(turn["role"])))
         if role is None:
             raise BadInput(f"has the role {brief(turn['role'])}. Use system, user, assistant or tool.")
-        trained, message = turn["weight"], self._message(turn, role)
+        trained, message = turn["weight"], others | self._message(turn, role)
         if is_first and self.messages and role == "system":
             if message["content"] != self.messages[0]["content"]:
                 raise BadInput("is a system message, but the row's system field holds another. Keep one.")
-        elif role == _CALL and may_join and self._continues_response(trained):
-            self.messages[-1]["tool_calls"] = self.messages[-1].get("tool_calls", []) + message["tool_calls"]
+        elif role == CALL and may_join and self._continues_response(trained, message):
+            calls = self.messages[-1].get("tool_calls", []) + message["tool_calls"]
+            self.messages[-1] = message | self.messages[-1] | {"tool_calls": calls}
         else:
             if not trained:
                 self.untrained.add(len(self.messages))
             self.messages.append(message)
 
-    def _continues_response(self, trained: bool) -> bool:
+    def _continues_response(self, trained: bool, calling: Message) -> bool:
         last = len(self.messages) - 1
-        return (
-            last >= 0 and self.messages[last]["role"] == "assistant" and (last in self.untrained) != trained
-        )
+        if last < 0 or self.messages[last]["role"] != "assistant" or (last in self.untrained) == trained:
+            return False
+        return not ("reasoning_content" in calling and "reasoning_content" in self.messages[last])
 
     def _message(self, turn: Message, role: str) -> Message:
-        content, calls, older = turn.get("content"), decoded(turn.get("tool_calls")), turn.get(_CALL)
-        if role == _CALL:
+        content, calls, older = turn.get("content"), decoded(turn.get("tool_calls")), turn.get(CALL)
+        if role == CALL:
             role, content, older = "assistant", None, content
         message: Message = {"role": role} | {key: turn[key] for key in _PASSED_ON if key in turn}
         if calls or older:
@@ -161,10 +196,13 @@ class _Reading:
             self._unanswered.clear()
         if role == "tool":
             if self._unanswered:
-                call = self._unanswered.pop(0)
+                ids = [each["id"] for each in self._unanswered]
+                answered = turn.get("tool_call_id")
+                call = self._unanswered.pop(ids.index(answered) if answered in ids else 0)
                 message = {"name": call["function"]["name"], "tool_call_id": call["id"]} | message
             if isinstance(content, dict | list) and text_of_parts(content) is None:
-                content = json.dumps(content, ensure_ascii=False, default=str)
+                _refuse_media(content)
+                content = JsonText.of(content)
         if reasoning := next((turn[key] for key in _REASONING if turn.get(key)), None):
             message["reasoning_content"] = _text(reasoning)
         if content is None and not message.get("tool_calls"):
@@ -188,12 +226,29 @@ def _first_keys(value: object) -> set[str]:
 def _text(content: Any) -> str:
     if (text := as_text(content)) is not None or (text := text_of_parts(content)) is not None:
         return text
+    _refuse_media(content)
     raise BadInput(f"holds {brief(content)}, but only text can be trained on. Write a string.")
+
+
+def _refuse_media(content: object) -> None:
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and (part.get("type") in _MEDIA_PARTS or _is_media_block(part)):
+            raise BadInput(
+                "holds an image, audio, video or a file, but steadytune takes no such input, only text. "
+                "Remove such rows."
+            )
+
+
+def _is_media_block(part: dict[str, Any]) -> bool:
+    """As Bedrock and Gemini write them."""
+    keys = ("image", "video", "document", "inlineData", "inline_data", "fileData", "file_data")
+    filled = [key for key, value in part.items() if value is not None]
+    return len(filled) == 1 and filled[0] in keys and isinstance(part[filled[0]], dict)
 
 
 def _call(written: object) -> dict[str, Any]:
     call = decoded(written)
-    if not isinstance(call, dict) or not _named(function := call.get("function", call)):
+    if not isinstance(call, dict) or not is_named(function := call.get("function", call)):
         raise BadInput(f"has the tool call {brief(call)}. Write {{function: {{name, arguments}}}}.")
     # OpenAI stores arguments as JSON text, which a template's `tojson` would encode a second time.
     arguments = decoded(function.get("arguments") or {})
@@ -203,16 +258,3 @@ def _call(written: object) -> dict[str, Any]:
         )
     identity = {"id": call["id"]} if call.get("id") is not None else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _tools(value: object, *, wrap: bool) -> list[dict[str, Any]]:
-    tools = decoded(value) or []
-    if isinstance(tools, list):
-        each: list[Any] = list(map(decoded, tools))
-        if all(isinstance(tool, dict) and _named(tool.get("function", tool)) for tool in each):
-            return [{"type": "function", "function": t} if wrap and "function" not in t else t for t in each]
-    raise BadInput(f"tools is {brief(value)}. Write a list of {{type: function, function: {{name, ...}}}}.")
-
-
-def _named(function: object) -> bool:
-    return isinstance(function, dict) and isinstance(name := function.get("name"), str) and bool(name.strip())

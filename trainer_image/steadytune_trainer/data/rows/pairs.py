@@ -8,6 +8,10 @@ from typing import Self
 from steadytune.errors import BadInput
 from steadytune_trainer.data.rows.messages import Conversation, read_conversation
 
+# Thai, Lao, Burmese, Khmer, Chinese and Japanese put no space between words.
+_UNSPACED = r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3001-\u9fff\uf900-\ufaff\uff00-\uffef]"
+_WHOLE_WORDS = re.compile(rf"(?s).*(\S(?=\s)|{_UNSPACED})")
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -16,7 +20,8 @@ class Pair:
 
     @classmethod
     def of(cls, chosen: Conversation, rejected: Conversation) -> Self:
-        both = list(zip(chosen.messages, rejected.messages, strict=False))
+        read = (each.without_keys(each.other_keys).messages for each in (chosen, rejected))
+        both = list(zip(*read, strict=False))
         shared = next((index for index, (one, other) in enumerate(both) if one != other), len(both) - 1)
         one, other = both[shared]
         if not shared or (one != other and {one["role"], other["role"]} != {"assistant"}):
@@ -31,7 +36,7 @@ class Pair:
         """Whole texts, whose prompt is the words that they begin with. The last of those may be an answer."""
         shortest = min(len(chosen.rstrip()), len(rejected.rstrip()))
         shared = os.path.commonprefix([chosen, rejected])[:shortest]  # noqa: RUF071 (they are no paths)
-        if not (words := re.match(r"(?s).*\S(?=\s)", shared)):
+        if not (words := _WHOLE_WORDS.match(shared)):
             raise BadInput(
                 "chosen and rejected begin differently, so they have no prompt. "
                 "Name the prompt's field in spec.data.columns."
@@ -42,9 +47,6 @@ class Pair:
             return read_conversation([{"role": role, "content": part} for role, part in parts.items()])
 
         return cls.of(exchange(chosen), exchange(rejected))
-
-    def without_nulls(self) -> Self:
-        return replace(self, chosen=self.chosen.without_nulls(), rejected=self.rejected.without_nulls())
 
     @property
     def prompt(self) -> Conversation:

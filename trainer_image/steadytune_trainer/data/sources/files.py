@@ -11,11 +11,18 @@ from pathlib import Path
 
 from steadytune import spec
 from steadytune.errors import BadInput
+from steadytune.text import printable
 from steadytune_trainer.data.sources.request import FORMATS, Request, Source, suffix_of, unreadable
-from steadytune_trainer.data.sources.splits import TRAIN, split_of
+from steadytune_trainer.data.sources.splits import TRAIN, is_plain_split, split_of
 from steadytune_trainer.hub import buckets
 
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_infos?|dataset_dict|state)\.json", re.I)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_infos?|dataset_dict|state)\.json|~\$.*", re.I)
+_OTHER_DATA = re.compile(
+    r".*\.(xls[mb]?|ods|numbers|feather|avro|orc|pkl|pickle|h5|hdf5|tfrecords?|sqlite|db|xml|jsonlines|jl|json5"
+    r"|zip|tar|tgz|7z|rar|gz|bz2|zstd?|xz|lz4|br)",
+    re.I,
+)
+"""Formats that hold rows, but that we cannot read."""
 
 
 def check_paths(root: Path, data: spec.Data) -> None:
@@ -45,17 +52,20 @@ def find(
             f"Remove the field, and name the subset's files in {request.field}."
         )
     if request.in_s3:
-        copy, name = _copy_from_s3(request, on_download)
+        copy, name, others = _copy_from_s3(request, on_download)
         found = _find_local(root, data, replace(request, name=name), copy)
-        return replace(found, request=request, label=request.name)
+        question = found.question or _ask_about_formats(request, others)
+        return replace(found, request=request, label=request.name, question=question)
     try:
         return _find_local(root, data, request, root)
     except OSError as error:
         raise unreadable(request.field, error.filename or root / request.name, error) from None
 
 
-def _copy_from_s3(request: Request, tell: Callable[[str], None]) -> tuple[Path, str]:
-    """A folder that stands for the bucket, with the files that the request may mean; and its name there."""
+def _copy_from_s3(request: Request, tell: Callable[[str], None]) -> tuple[Path, str, list[str]]:
+    """A folder that stands for the bucket, with the files that the request may mean; its name there; and the
+    files that are not copied.
+    """
     from steadytune_trainer.hub import bucket_cache  # It imports the hub's library.
 
     place = buckets.Place.of(request.field, request.name)
@@ -66,14 +76,15 @@ def _copy_from_s3(request: Request, tell: Callable[[str], None]) -> tuple[Path, 
         place.key,
         place.key.replace("**/", ""),
     )
-    state = {
-        key: each
-        for key, each in listing.items()
-        if suffix_of(Path(key)) and any(fnmatchcase(key, pattern) for pattern in patterns)
-    }
+    matched = [key for key in listing if any(fnmatchcase(key, pattern) for pattern in patterns)]
+    state = {key: listing[key] for key in matched if suffix_of(Path(key))}
     if not state:
         raise BadInput(f"{request.field}: {place} has no file that ends in {FORMATS}. Correct the path.")
-    return bucket_cache.fill(place, state, list(state), tell), place.key or "."
+    return (
+        bucket_cache.fill(place, state, list(state), tell),
+        place.key or ".",
+        sorted(set(matched) - set(state)),
+    )
 
 
 def _identity(path: Path, data: spec.Data) -> Path:
@@ -99,8 +110,8 @@ def _find_local(root: Path, data: spec.Data, request: Request, top: Path) -> Sou
 
     splits: dict[str, list[Path]] = defaultdict(list)
     for name in names:
-        if suffix_of(file := base / name) and not _ABOUT_THE_DATA.fullmatch(file.name):
-            splits[split_of(name) if base == path else TRAIN].append(file)
+        if name.lower().endswith(request.endings) and not _ABOUT_THE_DATA.fullmatch(Path(name).name):
+            splits[split_of(name) if base == path else TRAIN].append(base / name)
     if not splits:
         raise BadInput(f"{field}: {path} has no data file. Add files that end in {FORMATS}.")
     held_out = set() if request.for_eval else _evaluation_files(root, data, request, top != root)
@@ -119,7 +130,32 @@ def _find_local(root: Path, data: spec.Data, request: Request, top: Path) -> Sou
     unused = [name for name in names if base / name not in used]
     others = {file for each in splits.values() for file in each if _identity(file, data) not in held_out}
     by_name = [name for name in unused if base / name in others and not (request.split or request.for_eval)]
-    return Source(request, str(path), parts, unused, other_split_files=by_name)
+    trained = [name for name in names if base / name in used]
+    question = _ask_about_formats(request, unused) or _ask_about_splits(request, by_name, trained)
+    return Source(request, str(path), parts, unused, other_split_files=by_name, question=question)
+
+
+def _ask_about_formats(request: Request, unused: list[str]) -> str | None:
+    others = [name for name in unused if _OTHER_DATA.fullmatch(name) and not suffix_of(Path(name))]
+    if not others:
+        return None
+    return (
+        f"{request.field}: {printable(others[0], 200)} in {request.name} seems to hold data, in a format "
+        f"that cannot be read. Save it as {FORMATS}; or move it away, or name the other files with a glob."
+    )
+
+
+def _ask_about_splits(request: Request, left_out: list[str], trained: list[str]) -> str | None:
+    unclear = [name for name in left_out if not is_plain_split(name, trained)]
+    if not unclear:
+        return None
+    every = "+".join([TRAIN, *sorted(set(map(split_of, left_out)))])
+    section = request.option("split").removesuffix(".split")
+    return (
+        f"{request.field}: a word in the path of {printable(', '.join(unclear), 200)} suggests the "
+        f"{split_of(unclear[0])} split, but {request.name} is not plainly laid out in splits. Write under "
+        f"{section} `split: {every}` to train on all of its files, or `split: {TRAIN}` to leave those out."
+    )
 
 
 def _evaluation_files(root: Path, data: spec.Data, train: Request, in_s3: bool) -> set[Path]:

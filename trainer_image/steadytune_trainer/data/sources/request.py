@@ -13,8 +13,10 @@ from steadytune_trainer.data.sources.splits import Slice, choose_slices
 from steadytune_trainer.hub import buckets
 
 TEXT_SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".txt")
-ARROW_SUFFIXES = (".parquet", ".arrow")
-FORMATS = f"{', '.join(TEXT_SUFFIXES)} (each also as .gz), {' or '.join(ARROW_SUFFIXES)}"
+BINARY_SUFFIXES = (".parquet", ".arrow", ".xlsx")
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+ENDINGS = (*(suffix + more for suffix in TEXT_SUFFIXES for more in ("", *COMPRESSIONS)), *BINARY_SUFFIXES)
+FORMATS = f"{', '.join(TEXT_SUFFIXES)} (each also as .gz, .bz2 or .zst), .parquet, .arrow or .xlsx"
 
 _HUB = re.compile(r"hf://(?:datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?")
 
@@ -40,13 +42,19 @@ class Request:
     """Its own, in a mix."""
     place: int | None = None
     """In `spec.data.sources`."""
+    encoding: str | None = None
+    """Its own, in a mix."""
+    endings: tuple[str, ...] = ENDINGS
+    """Of the files in a folder that count as data. A run keeps those that it began with."""
 
     @classmethod
     def train(cls, data: spec.Data, pairs: bool = False) -> list[Self]:
         if data.train:
             return [cls(False, data.train, data.subset, data.split, pairs)]
         sources = enumerate(data.sources or [])
-        return [cls(False, s.path, s.subset, s.split, pairs, s.columns, place) for place, s in sources]
+        return [
+            cls(False, s.path, s.subset, s.split, pairs, s.columns, place, s.encoding) for place, s in sources
+        ]
 
     @classmethod
     def eval(cls, data: spec.Data, pairs: bool = False) -> list[Self]:
@@ -59,11 +67,11 @@ class Request:
         return "spec.data.eval" if self.for_eval else self.option("train" if self.place is None else "path")
 
     def option(self, name: str) -> str:
-        """The field that holds this source's `split`, `subset` or `columns`."""
+        """The field that holds this source's `split`, `subset`, `columns` or `encoding`."""
         if self.place is not None:
             return f"spec.data.sources.{self.place}.{name}"
-        if name == "columns":
-            return "spec.data.columns"
+        if name in ("columns", "encoding"):
+            return f"spec.data.{name}"
         return f"spec.data.eval{name.title()}" if self.for_eval else f"spec.data.{name}"
 
     @property
@@ -97,6 +105,8 @@ class Source:
     commit: str | None = None
     other_split_files: Sequence[str] = ()
     """Of the unused ones, those that only their names have kept out."""
+    question: str | None = None
+    """What the user must settle before its rows are read, as a file of it might be left out by mistake."""
 
     @property
     def files(self) -> list[Path]:
@@ -105,9 +115,10 @@ class Source:
 
 def suffix_of(path: Path) -> str | None:
     """The suffix that tells a file's format, if it is one that can be read."""
-    name = path.name.lower()
-    suffix = Path(name.removesuffix(".gz")).suffix
-    return suffix if suffix in TEXT_SUFFIXES or name.endswith(ARROW_SUFFIXES) else None
+    name = Path(path.name.lower())
+    if not name.name.endswith(ENDINGS):
+        return None
+    return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
 def unreadable(field: str, path: object, error: OSError) -> BadInput:

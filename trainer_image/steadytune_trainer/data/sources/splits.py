@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
+from pathlib import PurePath
 
 from steadytune.errors import BadInput, did_you_mean
 
@@ -46,5 +47,26 @@ def choose_slices(written: str | None, splits: Collection[str], field: str, *, f
 
 def split_of(path_in_folder: str) -> str:
     """A file is training data, unless a word in its path, such as `test`, says otherwise."""
-    words = re.findall("[a-z]+", path_in_folder.lower())
+    words = _words(path_in_folder)
     return next((_SPLIT_OF_WORD[word] for word in reversed(words) if word in _SPLIT_OF_WORD), TRAIN)
+
+
+def is_plain_split(name: str, train: Collection[str]) -> bool:
+    """Whether a file's path plainly puts it in another split than the `train` files, as dev.jsonl beside
+    train.jsonl does, or qa_dev.jsonl beside qa_train.jsonl. dev-support.jsonl may be about developers.
+    """
+    if not all(_SPLIT_OF_WORD.keys() & set(_words(each)) for each in train):
+        return False
+    path = PurePath(name.lower())
+    in_split_folder = any(folder in _SPLIT_OF_WORD for folder in path.parent.parts)
+    return in_split_folder or any(_topic(name) <= _topic(each) for each in train)
+
+
+def _words(path: str) -> list[str]:
+    return re.findall("[a-z]+", path.lower())
+
+
+def _topic(path: str) -> set[str]:
+    """The words of a file's name, but for its split, its shard and its format."""
+    stem = re.sub(r"-\d+-of-\d+.*|\.[a-z]+(\.(gz|bz2|zst))?$", "", PurePath(path.lower()).name)
+    return set(_words(stem)) - _SPLIT_OF_WORD.keys()

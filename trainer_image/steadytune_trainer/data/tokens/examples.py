@@ -1,25 +1,33 @@
-"""Makes of each row the examples that the model will see, and keeps count of what became of the rows."""
+"""Makes of each row the examples that the model will see."""
 
 import json
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from itertools import accumulate
 
 from transformers import PreTrainedTokenizerBase
 
 from steadytune import spec
-from steadytune.data_summary import LISTED_NAMES, DataSummary, Lengths
+from steadytune.data_summary import LISTED_NAMES, DataSummary
 from steadytune.errors import BadInput
+from steadytune_trainer.data.chat.chat_format import ChatFormat
 from steadytune_trainer.data.chat.encoding import Encoded, Encoder
-from steadytune_trainer.data.readers.values import brief
-from steadytune_trainer.data.rows.items import File, Holdout, Item
+from steadytune_trainer.data.chat.exchanges import Chat
+from steadytune_trainer.data.chat.keys import with_keys_checked
+from steadytune_trainer.data.chat.templates import OTHER_TEMPLATE, Args
+from steadytune_trainer.data.readers.values import folded
+from steadytune_trainer.data.rows.holdout import Holdout
+from steadytune_trainer.data.rows.items import File, Item
 from steadytune_trainer.data.rows.messages import Conversation
 from steadytune_trainer.data.rows.pairs import Pair
+from steadytune_trainer.data.rows.shapes import Content
 from steadytune_trainer.data.sources.request import Source
-from steadytune_trainer.data.tokens.oddities import Oddities, SpecialTokens
+from steadytune_trainer.data.tokens.oddities import SpecialTokens
+from steadytune_trainer.data.tokens.tally import Tally
+
+TEXT_PIECE_TOKENS = 2048
+"""Where plain text is split, unless the job sets `maxLength`."""
 
 
 @dataclass(frozen=True)
@@ -45,79 +53,58 @@ class Example:
 
 
 @dataclass
-class Tally:
-    """Counts that can be added up across processes. Their size does not grow with the rows."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    """By the names of `DataSummary`'s fields, and `responses` for the rows that had one."""
-    lengths: Counter[int] = field(default_factory=Counter)
-    longest: int = 0
-    files: dict[str, File] = field(default_factory=dict)
-    unused_fields: dict[str, None] = field(default_factory=dict)
-    oddities: Oddities = field(default_factory=Oddities)
-
-    def add(self, other: "Tally") -> None:
-        self.counts.update(other.counts)
-        self.lengths.update(other.lengths)
-        self.longest = max(self.longest, other.longest)
-        self.files |= other.files
-        self.oddities.add(other.oddities)
-        if len(self.unused_fields) < LISTED_NAMES:
-            self.unused_fields |= other.unused_fields
-
-    def percentile(self, percent: int) -> int:
-        lengths, wanted = sorted(self.lengths), self.lengths.total() * percent / 100
-        reached = accumulate(self.lengths[length] for length in lengths)
-        return next((length for length, count in zip(lengths, reached, strict=True) if count >= wanted), 0)
-
-
-@dataclass
 class ExampleMaker:
     """All that decides a row's examples. Each tokenizing process has a copy."""
 
     tokenizer: PreTrainedTokenizerBase
     data: spec.Data
-    max_length: int
     now: datetime
+    most_tokens: int | None = None
+    """The model's limit."""
+    stop_tokens: Collection[int] = ()
+    """Those of the model's generation settings."""
+    template_args: Args = field(default_factory=dict)
     holdout: Holdout | None = None
 
     @cached_property
+    def form(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer, self.now, self.template_args, self.stop_tokens)
+
+    @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self.tokenizer, self.data, self.max_length, self.now)
+        return Encoder(self.tokenizer, self.form, self.data)
 
     @cached_property
     def _specials(self) -> SpecialTokens:
         added = self.tokenizer.added_tokens_decoder.values()
         return SpecialTokens(each.content for each in added if each.special)
 
-    def _frame(self, file: File) -> tuple[str, list[str]]:
-        """What the trainer itself would put before a text, and after a response."""
-        if self._is_templated(file):
-            return "", self._encoder.template.end_marks
-        return self._encoder.frame
-
     def __getstate__(self) -> dict[str, object]:
         """A copy makes its own encoder, which sets up the parts of the tokenizer that are not pickled."""
-        return {name: value for name, value in vars(self).items() if name != "_encoder"}
+        return {name: value for name, value in vars(self).items() if name not in ("form", "_encoder")}
+
+    @property
+    def limit(self) -> int | None:
+        """The length at which the job has agreed to cut or drop a row."""
+        return self.data.max_length or (self.most_tokens if self.data.long_rows == "drop" else None)
+
+    @property
+    def text_piece_tokens(self) -> int:
+        return self.data.max_length or min(TEXT_PIECE_TOKENS, self.most_tokens or TEXT_PIECE_TOKENS)
 
     def make(self, item: Item, tallies: tuple[Tally, Tally]) -> tuple[bool, list[Example]]:
         """Whether the row is held out, and its examples. It is counted in the first tally, or the second."""
         try:
             content = item.file.shape.read(item.row)
             held_out = bool(self.holdout and self.holdout.takes(content))
-            tally = tallies[held_out]
-            if self.data.drop_nulls and not isinstance(content, str):
-                content = content.without_nulls()
-            if isinstance(content, Pair):
-                examples = self._fit_pair(self._encode_pair(content, item), tally)
+            tally, content = tallies[held_out], self._cleaned(content)
+            if isinstance(content, str):
+                examples = self._fit_text(self._encoder.text(content), item, tally)
+            elif isinstance(content, Pair):
+                examples = self._fit_pair(self._encode_pair(content, item.file, tally), item, tally)
             else:
-                examples = self._fit(self._encode(content, item.file), isinstance(content, str), tally)
+                examples = self._fit(self._encode(content, item.file, tally), item, tally)
             extra = item.file.shape.read_extra(item.row)
-            fields, origin = (
-                json.dumps(extra, default=str) if extra else "",
-                f"{item.file.name}\0{item.place}",
-            )
-            examples = [replace(each, fields=fields, origin=origin) for each in examples]
         except BadInput as error:
             raise item.blame(error) from None
         tally.files[item.file.path] = item.file
@@ -127,18 +114,23 @@ class ExampleMaker:
         for example in examples:
             tally.lengths[len(example.tokens)] += 1
             tally.counts["trained_tokens"] += example.trained.count(True)
-        return held_out, examples
+        fields, origin = json.dumps(extra, default=str) if extra else "", f"{item.file.name}\0{item.place}"
+        return held_out, [replace(each, fields=fields, origin=origin) for each in examples]
 
-    def _encode(self, content: Conversation | str, file: File) -> Encoded:
-        if isinstance(content, str):
-            return self._encoder.text(content)
-        return self._encoder.chat(content) if self._is_templated(file) else self._encoder.pair(content)
+    def summarize(self, tally: Tally, *sources: Source) -> DataSummary:
+        templated = any(map(self._is_templated, tally.files.values()))
+        return DataSummary(
+            **tally.summarize(),
+            unused_files=[name for source in sources for name in source.unused_files],
+            other_split_files=[name for source in sources for name in source.other_split_files],
+            built_in_template=templated and not self._encoder.has_template,
+        )
 
-    def _encode_pair(self, pair: Pair, item: Item) -> list[Encoded]:
-        sides = pair.chosen, pair.rejected
-        if self._is_templated(item.file):
-            return list(map(self._encoder.chat, sides))
-        return [self._encoder.pair(replace(each, context=0)) for each in sides]
+    def _frame(self, file: File) -> tuple[str, list[str]]:
+        """What the trainer itself would put before a text, and after a response."""
+        if self._is_templated(file):
+            return "", [self.form.endings.of_answer.stop]
+        return self._encoder.frame
 
     def _is_templated(self, file: File) -> bool:
         whole_texts = file.bare and "prompt" not in dict(file.shape.fields)
@@ -146,118 +138,117 @@ class ExampleMaker:
             return False
         return self._encoder.has_template or not file.bare
 
-    def _admits(self, row: Encoded, length: int, tally: Tally) -> bool:
+    def _cleaned(self, content: Content) -> Content:
+        if isinstance(content, Pair):
+            return Pair(*map(self._cleaned_conversation, (content.chosen, content.rejected)))
+        return content if isinstance(content, str) else self._cleaned_conversation(content)
+
+    def _cleaned_conversation(self, conversation: Conversation) -> Conversation:
+        data = self.data
+        if data.drop_nulls is None:
+            conversation = conversation.without_padding()
+        elif data.drop_nulls:
+            conversation = conversation.without_nulls()
+        if data.merge_system:
+            conversation = conversation.with_system_merged()
+        return with_keys_checked(conversation, self.form, list(map(folded, data.ignore_keys or ())))
+
+    def _encode(self, conversation: Conversation, file: File, tally: Tally) -> list[Encoded]:
+        if not self._is_templated(file):
+            return [self._encoder.pair(conversation)]
+        return self._encode_chat(Chat(conversation, self.form), tally)
+
+    def _encode_chat(self, chat: Chat, tally: Tally) -> list[Encoded]:
+        tally.switched.update(chat.switched)
+        return self._encoder.chat(chat, self.limit or self.most_tokens)
+
+    def _encode_pair(self, pair: Pair, file: File, tally: Tally) -> list[Encoded]:
+        if not self._is_templated(file):
+            return [self._encoder.pair(replace(each, context=0)) for each in (pair.chosen, pair.rejected)]
+        chosen, rejected = (self._encode_chat(each, tally) for each in Chat.of_pair(pair, self.form))
+        if chosen[1:] or rejected[1:]:
+            raise BadInput(
+                "a side of this pair has several responses, which the chat template cannot hold in one "
+                f"text as the model wrote them. End each side with its first response, or {OTHER_TEMPLATE} "
+                "prints earlier turns as it prints the last."
+            )
+        return [*chosen, *rejected]
+
+    def _admits(self, row: Encoded, length: int, item: Item, tally: Tally) -> bool:
         """Counts the row, and applies `longRows` but for the cut."""
-        limit, counts = self.max_length, tally.counts
-        counts["rows"] += 1
-        counts["responses"] += row.has_response
-        counts["reasoning_omitted"] += row.omits_reasoning
-        tally.longest = max(tally.longest, length)
-        if row.has_response and length > limit:
-            if self.data.long_rows == "fail":
-                raise BadInput(
-                    f"the row has {length:,} tokens, and spec.data.maxLength is {limit:,}. "
-                    "Raise that, or set spec.data.longRows to truncate or drop."
-                )
-            if self.data.long_rows == "drop":
-                counts["too_long"] += 1
-                return False
-        return True
+        limit, counts = self.limit, tally.counts
+        tally.see_row(item, length, row.has_response)
+        if not row.has_response or length <= (limit or self.most_tokens or length):
+            return True
+        if not limit:
+            counts["beyond_model"] += 1
+        elif self.data.long_rows == "drop":
+            counts["too_long"] += 1
+        elif self.data.long_rows == "fail":
+            raise BadInput(
+                f"the row has {length:,} tokens, and spec.data.maxLength is {limit:,}. "
+                "Raise that, or set spec.data.longRows to truncate or drop."
+            )
+        return bool(limit) and self.data.long_rows == "truncate"
 
     def _cut(self, row: Encoded) -> Example:
-        return Example(row.tokens[: self.max_length], [False, *row.trained[1 : self.max_length]])
+        return Example(row.tokens[: self.limit], [False, *row.trained[1 : self.limit]])
 
-    def _fit_pair(self, sides: list[Encoded], tally: Tally) -> list[Example]:
-        length = max(len(each.tokens) for each in sides)
-        if not self._admits(sides[0], length, tally):
+    def _fit(self, encoded: list[Encoded], item: Item, tally: Tally) -> list[Example]:
+        length, counts = max(len(each.tokens) for each in encoded), tally.counts
+        if not self._admits(encoded[-1], length, item, tally):
             return []
-        chosen, rejected = map(self._cut, sides)
+        cut = (self._cut(each) for each in encoded if each.has_response)
+        examples = [each for each in cut if any(each.trained)]
+        if not examples:
+            counts["dropped"] += 1
+            return []
+        counts["truncated"] += length > (self.limit or length)
+        if examples[1:]:
+            lengths = [len(each.tokens) for each in examples]
+            counts["divided"] += 1
+            counts["repeated_tokens"] += sum(lengths) - max(lengths)
+        return examples
+
+    def _fit_pair(self, sides: list[Encoded], item: Item, tally: Tally) -> list[Example]:
+        length = max(len(each.tokens) for each in sides)
+        if not self._admits(sides[0], length, item, tally):
+            return []
+        chosen, rejected = map(self._cut, _from_the_same_token(sides))
         if not (sides[0].has_response and any(chosen.trained) and any(rejected.trained)):
             tally.counts["dropped"] += 1
         elif chosen == rejected:
             tally.counts["identical" if sides[0].tokens == sides[1].tokens else "identical_when_cut"] += 1
         else:
-            tally.counts["truncated"] += length > self.max_length
+            tally.counts["truncated"] += length > (self.limit or length)
             tokens, trained = chosen.tokens + rejected.tokens, chosen.trained + rejected.trained
             return [Example(tokens, trained, len(chosen.tokens))]
         return []
 
-    def _fit(self, row: Encoded, is_text: bool, tally: Tally) -> list[Example]:
-        length, limit, counts = len(row.tokens), self.max_length, tally.counts
-        if not self._admits(row, length, tally):
-            return []
-        is_split = is_text and length > limit
-        examples = self._pieces(row) if is_split else [self._cut(row)]
-        kept = [example for example in examples if row.has_response and any(example.trained)]
-        if not kept:
-            counts["dropped"] += 1
-        elif length > limit:
-            counts["split" if is_split else "truncated"] += 1
-        return kept
+    def _fit_text(self, row: Encoded, item: Item, tally: Tally) -> list[Example]:
+        size = self.text_piece_tokens
+        if self.data.long_rows != "truncate" or len(row.tokens) <= size:
+            return self._fit([row], item, tally)
+        tally.see_row(item, len(row.tokens), row.has_response)
+        examples = [each for each in self._pieces(row, size) if row.has_response and any(each.trained)]
+        tally.counts["split" if examples else "dropped"] += 1
+        return examples
 
-    def _pieces(self, row: Encoded) -> Iterator[Example]:
+    def _pieces(self, row: Encoded, size: int) -> Iterator[Example]:
         """Each begins with BOS, or else with the token before it, so that no token misses its prediction."""
-        for start in range(1, len(row.tokens), self.max_length - 1):
-            body = slice(start, start + self.max_length - 1)
+        for start in range(1, len(row.tokens), size - 1):
+            body = slice(start, start + size - 1)
             first = self._encoder.bos or [row.tokens[start - 1]]
             yield Example(first + row.tokens[body], [False, *row.trained[body]])
 
-    def summarize(self, tally: Tally, *sources: Source) -> DataSummary:
-        files = tally.files.values()
-        templated = any(map(self._is_templated, files))
-        least, median, p90, p99, most = map(tally.percentile, (0, 50, 90, 99, 100))
-        counts = {name: count for name, count in tally.counts.items() if name != "responses"}
-        return DataSummary.model_validate(
-            {
-                **counts,
-                **tally.oddities.summarize(),
-                "shape": "; ".join(dict.fromkeys(file.shape.describe() for file in files)),
-                "unused_fields": list(tally.unused_fields),
-                "files": len(files),
-                "unused_files": [name for source in sources for name in source.unused_files],
-                "other_split_files": [name for source in sources for name in source.other_split_files],
-                "examples": tally.lengths.total(),
-                "tokens": sum(length * count for length, count in tally.lengths.items()),
-                "title_rows": sum(file.title_rows for file in files),
-                "longest": tally.longest,
-                "lengths": Lengths(min=least, median=median, p90=p90, p99=p99, max=most),
-                "ends_turns": not templated or bool(self._encoder.template.end_marks),
-                "built_in_template": templated and not self._encoder.has_template,
-            }
-        )
 
-    def require_examples(self, tally: Tally, source: Source, *, held_out: bool = False) -> None:
-        """Nothing left is an error, with its cause."""
-        if tally.lengths:
-            return
-        request, limit = source.request, self.max_length
-        where = f"the held-out part of {source.label}" if held_out else source.label
-        raise_it = f"Raise spec.data.maxLength (the longest has {tally.longest:,})"
-        if not tally.counts["rows"] and request.split:
-            problem = f"{where} has no rows in {request.split}. Widen {request.option('split')}."
-        elif not tally.counts["rows"]:
-            problem = f"{where} has no rows. Add some, or name another file."
-        elif not tally.counts["responses"] and self.data.response_marker:
-            problem = (
-                f"no row of {where} has a response after {brief(self.data.response_marker)}. Correct "
-                "spec.data.responseMarker; if an example spans lines of a .txt file, set spec.data.textRows."
-            )
-        elif not tally.counts["responses"]:
-            problem = (
-                f"no row of {where} has a response to train on. "
-                "Add assistant messages or completions that are not empty, or set spec.data.trainOn to all."
-            )
-        elif tally.counts["identical"] + tally.counts["identical_when_cut"]:
-            fix = raise_it if tally.counts["identical_when_cut"] else f"Check {request.option('columns')}"
-            problem = f"no pair of {where} has responses that differ within {limit:,} tokens. {fix}."
-        elif tally.counts["too_long"]:
-            problem = (
-                f"every row of {where} has more than {limit:,} tokens, and is dropped. "
-                f"{raise_it}, or set spec.data.longRows to truncate."
-            )
-        else:
-            problem = (
-                f"every response in {where} begins after the first {limit:,} tokens, where rows are cut. "
-                f"{raise_it}, or shorten the prompts."
-            )
-        raise BadInput(f"{'spec.data.evalFraction' if held_out else request.field}: {problem}")
+def _from_the_same_token(sides: list[Encoded]) -> list[Encoded]:
+    """A token that joins the prompt's end and one side's start would leave that side a token ahead."""
+    starts = [each.trained.index(True) for each in sides if any(each.trained)]
+    if len(set(starts)) < 2:
+        return sides
+    first = min(starts)
+    return [
+        side._replace(trained=[*side.trained[:first], *[True] * (start - first), *side.trained[start:]])
+        for side, start in zip(sides, starts, strict=True)
+    ]

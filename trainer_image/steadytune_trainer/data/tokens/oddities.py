@@ -11,8 +11,6 @@ from steadytune_trainer.data.rows.messages import Conversation
 from steadytune_trainer.data.rows.pairs import Pair
 from steadytune_trainer.data.rows.shapes import Content
 
-_KINDS_OF_CALL = 100
-
 
 class SpecialTokens:
     """Finds them in a row's text. One is no oddity where the trainer would have put it too."""
@@ -31,8 +29,6 @@ class SpecialTokens:
 class Oddities:
     counts: Counter[str] = field(default_factory=Counter)
     special_tokens: dict[str, None] = field(default_factory=dict)
-    functions: dict[frozenset[str], set[str]] = field(default_factory=dict)
-    """By a call's keys, up to two functions that were called with them and a null."""
 
     def see(self, content: Content, specials: SpecialTokens, first: str, last: list[str]) -> None:
         """A text may begin with `first`, and a response end with one of `last`."""
@@ -41,20 +37,9 @@ class Oddities:
         for side in (each for each in sides if isinstance(each, Conversation)):
             for message in side.messages:
                 found += specials.within(message["content"], last=last * (message["role"] == "assistant"))
-                for call in message.get("tool_calls", ()):
-                    self._see_arguments(call["function"]["name"], call["function"]["arguments"])
         self.counts["empty_prompts"] += isinstance(sides[0], Conversation) and sides[0].has_empty_prompt
         self.counts["special_token_rows"] += bool(found)
         self._remember(found)
-
-    def _see_arguments(self, function: str, value: object) -> None:
-        if isinstance(value, dict) and None in value.values():
-            self.counts["padded_calls"] += 1
-            self._note_call(frozenset(value), {function})
-
-    def _note_call(self, keys: frozenset[str], functions: set[str]) -> None:
-        if keys in self.functions or len(self.functions) < _KINDS_OF_CALL:
-            self.functions[keys] = set(sorted(self.functions.get(keys, set()) | functions)[:2])
 
     def _remember(self, tokens: Iterable[str]) -> None:
         if len(self.special_tokens) < LISTED_NAMES:
@@ -63,13 +48,7 @@ class Oddities:
     def add(self, other: "Oddities") -> None:
         self.counts.update(other.counts)
         self._remember(other.special_tokens)
-        for keys, functions in other.functions.items():
-            self._note_call(keys, functions)
 
     def summarize(self) -> dict[str, Any]:
-        """By the names of `DataSummary`'s fields. Nulls count only if two functions share their keys."""
-        padded = any(len(each) > 1 for each in self.functions.values())
-        return dict(self.counts) | {
-            "padded_calls": self.counts["padded_calls"] * padded,
-            "special_tokens": list(self.special_tokens),
-        }
+        """By the names of `DataSummary`'s fields."""
+        return dict(self.counts) | {"special_tokens": list(self.special_tokens)}

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from steadytune.data_summary import DataSummary
 from steadytune.errors import BadInput
-from steadytune_trainer.data.rows.items import Holdout, Item, OnProgress, read_items
+from steadytune_trainer.data.rows.holdout import Holdout
+from steadytune_trainer.data.rows.items import Item, OnProgress, read_items
 from steadytune_trainer.data.sources.request import Source
 from steadytune_trainer.data.tokens.arrow_file import Block
-from steadytune_trainer.data.tokens.examples import Example, ExampleMaker, Tally
+from steadytune_trainer.data.tokens.examples import Example, ExampleMaker
 from steadytune_trainer.data.tokens.pool import ordered_map
+from steadytune_trainer.data.tokens.tally import Tally
 
 CHUNK_ROWS = 500
 CHUNK_CHARACTERS = 2**18
@@ -27,8 +29,12 @@ class _Chunk:
     """What stopped the reader. It waits its turn, so that the first bad row is the one reported."""
 
 
-def with_holdout(maker: ExampleMaker, source: Source, seed: int, on_progress: OnProgress) -> ExampleMaker:
-    return replace(maker, holdout=Holdout.choose(source, maker.data, seed, on_progress))
+def with_holdout(
+    maker: ExampleMaker, sources: Sequence[Source], seed: int, on_progress: OnProgress
+) -> ExampleMaker:
+    return replace(
+        maker, holdout=Holdout.choose(sources, maker.data, maker.form.variables, seed, on_progress)
+    )
 
 
 class Prepared(NamedTuple):
@@ -45,10 +51,9 @@ def prepare(
     processes: int | None = None,
 ) -> list[Prepared]:
     """Hands the examples in order to the first sink, and those that `seed` holds out to any second."""
-    made = []
-    for source in sources:
-        holding = with_holdout(maker, source, seed, on_progress) if sinks[1:] else maker
-        made.append(_prepare_one(source, holding, sinks, on_progress, processes))
+    if sinks[1:]:
+        maker = with_holdout(maker, sources, seed, on_progress)
+    made = [_prepare_one(source, maker, sinks, on_progress, processes) for source in sources]
     found = []
     for tallies in zip(*made, strict=True):
         whole = Tally()
@@ -66,7 +71,7 @@ def _prepare_one(
     processes: int | None,
 ) -> list[Tally]:
     tallies = [Tally() for _ in sinks]
-    chunks = _chunks(read_items(source, maker.data, on_progress))
+    chunks = _chunks(read_items(source, maker.data, on_progress, maker.form.variables))
     began = reported = time.monotonic()
     on_progress(f"Tokenizing {source.request.field}.")
     with closing(chunks), closing(ordered_map(partial(_encode, maker), chunks, processes)) as results:
@@ -79,18 +84,23 @@ def _prepare_one(
                 on_progress(
                     f"Tokenizing {source.request.field}: {rows:,} rows so far, {rows / (now - began):,.0f}/s."
                 )
+    whole = Tally()
+    for tally in tallies:
+        whole.add(tally)
+    whole.require_room(source, maker.most_tokens)
     for index, tally in enumerate(tallies):
-        maker.require_examples(tally, source, held_out=index == 1)
+        tally.require_examples(source, maker.data, maker.limit, held_out=index == 1)
     return tallies
 
 
 def read_examples(source: Source, maker: ExampleMaker, tally: Tally) -> Iterator[Example]:
     """The examples that are not held out, made as they are asked for. `tally` covers the rows so far."""
-    for item in read_items(source, maker.data, lambda _: None):
+    for item in read_items(source, maker.data, lambda _: None, maker.form.variables):
         held_out, examples = maker.make(item, (tally, Tally()))
+        tally.require_room(source, maker.most_tokens)
         if not held_out:
             yield from examples
-    maker.require_examples(tally, source)
+    tally.require_examples(source, maker.data, maker.limit)
 
 
 def _chunks(items: Iterable[Item]) -> Generator[_Chunk, None, None]:

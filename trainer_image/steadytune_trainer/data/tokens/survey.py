@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import PreTrainedTokenizerBase
 
 from steadytune import spec
 from steadytune.data_summary import DataSummary
+from steadytune.store.contents import TokenizedData
 from steadytune_trainer.data.sources.files import find
-from steadytune_trainer.data.sources.request import Request, Source
-from steadytune_trainer.data.tokens.arrow_file import Block, TokenHasher
-from steadytune_trainer.data.tokens.examples import Example, ExampleMaker, Tally
+from steadytune_trainer.data.sources.request import Request
+from steadytune_trainer.data.tokens.arrow_file import Block, TokenHasher, Tokens
+from steadytune_trainer.data.tokens.examples import Example, ExampleMaker
 from steadytune_trainer.data.tokens.preparation import prepare, read_examples
+from steadytune_trainer.data.tokens.tally import Tally
 
 _BARS = 8
 _BAR_WIDTH = 30
@@ -28,21 +28,31 @@ class Survey:
     lengths: NDArray[np.int64]
     largest_token: int
     fingerprint: str
-    sources: list[Source]
     sample: Example
+
+    @classmethod
+    def of_stored(cls, stored: TokenizedData, run_folder: Path) -> "Survey":
+        assert stored.summary
+        tokens, by_source = Tokens(run_folder / stored.path), [each.summary for each in stored.mixed or []]
+        return cls(
+            stored.summary,
+            by_source or [stored.summary],
+            tokens.lengths,
+            tokens.largest_token(),
+            stored.fingerprint,
+            tokens[0],
+        )
 
 
 def survey(
     root: Path,
     job: spec.JobSpec,
-    tokenizer: PreTrainedTokenizerBase,
-    max_length: int,
+    maker: ExampleMaker,
     on_progress: Callable[[str], None],
     on_download: Callable[[str], None] = lambda _: None,
 ) -> tuple[Survey, Survey | None]:
     """Of the training data and of the evaluation data. Nothing is written, except to the hub's cache."""
     data, pairs = job.data, bool(job.preference)
-    maker = ExampleMaker(tokenizer, data, max_length, datetime.now().astimezone())
     train, held_out = (
         [find(root, data, request, on_download=on_download) for request in requests]
         for requests in (Request.train(data, pairs), Request.eval(data, pairs))
@@ -53,7 +63,7 @@ def survey(
         made = prepare(sources, maker, sinks, on_progress, job.training.seed)
         sample = next(read_examples(sources[0], maker, Tally()))
         surveys += (
-            Survey(*each, np.concatenate(sink.lengths), sink.largest_token, sink.fingerprint, sources, sample)
+            Survey(*each, np.concatenate(sink.lengths), sink.largest_token, sink.fingerprint, sample)
             for each, sink in zip(made, sinks, strict=True)
         )
     return surveys[0], surveys[1] if surveys[1:] else None

@@ -1,25 +1,52 @@
-"""`spec.model.addTokens`. A new token's rows start as the mean of those of the tokens that its text had."""
+"""Tokens that the base model lacks. A new token's rows start as the mean of those that its text had."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from tokenizers import AddedToken
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from steadytune.errors import BadInput
+from steadytune.store.record import BaseModelId, NewToken
 
 Pieces = dict[int, list[int]]
 
 
-def add(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> Pieces:
+class Vocabulary(NamedTuple):
+    """What a job's tokens ask of the embeddings and the head. The fields are as in `BaseModelId`."""
+
+    pieces: Pieces
+    token_rows: list[int] | None
+
+    @classmethod
+    def of_run(cls, model: BaseModelId) -> "Vocabulary":
+        return cls(model.added_tokens or {}, model.token_rows)
+
+
+def add(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[NewToken]) -> Pieces:
     """Returns, by the id of each token that is new, the tokens that its text had."""
-    known = tokenizer.get_vocab()
+    if not tokens:
+        return {}
+    known, texts = tokenizer.get_vocab(), [each.content for each in tokens]
     pieces = {text: tokenizer.encode(text, add_special_tokens=False) for text in texts if text not in known}
-    if blank := [text for text in texts if not (text.strip() and pieces.get(text, True))]:
-        raise BadInput(f"spec.model.addTokens: {blank[0]!r} is no text to this tokenizer. Remove it.")
+    if blank := [text for text, own in pieces.items() if not own]:
+        raise no_text(blank[0])
     added = {token.content for token in tokenizer.added_tokens_decoder.values()}
-    # They are not special, or decoding would drop what the model has learned to write.
-    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in texts if text not in added])
+    tokenizer.add_tokens([AddedToken(**dict(each)) for each in tokens if each.content not in added])
     ids = tokenizer.get_vocab()
     return {ids[text]: own for text, own in pieces.items()}
+
+
+def of_texts(texts: Sequence[str] | None) -> list[NewToken]:
+    """`spec.model.addTokens`. They are not special, or decoding would drop what the model learns to write."""
+    if blank := [text for text in texts or () if not text.strip()]:
+        raise no_text(blank[0])
+    return [NewToken(content=text) for text in texts or ()]
+
+
+def no_text(text: str) -> BadInput:
+    return BadInput(f"spec.model.addTokens: {text!r} is no text to this tokenizer. Remove it.")
 
 
 def layers_of(model: PreTrainedModel) -> list[str]:

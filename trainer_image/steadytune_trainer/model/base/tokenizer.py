@@ -1,17 +1,22 @@
 """The base model's tokenizer, configuration and longest input."""
 
+import json
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any, Self
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from steadytune import spec
 from steadytune.errors import BadInput
+from steadytune.store.record import Inherited, RunRecord
 from steadytune.text import shorten
 from steadytune_trainer.model.base import new_tokens, source
 
-DEFAULT_MAX_LENGTH = 2048
+GENERATION = "generation_config.json"
 
 
 def unusable(part: str, error: Exception) -> BadInput:
@@ -45,16 +50,78 @@ def load(folder: Path, trust_code: bool = False) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def of_job(folder: Path, model: spec.Model, template: str | None) -> PreTrainedTokenizerBase:
-    tokenizer = load(folder, model.trust_remote_code)
-    tokenizer.chat_template = template or tokenizer.chat_template
-    if model.add_tokens:
-        new_tokens.add(tokenizer, model.add_tokens)
-    return tokenizer
+@dataclass(frozen=True)
+class JobTokenizer:
+    """The base model's tokenizer, with all that a job changes of it. Nothing is read until it is needed."""
 
+    folder: Path
+    model: spec.Model
+    template: str | None = None
+    inherited: Inherited = field(default_factory=Inherited)
 
-def new_pieces(folder: Path, model: spec.Model) -> new_tokens.Pieces:
-    return new_tokens.add(load(folder, model.trust_remote_code), model.add_tokens) if model.add_tokens else {}
+    @classmethod
+    def of_run(cls, folder: Path, record: RunRecord) -> Self:
+        return cls(folder, record.spec.model, record.chat_template, record.model.inherited)
+
+    @property
+    def loaded(self) -> PreTrainedTokenizerBase:
+        return self._changed[0]
+
+    @property
+    def has_new_tokens(self) -> bool:
+        return bool(self.model.add_tokens or self.inherited.tokens)
+
+    @property
+    def template_args(self) -> dict[str, Any]:
+        return self.inherited.template_args | (self.model.chat_template_args or {})
+
+    @cached_property
+    def vocabulary(self) -> new_tokens.Vocabulary:
+        rows = self.inherited.token_rows
+        if not self.has_new_tokens:
+            return new_tokens.Vocabulary({}, rows)
+        named = map(self.loaded.get_vocab().__getitem__, self.model.add_tokens or ())
+        return new_tokens.Vocabulary(self._changed[1], None if rows is None else sorted({*rows, *named}))
+
+    @cached_property
+    def most_tokens(self) -> int | None:
+        """In one example."""
+        return getattr(self._config, "max_position_embeddings", None)
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """Those at which the base model stops generating."""
+        stops = getattr(self._config, "eos_token_id", None)
+        if (path := self.folder / GENERATION).is_file():
+            try:
+                stops = json.loads(path.read_bytes()).get("eos_token_id", stops)
+            except (ValueError, AttributeError) as error:
+                raise unusable(GENERATION, error) from None
+        return [] if stops is None else stops if isinstance(stops, list) else [stops]
+
+    def check_length(self, data: spec.Data) -> None:
+        if data.max_length and data.max_length > (self.most_tokens or data.max_length):
+            raise BadInput(
+                f"spec.data.maxLength: the model takes at most {self.most_tokens} tokens. "
+                "Lower it to that or less."
+            )
+
+    @cached_property
+    def _config(self) -> PreTrainedConfig:
+        return load_config(self.folder, self.model.trust_remote_code).get_text_config()
+
+    @cached_property
+    def _changed(self) -> tuple[PreTrainedTokenizerBase, new_tokens.Pieces]:
+        tokenizer = load(self.folder, self.model.trust_remote_code)
+        tokenizer.chat_template = self.template or tokenizer.chat_template
+        inherited = new_tokens.add(tokenizer, self.inherited.tokens)
+        # An adapter was trained on a spare row as it is.
+        pieces = {
+            token: [token] if token < self._config.vocab_size else own for token, own in inherited.items()
+        }
+        for name, text in self.inherited.special_tokens.items():
+            setattr(tokenizer, name, text)
+        return tokenizer, pieces | new_tokens.add(tokenizer, new_tokens.of_texts(self.model.add_tokens))
 
 
 def fetch_template(model: spec.Model, root: Path, tell: Callable[[str], None]) -> str | None:
@@ -64,16 +131,16 @@ def fetch_template(model: spec.Model, root: Path, tell: Callable[[str], None]) -
     if not model.chat_template:
         return None
     name, _, revision = model.chat_template.removeprefix(source.HUB).partition("@")
-    field = "spec.model.chatTemplate"
+    option = "spec.model.chatTemplate"
     if not source.HUB_ID.fullmatch(name):
-        raise BadInput(f"{field}: write a hub model as {source.HUB}owner/name, which may end in @revision.")
+        raise BadInput(f"{option}: write a hub model as {source.HUB}owner/name, which may end in @revision.")
     try:
         folder, _ = source.fetch(spec.Model(name=name, revision=revision or "main"), root, None, False, tell)
         other = load(folder)
     except BadInput as error:
-        raise BadInput(re.sub(r"^spec\.model\.\w+", field, str(error))) from None
+        raise BadInput(re.sub(r"^spec\.model\.\w+", option, str(error))) from None
     if not other.chat_template:
-        raise BadInput(f"{field}: {name} has no chat template. Name an instruction-tuned model.")
+        raise BadInput(f"{option}: {name} has no chat template. Name an instruction-tuned model.")
     return other.get_chat_template()
 
 
@@ -82,14 +149,3 @@ def read_template(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise BadInput(f"spec.model.chatTemplate: {path} is not UTF-8. Save it as UTF-8.") from None
-
-
-def max_length(folder: Path, data: spec.Data, trust_code: bool = False) -> int:
-    limit: int | None = getattr(
-        load_config(folder, trust_code).get_text_config(), "max_position_embeddings", None
-    )
-    if limit and data.max_length and data.max_length > limit:
-        raise BadInput(
-            f"spec.data.maxLength: the model takes at most {limit} tokens. Lower it to that or less."
-        )
-    return data.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)

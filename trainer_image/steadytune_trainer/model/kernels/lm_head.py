@@ -13,6 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from steadytune_trainer.model.kernels.token_rows import rows_of
+
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 """The smallest chunks whose matrix products still run at full speed."""
 GPU_TILE_ROWS = 128
@@ -28,11 +30,16 @@ def cap_of(model: PreTrainedModel) -> float | None:
     return getattr(model.config.get_text_config(), "final_logit_softcapping", None)
 
 
-def logits_of(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cap: float | None
-) -> torch.Tensor:
+def _uncapped(hidden: torch.Tensor, head: nn.Linear) -> torch.Tensor:
+    logits = nn.functional.linear(hidden, head.weight, head.bias)
+    if rows := rows_of(head):
+        logits.index_copy_(-1, rows.tokens, rows.logits(hidden, head.bias))
+    return logits
+
+
+def logits_of(hidden: torch.Tensor, head: nn.Linear, cap: float | None) -> torch.Tensor:
     """Outside autograd. The probe before step 1 checks that these are the model's own."""
-    logits = nn.functional.linear(hidden, weight, bias)
+    logits = _uncapped(hidden, head)
     return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
@@ -71,10 +78,13 @@ class ChunkedLogProbs:
         assert head
         apply: Callable[..., torch.Tensor] = _Total.apply
         expected = expected_gradient if torch.is_grad_enabled() else None
+        rows = rows_of(head)
         return apply(
             self.hidden,
             head.weight,
             head.bias,
+            rows.weight if rows else None,
+            head,
             self.targets,
             cap_of(self.model),
             expected,
@@ -88,7 +98,7 @@ class ChunkedLogProbs:
         assert head
 
         def of_chunk(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-            logits = nn.functional.linear(hidden, head.weight, head.bias)
+            logits = _uncapped(hidden, head)
             logits = (logits / cap).tanh() * cap if cap else logits
             return -nn.functional.cross_entropy(logits.float(), targets, reduction="none")
 
@@ -151,17 +161,19 @@ class _Total(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
+        token_rows: torch.Tensor | None,
+        head: nn.Linear,
         targets: torch.Tensor,
         cap: float | None,
         expected_gradient: float | None,
         fused: Scorer | None,
         hits: torch.Tensor,
     ) -> torch.Tensor:
-        """It adds to `hits`."""
+        """It adds to `hits`. The three weights are those of `head`."""
         context.expected_gradient = expected_gradient
         factor = None if expected_gradient is None else -expected_gradient
-        wanted = zip((hidden, weight, bias), context.needs_input_grad, strict=False)
-        of_hidden, of_weight, of_bias = context.gradients = [
+        wanted = zip((hidden, weight, bias, token_rows), context.needs_input_grad, strict=False)
+        of_hidden, of_weight, of_bias, of_token_rows = context.gradients = [
             torch.zeros_like(each) if needed and each is not None and factor is not None else None
             for each, needed in wanted
         ]
@@ -173,22 +185,29 @@ class _Total(torch.autograd.Function):
             if fused and factor is not None and len(targets[rows]) > 1:
                 scale = torch.full_like(total, factor)
                 value, found, gradient = fused(
-                    logits_of(hidden[rows], weight, bias, None), targets[rows].clone(), cap, scale
+                    logits_of(hidden[rows], head, None), targets[rows].clone(), cap, scale
                 )
             else:
                 value, found, gradient = _score_in_place(
-                    logits_of(hidden[rows], weight, bias, cap), targets[rows], cap, factor
+                    logits_of(hidden[rows], head, cap), targets[rows], cap, factor
                 )
             total += value
             hits += found
             if gradient is None:
                 continue
-            if of_hidden is not None:
-                of_hidden[rows] = gradient @ weight
-            if of_weight is not None:
-                of_weight.addmm_(gradient.T, hidden[rows])
             if of_bias is not None:
                 of_bias += gradient.sum(0)
+            if trained := rows_of(head):
+                of_their_logits = gradient.index_select(1, trained.tokens)
+                gradient.index_fill_(1, trained.tokens, 0)
+                if of_token_rows is not None:
+                    of_token_rows.addmm_(of_their_logits.T, hidden[rows])
+            if of_hidden is not None:
+                of_hidden[rows] = gradient @ weight
+                if trained:
+                    of_hidden[rows].addmm_(of_their_logits, trained.weight)
+            if of_weight is not None:
+                of_weight.addmm_(gradient.T, hidden[rows])
             del gradient
         return total
 
@@ -197,4 +216,4 @@ class _Total(torch.autograd.Function):
         gradients, context.gradients = context.gradients, None
         # By a tensor, as CUDA would multiply by a number's reciprocal, and the ratio might miss 1.
         ratio = handed / torch.full_like(handed, context.expected_gradient)
-        return *(None if each is None else each.mul_(ratio) for each in gradients), *[None] * 5
+        return *(None if each is None else each.mul_(ratio) for each in gradients), *[None] * 6
