@@ -70,6 +70,8 @@ def stops_of(name):
 def tokenizer_of(name):
     tokenizer = copy.deepcopy(_plain_tokenizer())
     tokenizer.chat_template = (FOLDER / f"{name}.jinja").read_text()
+    # The date is the same for the product and for the server that it is compared with.
+    tokenizer.chat_template = re.sub(r"strftime_now\(.*?\)", "'today'", tokenizer.chat_template)
     tokenizer.add_tokens(sorted({*_SPECIAL.findall(tokenizer.chat_template), *stops_of(name)}))
     return tokenizer
 

@@ -5,9 +5,11 @@ import re
 from itertools import chain
 
 import pytest
+from jinja2 import TemplateError
 
 from steadytune.errors import BadInput
 from steadytune_trainer.data.chat.chat_format import ChatFormat
+from steadytune_trainer.data.chat.templates import Template
 from steadytune_trainer.data.rows.messages import read_conversation
 from steadytune_trainer.data.tokens.examples import Example
 from tests.trainer.data import stock
@@ -32,10 +34,14 @@ class Server:
         conversation = read_conversation(messages, tools)
         for args in [{}, *SWITCHES]:
             try:
-                text = self._form.render(conversation.messages, conversation.tools, args, prompt=True)
-            except BadInput:
+                yield self.tokenizer.apply_chat_template(
+                    self._form.dialect.write(conversation.messages),
+                    tools=tools,
+                    add_generation_prompt=True,
+                    **args,
+                )["input_ids"]
+            except TemplateError:
                 continue
-            yield self.tokenizer.encode(text, add_special_tokens=False)
 
     def check(self, examples, messages, tools, first_trained=0):
         owner = {word: index for index, each in enumerate(messages) for word in stock.words_in(each)}
@@ -180,13 +186,11 @@ def test_each_difference_from_a_training_twin_has_a_reason(tmp_path, name):
 @pytest.mark.parametrize("name", ["qwen3", "gptoss", "glm4moe", "olmo3_instruct", "qwen3_coder"])
 def test_a_long_trace_takes_no_more_renderings_than_a_short_one(tmp_path, monkeypatch, name):
     tokenizer, counts = stock.tokenizer_of(name), []
-    render = tokenizer.apply_chat_template
+    render = Template.render
     more = {} if name in ("olmo3_instruct", "qwen3_coder") else {"reasoning_content": "Hm."}
     for turns in (5, 100):
         calls = []
-        monkeypatch.setattr(
-            tokenizer, "apply_chat_template", lambda *a, c=calls, **k: c.append(1) or render(*a, **k)
-        )
+        monkeypatch.setattr(Template, "render", lambda *a, c=calls, **k: c.append(1) or render(*a, **k))
         steps = [
             (assistant("", tool_calls=[stock.call("a", n)], **more), stock.result({"n": n}, n))
             for n in range(turns)

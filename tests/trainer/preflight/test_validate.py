@@ -314,7 +314,7 @@ def test_a_run_folder_is_checked_as_a_run_checks_it(validate, new_job, small_spe
 def test_what_was_not_checked_is_named(validate):
     assert (
         "Not checked without reading the weights: whether the rows of an end token must be trained too"
-        in validate({}).out
+        in validate({"lora": {}}).out
     )
     for_a_cluster = json.loads(validate({"storage": {"claimName": "c"}}, "--json").out)
     assert "the compiler" in for_a_cluster["notChecked"]["running the job"]
@@ -336,11 +336,11 @@ def test_data_that_is_lost_is_a_warning_with_its_fix(validate, tmp_path):
         tiny.write_data(tmp_path / "rows" / name, 20)
     data = {"train": str(tmp_path / "rows"), "maxLength": 30}
 
-    warned = validate({"data": data}).err
+    assert "blood-test.jsonl suggests the test split" in validate({"data": data}).err
+    warned = validate({"data": data | {"split": "train"}}).err
 
     assert re.search(
         r"\d of 20 rows \(\d+%\) are cut, and lose their ending. Raise spec.data.maxLength", warned
     )
-    assert "no row of blood-test.jsonl is trained, because a word such as test" in warned
     for fix in ({"split": "train+test"}, {"split": "train"}, {"eval": data["train"]}):
         assert validate({"data": data | fix | {"maxLength": None}}).err == ""

@@ -23,6 +23,7 @@ class ChatFormat:
         """`args` are the job's, and `stop_tokens` those of the model's generation settings."""
         self._tokenizer, self._stop_tokens = tokenizer, stop_tokens
         self._template, self.args = Template(tokenizer, now), args
+        self.limits = self._template.limits
 
     @property
     def variables(self) -> frozenset[str]:

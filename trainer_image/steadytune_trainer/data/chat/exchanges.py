@@ -57,6 +57,8 @@ class Chat:
     @property
     def switched(self) -> list[str]:
         """The values that were chosen for the thinking switch, where they are not the template's default."""
+        if not self.form.thinking.switch:
+            return []
         responses = filter(self.conversation.trains, range(len(self.conversation.messages)))
         settings = (
             self.form.thinking.turned(self.args, on=state) for state in set(map(self.thinks, responses))

@@ -39,17 +39,21 @@ class Texts:
             chat.refuse_losses(chat.locate(None, chat.args), before=len(chat.conversation.messages))
             yield Masked(chat.render(None, chat.args), [])
         while self._left:
-            last = self._left.pop()
-            exchange = chat.exchange(last)
-            text = exchange.prompt + exchange.response
-            host = _Host(chat, last, exchange)
-            places = {index: host.place(index) for index in self._left}
-            self._left = [index for index, place in places.items() if not place]
-            responses = [*filter(None, places.values()), Span(len(exchange.prompt), len(text))]
-            elsewhere = {index: span for index in self._left if (span := host.surroundings(index))}
-            whole = self._with_trailing_turns(last, text) if is_first else None
-            yield Masked(whole or text + exchange.trailer, responses, elsewhere)
+            with chat.form.limits:
+                masked = self._next(is_first)
+            yield masked
             is_first = False
+
+    def _next(self, is_first: bool) -> Masked:
+        last = self._left.pop()
+        exchange = self._chat.exchange(last)
+        text, host = exchange.prompt + exchange.response, _Host(self._chat, last, exchange)
+        places = {index: host.place(index) for index in self._left}
+        self._left = [index for index, place in places.items() if not place]
+        responses = [*filter(None, places.values()), Span(len(exchange.prompt), len(text))]
+        elsewhere = {index: span for index in self._left if (span := host.surroundings(index))}
+        whole = self._with_trailing_turns(last, text) if is_first else None
+        return Masked(whole or text + exchange.trailer, responses, elsewhere)
 
     def skip(self, responses: set[int]) -> None:
         """Spares the work on responses that would be cut off."""
@@ -161,9 +165,12 @@ class _Host:
 
     def _place_before(self, index: int, sighting: _Sighting, end: int) -> Span | None:
         chat = self._chat
-        own = chat.args_for(index)
-        # Where nobody thinks, the prompt that a server gives by default will do too.
-        for args in [own] if chat.reasoned or own == chat.args else [own, chat.args]:
+        choices = [chat.args_for(index)]
+        if not chat.reasoned and choices[0] != chat.args:
+            # Where nobody thinks, the prompt that a server gives by default will do too.
+            tags, header = chat.form.thinking.tags, self._text[sighting.surroundings.start : sighting.start]
+            choices.insert(1 if tags and tags.closing in header else 0, chat.args)
+        for args in choices:
             prompt = chat.prompt(index, args)
             if prompt is None:
                 return Span(sighting.start, end)

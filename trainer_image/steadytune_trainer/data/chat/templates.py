@@ -3,16 +3,18 @@
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
+from jinja2.sandbox import SandboxedEnvironment
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from steadytune.errors import BadInput
 from steadytune.text import shorten
-from steadytune_trainer.data.chat.limits import Runaway, bounded
+from steadytune_trainer.data.chat.limits import Limits, Runaway
 from steadytune_trainer.data.rows.messages import Message, Tool
 
 Args = Mapping[str, Any]
@@ -62,6 +64,8 @@ class Template:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime) -> None:
         self._tokenizer, self._now = tokenizer, now
+        self._usual = {**tokenizer.special_tokens_map, "documents": None}
+        self.limits = Limits()
 
     @cached_property
     def variables(self) -> frozenset[str]:
@@ -80,31 +84,41 @@ class Template:
 
     def render(self, messages: list[Message], tools: list[Tool], args: Args, *, prompt: bool = False) -> str:
         """The conversation as text. With `prompt`, it ends where the model would begin to answer."""
-        try:
-            with bounded():
-                text = self._tokenizer.apply_chat_template(
-                    messages,
-                    tools=tools or None,  # type: ignore[arg-type]
-                    chat_template=self._sources[bool(tools)],
-                    add_generation_prompt=prompt,
-                    tokenize=False,
-                    **{name: value for name, value in args.items() if name in self.variables},
-                )
-            if len(text) > MOST_ADDED_CHARACTERS and len(text) > MOST_GROWTH * len(
-                str([messages, tools, args])
-            ):
+        own = {name: value for name, value in args.items() if name in self.variables}
+        given = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
+        with self.limits:
+            try:
+                text = _compiled(self._sources[bool(tools)]).render(self._usual | own | given)
+            except MemoryError:
+                raise
+            except Exception as error:  # A template is a program, and can raise anything.
+                fix = f"Change the row, or {OTHER_TEMPLATE} accepts it."
+                if messages and messages[0]["role"] in ("system", "developer"):
+                    fix += f" {MERGE_SYSTEM}"
+                reason = shorten(str(error), 300)
+                raise RefusedRow(f"the chat template fails on this row ({reason}). {fix}") from None
+            if len(text) > MOST_ADDED_CHARACTERS and len(text) > MOST_GROWTH * len(str([given, own])):
                 raise Runaway(f"it writes {len(text):,} characters")
-        except Runaway as runaway:
-            raise BadInput(
-                f"the chat template does not come to an end: {runaway}. Correct it, or {OTHER_TEMPLATE} does."
-            ) from None
-        except Exception as error:  # A template is a program, and can raise anything.
-            fix = f"Change the row, or {OTHER_TEMPLATE} accepts it."
-            if messages and messages[0]["role"] in ("system", "developer"):
-                fix += f" {MERGE_SYSTEM}"
-            reason = shorten(str(error), 300)
-            raise RefusedRow(f"the chat template fails on this row ({reason}). {fix}") from None
-        return str(text)
+        return text
+
+
+@lru_cache
+def _compiled(source: str) -> jinja2.Template:
+    """As `apply_chat_template` runs it, in a third of the time. That copies each conversation three times,
+    and its sandbox judges an attribute anew at each use, although the verdict goes by the type alone.
+    """
+    environment: SandboxedEnvironment = _compile_jinja_template(source).environment.overlay()
+    judge, verdicts = environment.is_safe_attribute, dict[tuple[type, str], bool]()
+
+    def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = judge(owner, name, value)
+        return verdicts[key]
+
+    environment.is_safe_attribute = is_safe_attribute  # type: ignore[method-assign,assignment]
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
+    return template
 
 
 def _variables_of(source: str) -> set[str]:

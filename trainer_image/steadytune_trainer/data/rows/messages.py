@@ -75,6 +75,8 @@ class Conversation:
 
     def without_padding(self) -> "Conversation":
         """Without the nulls that its tools' schemas show to be padding."""
+        if not self.tools and not any("tool_calls" in each for each in self.messages):
+            return self
         tools, messages = unpadded_tool(self.tools), list(self.messages)
         for index, message in enumerate(messages):
             if "tool_calls" in message:
