@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from tests.compatibility.formats import COMMITS, HERE
+from tests.compatibility.formats import HERE
 
 
-@pytest.fixture(params=COMMITS)
-def stored(request, tmp_path):
-    """A copy of one format's jobs, inputs and run folders."""
-    return shutil.copytree(HERE / request.param, tmp_path / request.param)
+@pytest.fixture
+def stored(folder, tmp_path):
+    """A copy of one commit's jobs, inputs and run folders."""
+    return shutil.copytree(HERE / folder, tmp_path / folder)

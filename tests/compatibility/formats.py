@@ -9,10 +9,11 @@ import yaml
 
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parents[1]
-COMMITS = {"format-1": "ab890d9"}
-"""By the name of the folder here that holds the commit's runs."""
 RELEASED = "9657776"
 """The last release, which users upgrade from."""
+COMMITS = {"format-1": "ab890d9", "release-2": RELEASED}
+"""By the name of the folder here that holds the commit's runs."""
+RUNS = [(folder, job.stem) for folder in COMMITS for job in sorted((HERE / folder).glob("*.yaml"))]
 
 
 def check_out(commit, folder):

@@ -7,17 +7,18 @@ import json
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load, load_file
 from transformers import AutoModelForCausalLM
 
 from steadytune_trainer.cli import main
 from tests import tiny
-from tests.compatibility.formats import spec_of
+from tests.compatibility.formats import RUNS, spec_of
 from tests.forked import Forked
 from tests.pages import Page
-from tests.runs import Folder
+from tests.runs import Folder, merged
 
-pytestmark = pytest.mark.parametrize("recipe", ["full", "lora"])
+pytestmark = pytest.mark.parametrize(("folder", "recipe"), RUNS)
 SAVED_STEPS, LAST_STEP = [4, 8, 9], 18
 
 
@@ -65,17 +66,34 @@ def test_it_resumes_to_the_result_that_its_own_commit_reached(stored, recipe):
 def test_it_exports_the_weights_in_its_shards(stored, recipe, command, tmp_path):
     shards = [load_file(path) for path in sorted(Folder(stored / recipe).checkpoints()[-1].glob("*.safet*"))]
     names = [name for name in shards[0] if not name.startswith("optimizer.")]
-    prefix = "base_model.model." if recipe == "lora" else ""
+    is_adapter = "lora" in spec_of(stored, recipe)
+    prefix = "base_model.model." if is_adapter else ""
     saved = {prefix + name: torch.cat([shard[name] for shard in shards]) for name in names}
 
     command("export", stored / recipe, "--output", tmp_path / "model")
 
-    torch.testing.assert_close(exported(Folder(tmp_path)), saved, rtol=0, atol=0)
-    if recipe == "lora":
+    found = exported(Folder(tmp_path))
+    if recipe == "mix":  # Its embeddings are trained whole, and are tied to the head.
+        assert found.pop(f"{prefix}lm_head.weight").equal(saved[f"{prefix}model.embed_tokens.weight"])
+    torch.testing.assert_close(found, saved, rtol=0, atol=0)
+    if is_adapter:
         command("export", stored / recipe, "--merge", "--output", tmp_path / "merged")
         tokens = torch.arange(20)[None]
-        merged, adapted = map(AutoModelForCausalLM.from_pretrained, (tmp_path / "merged", tmp_path / "model"))
-        torch.testing.assert_close(merged(tokens).logits, adapted(tokens).logits)
+        whole = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+        adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "model")
+        torch.testing.assert_close(whole(tokens).logits, adapted(tokens).logits)
+
+
+@pytest.mark.parametrize("kind", ["run", "adapter"])
+def test_a_new_job_starts_from_it(stored, recipe, command, kind):
+    spec = merged(spec_of(stored, recipe), {"nodes": 1, "training": {"epochs": 0.2, "warmupSteps": 0}})
+    if kind == "adapter" and "lora" not in spec:
+        pytest.skip("it trains all weights")
+    command("export", stored / recipe, "--output", stored / "exported")
+
+    run = Forked(stored / "next", spec).run(startFrom={kind: "exported" if kind == "adapter" else recipe})
+
+    assert exported(run).keys() == load_file(next(stored.glob("exported/*.safetensors"))).keys()
 
 
 def test_it_is_reported(stored, recipe, command):

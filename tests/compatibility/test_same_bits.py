@@ -1,4 +1,4 @@
-"""Today's code gets the same bits as a format's commit, when both run on this machine.
+"""Today's code gets the same bits as an earlier commit, when both run on this machine.
 
 It is the proof of a refactoring. It needs the git history, and runs only on request:
 
@@ -13,7 +13,7 @@ import sys
 
 import pytest
 
-from tests.compatibility.formats import COMMITS, HERE, check_out, spec_of
+from tests.compatibility.formats import COMMITS, HERE, RUNS, check_out, spec_of
 from tests.forked import Forked
 from tests.runs import Folder, Run, merged
 
@@ -31,7 +31,9 @@ FRESH = {
     "nf4": ("lora", {"model": {"name": "even", "quantization": {"type": "nf4"}}}),
     "tensor-parallel": ("lora", {"model": {"name": "even"}, "training": {"tensorParallel": 2}}),
 }
-CASES = {"full": ("full", {}), "lora": ("lora", {}), **FRESH}
+CASES = {folder: {each: (each, {}) for own, each in RUNS if own == folder} for folder in COMMITS}
+CASES["format-1"] |= FRESH
+CASES["release-2"] |= {"new-dpo": ("dpo", {})}
 TRAIN_ALL = """
 import json, sys
 from pathlib import Path
@@ -46,18 +48,18 @@ for case, spec in json.loads(sys.argv[2]).items():
 
 
 def spec_for(stored, case):
-    recipe, changes = CASES[case]
+    recipe, changes = CASES[stored.name][case]
     return merged(spec_of(stored, recipe), changes)
 
 
 @pytest.fixture
 def then(once, stored):
-    """Where the format's commit has finished every case, on its own forked ranks."""
+    """Where that commit has finished every case, on its own forked ranks."""
 
     def train(home):
         shutil.copytree(HERE / stored.name, home, dirs_exist_ok=True)
         variables = check_out(COMMITS[stored.name], home / "code")
-        specs = json.dumps({case: spec_for(stored, case) for case in CASES})
+        specs = json.dumps({case: spec_for(stored, case) for case in CASES[stored.name]})
         command = [sys.executable, "-c", TRAIN_ALL, home, specs]
         subprocess.run(command, cwd=home / "code", env=os.environ | variables, check=True)
 
@@ -75,7 +77,7 @@ def assert_same_bits(run, other):
     assert shards(run) == shards(other)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("folder", "case"), [(folder, case) for folder in CASES for case in CASES[folder]])
 def test_on_forked_ranks(stored, then, case):
     (stored / "even").symlink_to(then / "even")
 
@@ -84,7 +86,7 @@ def test_on_forked_ranks(stored, then, case):
     assert_same_bits(run, Folder(then / case))
 
 
-@pytest.mark.parametrize("recipe", ["full", "lora"])
+@pytest.mark.parametrize(("folder", "recipe"), RUNS)
 def test_through_the_command_and_its_agents(stored, then, recipe):
     run = Run(stored, spec_of(stored, recipe), stored / recipe, {"OMP_NUM_THREADS": "1"})
     try:

@@ -1,4 +1,4 @@
-"""Today's operator takes over a running job from an earlier commit's, through `helm upgrade`.
+"""Today's operator takes over a running job from the last release's, through `helm upgrade`.
 
 It builds that commit's images from the git history, so CI leaves it out. It needs root, for the lab:
 
@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 
-from tests.compatibility.formats import COMMITS, RELEASED, check_out
+from tests.compatibility.formats import RELEASED, check_out
 from tests.e2e.cluster import LAB_SCRIPTS, SYSTEM_NAMESPACE
 from tests.e2e.commands import run
 from tests.e2e.jobs import Job, build_inputs
@@ -18,9 +18,9 @@ from tests.e2e.opening import open_cluster
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(900, func_only=True)]
 
 
-@pytest.fixture(params=[*COMMITS.values(), RELEASED])
-def old_code(request, tmp_path):
-    check_out(request.param, tmp_path / "code")
+@pytest.fixture
+def old_code(tmp_path):
+    check_out(RELEASED, tmp_path / "code")
     return tmp_path / "code"
 
 

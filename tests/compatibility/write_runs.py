@@ -1,6 +1,6 @@
-"""Has a format's commit write the run folders that `test_runs.py` opens.
+"""Has an earlier commit write the run folders that `test_runs.py` opens.
 
-    .venv/bin/python -m tests.compatibility.write_runs format-2
+    .venv/bin/python -m tests.compatibility.write_runs release-3 dpo mix
 
 Name the commit in `formats.py` first. For each recipe this keeps the job, its run folder after a SIGTERM
 in the middle of an epoch, and the curve and the exported weights with which the same commit finished it.
@@ -16,19 +16,31 @@ from pathlib import Path
 
 from tests import tiny
 from tests.compatibility.formats import COMMITS, HERE, REPOSITORY, check_out
-from tests.runs import RECIPES, Run, merged, tiny_spec
+from tests.runs import Run, merged, tiny_spec
 
 STOP_STEP = 9
 SPEC = merged(
     tiny_spec("model", "train.jsonl", checkpoint={"memory": None}),
     {"data": {"eval": "eval.jsonl"}, "evaluation": {"everySteps": 4}},
 )
+RECIPES = {
+    "full": {},
+    "lora": {"lora": {"rank": 3, "dropout": 0.1}},
+    "dpo": {"lora": {"rank": 3}, "preference": {}, "data": {"train": "pairs.jsonl", "eval": "pairs.jsonl"}},
+    "mix": {
+        "lora": {"rank": 3},
+        "model": {"addTokens": ["red cat", "<tool>"]},
+        "data": {"train": None, "sources": [{"path": "train.jsonl", "repeat": 0.7}, {"path": "more.jsonl"}]},
+    },
+}
 
 
 def write_inputs(folder):
     tiny.build_model(folder / "model", hidden_size=16, intermediate_size=23, attention_dropout=0.1)
     tiny.write_data(folder / "train.jsonl", 22, seed=22)
     tiny.write_data(folder / "eval.jsonl", 7, seed=7)
+    tiny.write_data(folder / "more.jsonl", 7, seed=8)
+    tiny.write_pairs(folder / "pairs.jsonl", 22)
 
 
 def write_run(recipe, work, kept, variables):
@@ -62,16 +74,18 @@ def check_neutral(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("format", choices=COMMITS)
-    name = parser.parse_args().format
+    parser.add_argument("folder", choices=COMMITS)
+    parser.add_argument("recipes", choices=RECIPES, nargs="+")
+    arguments = parser.parse_args()
+    name = arguments.folder
     if (HERE / name).exists():
-        sys.exit(f"{HERE / name} exists, and stored runs never change. Add a new format to formats.py.")
+        sys.exit(f"{HERE / name} exists, and stored runs never change. Add a new commit to formats.py.")
     with tempfile.TemporaryDirectory(prefix="steadytune-", dir="/tmp") as home:
         code, work, kept = (Path(home, each) for each in ("code", "work", "kept"))
         variables = check_out(COMMITS[name], code)
         write_inputs(work)
         shutil.copytree(work, kept)
-        for recipe in RECIPES:
+        for recipe in arguments.recipes:
             write_run(recipe, work, kept, variables)
         check_neutral(kept)
         shutil.copytree(kept, HERE / name)
