@@ -158,8 +158,9 @@ def test_a_ruined_run_fails_and_skipping_that_step_mends_it(new_job):
 @pytest.mark.parametrize("job", ["lora-resident", "lora-compiled", "qlora-fsdp-fp16"])
 def test_the_rows_of_new_tokens_train_and_are_exported(new_job, job):
     """These words are tokens already, so stock PEFT loads the export into the base model as it is."""
+    six_steps = {"epochs": None, "maxSteps": 6}
     run = new_job(
-        job, data={"evalFraction": 0.1}, model={"addTokens": ["cat", "red"]}, training={"maxSteps": 6}
+        job, data={"evalFraction": 0.1}, model={"addTokens": ["cat", "red"]}, training=six_steps
     ).run()
 
     (rows,) = (each for name, each in final_state(run).items() if name.endswith("tokens_delta.exp_avg"))
