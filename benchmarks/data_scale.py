@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from steadytune import spec
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from steadytune.store.contents import FileId
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.rows.items import read_items

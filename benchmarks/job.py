@@ -14,7 +14,7 @@ from benchmarks import contenders, figures, saves
 from benchmarks.turns import FOR_EVER
 from benchmarks.work import SMOL
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.hub.errors import Unavailable

@@ -16,17 +16,17 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import figures
 from benchmarks.work import llama_config
-from steadytune.jobfile import parse_spec
-from steadytune.snapshots import SnapshotId
-from steadytune.status import SaveTimings
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.checkpoints import SaveTimings
+from steadytune.status.snapshots import SnapshotId
 from steadytune.store import checkpoints
 from steadytune.store.attempts import Claim
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
 from steadytune.store.manifest import Manifest, TensorInfo
-from steadytune_trainer.checkpoint import load
 from steadytune_trainer.checkpoint.header import Entry, shard_header
-from steadytune_trainer.checkpoint.sources import ShardFile
+from steadytune_trainer.checkpoint.restoring import load
+from steadytune_trainer.checkpoint.restoring.sources import ShardFile
 from steadytune_trainer.checkpoint.state import MOMENTS, optimizer_key
 from steadytune_trainer.runtime.grid import Grid
 from steadytune_trainer.tiers import messages as m

@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 
 from benchmarks import figures, scale
-from steadytune.jobfile import parse_spec
-from steadytune.snapshots import SnapshotId
-from steadytune_trainer.checkpoint.load import SliceReader
-from steadytune_trainer.checkpoint.snapshot import ShardLayout, Snapshot
-from steadytune_trainer.checkpoint.sources import PeerShard, ShardFile
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.snapshots import SnapshotId
+from steadytune_trainer.checkpoint.restoring.load import SliceReader
+from steadytune_trainer.checkpoint.restoring.sources import PeerShard, ShardFile
+from steadytune_trainer.checkpoint.saving.snapshot import ShardLayout, Snapshot
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.shard_file import hash_of
 from tests.nodes import Nodes

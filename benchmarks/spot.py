@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from benchmarks import figures
-from steadytune.jobfile import parse_spec
 from steadytune.protocol import Action, FolderReport, Outcome, Progress, Report
 from steadytune.recovery import Job, Pod, PodState, decide, places
-from steadytune.status import JobStatus, Phase, TimeSplit
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.job import JobStatus, Phase, TimeSplit
 from steadytune.units import seconds
 
 DAY = 86400
@@ -44,9 +44,7 @@ class SpotPod:
     ready_at: float = math.inf
     lost_at: float | None = None
     warned: bool = False
-    report: Report = field(
-        default_factory=lambda: Report(store_port=1, folder=FolderReport(), takes_any_index=True, warm=True)
-    )
+    report: Report = field(default_factory=lambda: Report(store_port=1, folder=FolderReport(), warm=True))
 
 
 class Month:

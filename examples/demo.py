@@ -15,7 +15,7 @@ from pathlib import Path
 import yaml
 
 from steadytune.errors import BadInput
-from steadytune.jobfile import read_job
+from steadytune.spec.jobfile import read_job
 from steadytune.store.logs import read_lines
 from steadytune.text import printable
 from steadytune_trainer.cli.activity import Activity

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 from steadytune.errors import BadInput, RunFailed
 from steadytune.spec import API_VERSION, KIND, JobSpec
-from steadytune.status import CheckpointStatus
-from steadytune.store import checkpoints, choice, logs, preference
+from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.store import checkpoints, choice, logs, ordering
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import read_record
 
@@ -50,7 +50,7 @@ class Run:
     def checkpoints(self) -> list[CheckpointStatus]:
         """Oldest first, without those that are known to be damaged. Their paths start at the run folder."""
         found = (
-            preference.first_intact([each], lambda one: one.status(one.read_manifest()))
+            ordering.first_intact([each], lambda one: one.status(one.read_manifest()))
             for each in checkpoints.committed(RunFolder(self.path))
             if not each.known_damage()
         )

@@ -9,8 +9,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from steadytune import recipe, spec
-from steadytune.status import JobStatus
+from steadytune import spec
+from steadytune.spec import recipe
+from steadytune.status.job import JobStatus
 from steadytune.units import DURATION_PATTERN
 
 Schema = dict[str, Any]

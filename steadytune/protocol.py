@@ -9,15 +9,19 @@ from typing import Any
 
 from pydantic import Field, field_serializer
 
-from steadytune.data_summary import DataSummary
+from steadytune.bounded import Message, Whole
 from steadytune.records import Record
-from steadytune.snapshots import Flush, Holding, Kept, SnapshotId, Source
 from steadytune.spec import JobSpec
 from steadytune.spec.training import CHOSEN_FIELDS
-from steadytune.status import CheckpointStatus, Failure, Message, SaveRequest, TimeSplit, Trouble, Whole
-from steadytune.totals import SaveTotals
+from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.status.data import DataSummary
+from steadytune.status.job import Failure, SaveRequest, TimeSplit, Trouble
+from steadytune.status.snapshots import Flush, Holding, Kept, SnapshotId, Source
+from steadytune.status.totals import SaveTotals
 from steadytune.units import show_duration
 
+PROTOCOL = 1
+"""Raise it with any change to orders or reports that the last release's agent or driver would misread."""
 AGENT_PORT = 8700
 PEER_PORT = 8701
 CONFIG_VARIABLE = "STEADYTUNE_AGENT"
@@ -100,7 +104,7 @@ class Launch(Record):
 
     @field_serializer("spec")
     def _without_defaults(self, spec: JobSpec) -> dict[str, Any]:
-        """A job keeps its image when the operator is upgraded, and an older agent refuses unknown fields."""
+        """A job keeps its image when the operator is upgraded, and an agent refuses fields that it lacks."""
         plain = spec.model_dump(mode="json", exclude=_DRIVERS_OWN, exclude_defaults=True)
         if given := spec.training.model_dump(include=set(CHOSEN_FIELDS), exclude_unset=True):
             plain["training"] = plain.get("training", {}) | given
@@ -232,6 +236,7 @@ class FolderReport(Record):
 
 
 class Report(Record):
+    protocol: Whole = 1
     version: Whole = 0
     """Rises with each change that a driver must act on."""
     store_port: int
@@ -253,19 +258,15 @@ class Report(Record):
     troubles: dict[Trouble, Message] = {}
     commits: list[CheckpointStatus] = Field(default=[], max_length=RECENT)
     """The most recent, so that none is missed between two reports."""
-    saves: SaveTotals | None = None
+    saves: SaveTotals = Field(default_factory=SaveTotals)
     """The leader's count for the whole job, however long the driver was away."""
     notes: list[Event] = Field(default=[], max_length=RECENT)
     """The most recent events that a person watching the job should see."""
-    takes_save_requests: bool = False
-    """An older agent ignores `Order.save`."""
     save_request: SaveRequest | None = None
     """The last that was taken. Its step is set once that is committed."""
     holdings: list[Holding] = Field(default=[], max_length=RECENT)
     """The snapshots in its memory. They outlive attempts."""
     flush: Flush | None = None
-    takes_any_index: bool = False
-    """An older agent ignores `Order.index`."""
     warm: bool = False
     """Its standby workers have done their imports."""
 

@@ -14,8 +14,8 @@ from functools import partial
 from multiprocessing.connection import wait
 
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
 from steadytune.protocol import Launch
+from steadytune.spec.jobfile import parse_spec
 from steadytune.store import attempts, checkpoints, record
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.agent.process import WORKER_VARIABLES

@@ -1,14 +1,15 @@
 """The agents' tiers on threads of this process, each behind its real peer routes."""
 
 import socket
+import threading
 
-from steadytune.snapshots import Flush, covered
+from steadytune.status.snapshots import Flush, covered
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.tiers import handover
 from steadytune_trainer.tiers.client import Peer
 from steadytune_trainer.tiers.messages import Address
 from steadytune_trainer.tiers.node import Node
-from steadytune_trainer.tiers.server import serve
+from steadytune_trainer.tiers.server import PeerServer
 from tests.runs import PATIENCE_SECONDS, wait_for
 
 SECRET = "secret"
@@ -22,7 +23,7 @@ class Nodes:
         return self._nodes[index][0]
 
     def address(self, index):
-        return Address(host="127.0.0.1", port=self._nodes[index][1].getsockname()[1])
+        return Address(host="127.0.0.1", port=self._nodes[index][1].server_address[1])
 
     def peer(self, index):
         return Peer(self.address(index), SECRET, PATIENCE_SECONDS)
@@ -34,8 +35,8 @@ class Nodes:
         for index in range(spec.nodes):
             if index not in self._nodes:
                 listener = socket.create_server(("127.0.0.1", 0))
-                self._nodes[index] = Node(RunFolder(path), index, self._on_event), listener
-                serve(*self._nodes[index])
+                node = Node(RunFolder(path), index, self._on_event)
+                self._nodes[index] = node, PeerServer(node, listener)
             self[index].membership.secret = SECRET
             self[index].membership.run(attempt, spec)
 
@@ -52,9 +53,9 @@ class Nodes:
             handover.flush(self[0], Flush(snapshot=snapshot), self[0].save)
 
     def lose(self, index):
-        node, listener = self._nodes.pop(index)
-        listener.shutdown(socket.SHUT_RDWR)
-        listener.close()
+        node, server = self._nodes.pop(index)
+        server.socket.shutdown(socket.SHUT_RDWR)
+        threading.Thread(target=lambda: (server.shutdown(), server.server_close()), daemon=True).start()
         node.writer.abandon_unless(lambda _: False)
         if commit := node._commit:
             commit.give_up()

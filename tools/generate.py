@@ -11,7 +11,8 @@ from pathlib import Path
 import dashboards
 import yaml
 
-from steadytune import crd, recipe
+from steadytune import crd
+from steadytune.spec import recipe
 from steadytune.units import DURATION_PATTERN
 from tests.compatibility import surface
 

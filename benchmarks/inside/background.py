@@ -6,7 +6,7 @@ import psutil
 
 from benchmarks.inside import stepwise
 from benchmarks.turns import Turns
-from steadytune_trainer.checkpoint.policy import SnapshotPolicy
+from steadytune_trainer.checkpoint.saving.policy import SnapshotPolicy
 from steadytune_trainer.train.loop import Loop
 
 WARM_UP_STEPS = 8
@@ -18,7 +18,7 @@ def install():
     turns, train, is_time, agent = Turns(), Loop._train, SnapshotPolicy.is_time, psutil.Process().parent()
 
     def accounted(loop, step):
-        ledger = loop.saving.checkpointer.ledger
+        ledger = loop.checkpointer.ledger
         saving = bool(ledger.taking or ledger.sending or ledger.writing)
         result = train(loop, step)
         turns.say("cost", step=step, saving=saving, cpu=time.process_time() + sum(agent.cpu_times()[:2]))

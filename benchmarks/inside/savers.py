@@ -40,12 +40,12 @@ class Saver:
 class Ours(Saver):
     def begin(self, step, folder):
         self._began, self._step = time.monotonic(), step
-        self.loop.saving._take(step, save=True)
+        self.loop.checkpointer._take(step, save=True)
 
     def is_busy(self):
-        if self.loop.saving.checkpointer.ledger.writing:
+        if self.loop.checkpointer.ledger.writing:
             return True
-        committed = self.loop.saving.newest
+        committed = self.loop.checkpointer.newest
         if not (committed and committed.step == self._step):
             raise RuntimeError(f"The save of step {self._step} failed.")
         self.durable_at = self._began + committed.read_manifest().timings.commit_seconds
@@ -65,7 +65,7 @@ class TorchSave(Saver):
                 torch.save(whole, file)
                 file.flush()
                 os.fsync(file.fileno())
-        self.loop.group.sum(0)
+        self.loop.group.barrier()
 
 
 class Dcp(Saver):
@@ -133,7 +133,7 @@ class Raw(Saver):
 
     def _write(self, folder):
         folder.mkdir(exist_ok=True)
-        disk.write(folder / str(self.loop.group.rank), self.loop.saving.checkpointer.layout.file_bytes)
+        disk.write(folder / str(self.loop.group.rank), self.loop.checkpointer.transfers.layout.file_bytes)
 
 
 SAVERS = {

@@ -19,7 +19,7 @@ class Schedule:
     def __init__(self, loop):
         self.loop, self.turns, self.step = loop, Turns(), 0
         self.saver, self.waited = None, 0.0
-        wait_for_ours = loop.saving.checkpointer.wait_for_copy
+        wait_for_ours = loop.checkpointer.before_update
 
         def before_optimizer():
             began = time.monotonic()
@@ -28,7 +28,7 @@ class Schedule:
                 self.saver.before_optimizer()
             self.waited += time.monotonic() - began
 
-        loop.saving.checkpointer.wait_for_copy = before_optimizer
+        loop.checkpointer.before_update = before_optimizer
 
     def background_seconds(self):
         """The CPU time of this rank's other threads, and its share of the agent's."""
@@ -37,10 +37,10 @@ class Schedule:
 
     def fill_slots(self):
         """A slot's first snapshot allocates it."""
-        saving = self.loop.saving
-        for _ in range(saving.checkpointer.ledger.tiers.slots):
+        saving = self.loop.checkpointer
+        for _ in range(saving.ledger.tiers.slots):
             self.train()
-            saving._keep(self.step)
+            saving.keep_in_memory(self.step)
 
     def train(self):
         self.step += 1
@@ -60,7 +60,7 @@ class Schedule:
     def save(self, saver):
         """Trains on until the save is over on all ranks."""
         group, folder = self.loop.group, self.turns.folder / f"peer-{self.step}"
-        group.sum(0)
+        group.barrier()
         self.saver, self.waited, first = saver, 0.0, self.step
         began, cpu = time.monotonic(), self.background_seconds()
         saver.begin(self.step, folder)
@@ -73,7 +73,7 @@ class Schedule:
         if group.is_leader:  # Not charged to the peers, although our own pruning is to us.
             shutil.rmtree(folder, ignore_errors=True)
             os.sync()
-        group.sum(0)
+        group.barrier()
         worst = dict(
             zip(("blocked", "durable", "seconds", "cpu"), map(max, zip(*ranks, strict=True)), strict=True)
         )
@@ -81,7 +81,7 @@ class Schedule:
 
     def compare(self, order, rounds, plain_seconds):
         """Plain steps are the yardstick, so they should last about as long as a save."""
-        size = self.loop.group.sum(self.loop.saving.checkpointer.layout.file_bytes)[0]
+        size = self.loop.group.sum(self.loop.checkpointer.transfers.layout.file_bytes)[0]
         ways, before = {}, self.plain(plain_seconds)
         for turn in range(rounds):
             for name in in_rotation(order, turn):

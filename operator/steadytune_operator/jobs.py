@@ -1,11 +1,11 @@
 """Puts a FineTuneJob in the policy's terms, with whatever keeps it from getting pods. No side effects."""
 
 from steadytune import paths
+from steadytune.bounded import MESSAGE_LIMIT
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
 from steadytune.recovery import Job, Obstacle
 from steadytune.spec import DISCARD_ANNOTATION, RETRY_ANNOTATION, SAVE_ANNOTATION, JobSpec
-from steadytune.status import MESSAGE_LIMIT, JobStatus
+from steadytune.spec.jobfile import parse_spec
 from steadytune_operator.gangs import scheduling_of
 from steadytune_operator.kube import Object
 from steadytune_operator.pods import VOLUME_ROOT
@@ -22,7 +22,6 @@ class JobReader:
         self,
         job: Object,
         claim: Object | None,
-        status: JobStatus,
         refusal: Obstacle | None,
         default_queue: str | None = None,
         folder_owner: str | None = None,
@@ -41,8 +40,7 @@ class JobReader:
             discard=annotations.get(DISCARD_ANNOTATION, "")[:MESSAGE_LIMIT],
             scheduling=scheduling_of(spec, metadata.get("labels", {}), default_queue),
             obstacle=self._check_namespace(metadata["namespace"])
-            # A job that is under way on an older image was never held to this rule.
-            or (None if status.attempt else _check_paths(spec))
+            or _check_paths(spec)
             or _check_claim(spec, claim)
             or _check_folder(folder_owner)
             or (refusal if refusal and refusal.fatal else None),

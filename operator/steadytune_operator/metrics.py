@@ -13,10 +13,11 @@ from prometheus_client.registry import Collector
 
 from steadytune import __version__
 from steadytune.recovery.totals import LOSS_CAUSES, RESTART_CAUSES
-from steadytune.snapshots import Source
 from steadytune.spec import JobSpec
-from steadytune.status import CheckpointStatus, FailureKind, JobStatus, Phase, Shortage, Trouble
-from steadytune.totals import BUCKETS, Durations
+from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.status.job import FailureKind, JobStatus, Phase, Shortage, Trouble
+from steadytune.status.snapshots import Source
+from steadytune.status.totals import BUCKETS, Durations
 
 RECONCILE_ERRORS = Counter("steadytune_reconcile_errors", "Passes over a job that failed and were retried.")
 RECONCILE_SECONDS = Histogram("steadytune_reconcile_seconds", "Time that a pass over a job took.")

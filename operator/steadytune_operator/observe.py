@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 
 from steadytune.recovery import Pod, PodState
-from steadytune.status import HOST_MEMORY_ADVICE, FailureKind
+from steadytune.status.job import HOST_MEMORY_ADVICE, FailureKind
 from steadytune_operator.gangs import holds_quota
 from steadytune_operator.kube import Object
 from steadytune_operator.pods import BARRED_ANNOTATION, CONTAINER, GANG_ANNOTATION, HASH_ANNOTATION

@@ -13,7 +13,7 @@ from steadytune.pacing import Allowance, Wakefulness
 from steadytune.protocol import token_hash
 from steadytune.recovery import Decision, Job, Notice, Pod, PodState, decide
 from steadytune.spec import JobSpec
-from steadytune.status import AttemptState, FailureKind, JobStatus, Phase
+from steadytune.status.job import AttemptState, FailureKind, JobStatus, Phase
 from steadytune.units import seconds
 from steadytune_operator import metrics
 from steadytune_operator.agents import PACE_SECONDS, Agents
@@ -63,7 +63,7 @@ class Reconciler:
         view, old, fleet = self._view, self._view.status, self._fleet
         owner = await self._context.folders.other_owner(view.job)
         try:
-            job = self._reader.read(view.job, view.claim, old, fleet.refusal, fleet.default_queue, owner)
+            job = self._reader.read(view.job, view.claim, fleet.refusal, fleet.default_queue, owner)
         except BadInput as error:
             decision = _refuse_spec(old, view.job["metadata"]["generation"], str(error))
             if await self._store(decision):

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from steadytune.recovery import Decision, Notice
 from steadytune.spec import API_VERSION, KIND
-from steadytune.status import JobStatus, Shortage, Trouble
+from steadytune.status.job import JobStatus, Shortage, Trouble
 from steadytune.text import printable, shorten
 from steadytune.units import show_bytes, show_seconds
 from steadytune_operator.kube import ApiError, Kube, Object, core, job_path

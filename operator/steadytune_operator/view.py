@@ -5,7 +5,7 @@ import time
 from datetime import UTC, datetime
 
 from steadytune.recovery import Pod, PodState
-from steadytune.status import JobStatus
+from steadytune.status.job import JobStatus
 from steadytune_operator.kube import ApiError, Key, Kube, Object, core, is_owned_by, job_path, version_of
 from steadytune_operator.observe import read_pod
 from steadytune_operator.pods import UID_LABEL

@@ -5,7 +5,7 @@ from datetime import timedelta
 from steadytune.protocol import Collective, WorkerReport
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Pod, PodState
-from steadytune.status import Attempt, AttemptState, Failure, FailureKind
+from steadytune.status.job import Attempt, AttemptState, Failure, FailureKind
 from steadytune.units import seconds, show_seconds
 
 # What the other pods see when one leaves after a warned stop.

@@ -1,7 +1,7 @@
 """`spec.activeDeadlineSeconds`. Its clock runs only while the job holds nodes, so a queue costs nothing."""
 
 from steadytune.recovery.plan import Plan
-from steadytune.status import Phase
+from steadytune.status.job import Phase
 
 REASON = "DeadlineExceeded"
 

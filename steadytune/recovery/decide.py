@@ -18,7 +18,7 @@ from steadytune.recovery import (
 )
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Decision, Job, Pod, PodState
-from steadytune.status import Attempt, AttemptState, Failure, FailureKind, JobStatus, Phase
+from steadytune.status.job import Attempt, AttemptState, Failure, FailureKind, JobStatus, Phase
 from steadytune.units import seconds
 
 # A rank that lost its peer is a symptom. This long, we wait for the peer's own account.
@@ -42,7 +42,7 @@ def decide(
     if plan.live_attempt:
         _supervise(plan, plan.live_attempt)
     if plan.live_attempt:
-        places.tend(plan, plan.live_attempt)
+        places.keep_spares(plan, plan.live_attempt)
     else:
         _prepare_next_attempt(plan)
     if plan.status.pods != status.pods:
@@ -82,9 +82,8 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
     finished = bool(reports[0] and reports[0].outcome is Outcome.FINISHED)
     stopped = any(report and report.outcome is Outcome.STOPPED for report in reports)
 
-    if attempt.state is AttemptState.ACTIVE and (reason := _reason_to_stop(plan, attempt)):
-        plan.move_attempt(AttemptState.STOPPING)
-        plan.tell("Stopping", f"Saving and stopping: {reason}.")
+    if attempt.state is AttemptState.ACTIVE:
+        _stop_if_needed(plan, attempt)
     given_up = attempt.state is AttemptState.STOPPING and unsaved.is_given_up(plan)
     if attempt.state is not AttemptState.HALTING and (
         finished or stopped or given_up or _is_decisive(plan, attempt.cause)
@@ -114,6 +113,18 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
         restarts.count(plan, cause)
 
 
+def _stop_if_needed(plan: Plan, attempt: Attempt) -> None:
+    reason, size = _reason_to_stop(plan, attempt), len(plan.status.pods)
+    if not reason and size < plan.job.spec.least_nodes:
+        reason, attempt.resizing = f"spec.minNodes is now above {size}", True
+    if not reason and (larger := places.size_to_grow_to(plan, attempt)):
+        reason, attempt.resizing = f"there are pods for {larger} nodes", True
+        plan.status.grown_at = plan.now
+    if reason:
+        plan.move_attempt(AttemptState.STOPPING)
+        plan.tell("Stopping", f"Saving and stopping: {reason}.")
+
+
 def _reason_to_stop(plan: Plan, attempt: Attempt) -> str | None:
     if plan.job.spec.suspend:
         return "the job is suspended"
@@ -126,9 +137,7 @@ def _reason_to_stop(plan: Plan, attempt: Attempt) -> str | None:
             return f"pod {pod.name} is leaving"
         if pod.answer and pod.pod_hash != plan.job.pod_hash:
             return "the pods need other settings"
-    if reason := places.reason_to_resize(plan, attempt):
-        attempt.resizing = True
-    return reason
+    return None
 
 
 def _is_decisive(plan: Plan, cause: Failure | None) -> bool:

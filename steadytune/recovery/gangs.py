@@ -5,7 +5,7 @@ import math
 from steadytune.recovery import causes, restarts
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Obstacle, Pod, PodState
-from steadytune.status import Gang
+from steadytune.status.job import Gang
 
 # After a warned stop a pod needs a moment to end. Waiting for that keeps the job's quota.
 VACATE_SECONDS = 15
@@ -40,10 +40,6 @@ def _is_stuck(plan: Plan, pod: Pod) -> bool:
     waited = min(plan.age(pod.deleted_at), plan.age(attempt.since) if attempt else math.inf)
     needs_its_place = not plan.pods.keys() >= set(plan.status.pods)
     return needs_its_place and not pod.silent_since and waited >= VACATE_SECONDS
-
-
-def nodes_to_avoid(plan: Plan) -> list[str]:
-    return restarts.bad_nodes(plan)
 
 
 def admission(plan: Plan) -> Obstacle | None:

@@ -3,8 +3,8 @@
 from steadytune.protocol import Progress, Report
 from steadytune.recovery import places, unsaved
 from steadytune.recovery.plan import Plan
-from steadytune.snapshots import Source
-from steadytune.status import Attempt, AttemptState, JobStatus, Phase, Trouble
+from steadytune.status.job import Attempt, AttemptState, JobStatus, Phase, Trouble
+from steadytune.status.snapshots import Source
 from steadytune.text import step_range
 from steadytune.units import show_duration
 

@@ -3,7 +3,7 @@
 from steadytune.recovery import causes, gangs, restarts
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Pod, PodState
-from steadytune.status import Attempt, AttemptState, FailureKind
+from steadytune.status.job import Attempt, AttemptState, FailureKind
 from steadytune.units import seconds
 
 # Times `shrinkAfter`. Nodes that come back one by one are thus taken in a few restarts.
@@ -31,7 +31,7 @@ def fill(plan: Plan) -> None:
     _create_missing(plan)
 
 
-def tend(plan: Plan, attempt: Attempt) -> None:
+def keep_spares(plan: Plan, attempt: Attempt) -> None:
     """During an attempt, whose members stay as they are."""
     if attempt.state is AttemptState.ACTIVE and plan.job.obstacle is None:
         _renew_spares(plan)
@@ -56,22 +56,17 @@ def ready_spares(plan: Plan) -> list[Pod]:
     return [pod for pod in _usable_spares(plan) if pod.answer and pod.answer.warm]
 
 
-def reason_to_resize(plan: Plan, attempt: Attempt) -> str | None:
-    status, spec = plan.status, plan.job.spec
-    if (size := len(status.pods)) < spec.least_nodes:
-        return f"spec.minNodes is now above {size}"
+def size_to_grow_to(plan: Plan, attempt: Attempt) -> int | None:
+    """Returns a larger size if there are pods for it, and the restart would pay."""
+    status, spec, size = plan.status, plan.job.spec, len(plan.status.pods)
     larger = _largest_size(plan, size + len(ready_spares(plan)))
     cool_down = GROWTH_COOL_DOWN * seconds(spec.recovery.shrink_after)
     if larger <= size or (status.grown_at and plan.age(status.grown_at) < cool_down):
         return None
     leader = plan.members[0].report_on(attempt.number)
     left = leader.progress.seconds_left if leader and leader.progress else None
-    if not (
-        spec.checkpoint.enabled and left and left * (1 - size / larger) > _restart_seconds(plan, attempt)
-    ):
-        return None
-    status.grown_at = plan.now
-    return f"there are pods for {larger} nodes"
+    saved_seconds = (left or 0) * (1 - size / larger)
+    return larger if spec.checkpoint.enabled and saved_seconds > _restart_seconds(plan, attempt) else None
 
 
 def _restart_seconds(plan: Plan, attempt: Attempt) -> float:
@@ -89,10 +84,7 @@ def _usable_spares(plan: Plan) -> list[Pod]:
     return [
         pod
         for pod in plan.spares
-        if (report := pod.answer)
-        and report.takes_any_index
-        and report.folder
-        and not (report.folder.obstacle or pod.leaving)
+        if (report := pod.answer) and report.folder and not (report.folder.obstacle or pod.leaving)
     ]
 
 
@@ -139,9 +131,9 @@ def _choose_members(plan: Plan) -> None:
 
     shorter = 0 < size < len(places)
     status.short_since = (status.short_since or plan.now) if shorter else None
-    movable = all(pod.answer and pod.answer.takes_any_index for pod in plan.members if pod.name not in vacant)
+    all_answer = all(pod.answer for pod in plan.members if pod.name not in vacant)
     waited = plan.age(status.short_since) >= seconds(plan.job.spec.recovery.shrink_after)
-    if size >= len(places) or (shorter and waited and movable):
+    if size >= len(places) or (shorter and waited and all_answer):
         members = [*filter(None, places), *spares][:size]
     else:
         members = [name or missing for name, missing in zip(places, status.pods, strict=True)]
@@ -158,14 +150,16 @@ def _dismiss_slow_member(plan: Plan, attempt: Attempt) -> None:
     if rank in (None, attempt.was_slow) or not (plan.job.spec.checkpoint.enabled and ready_spares(plan)):
         return
     assert rank is not None
-    for pod in plan.members[rank // plan.job.spec.workers_per_node :][:1]:
-        if attempt.slow_rank is None:
-            attempt.slow_rank = rank
-            restarts.avoid(plan, pod)
-            message = f"Rank {rank} stays slow, so a spare takes the place of pod {pod.name}."
-            plan.tell("ReplacingSlowPod", message, warning=True)
-        if rank == attempt.slow_rank and not pod.leaving:
-            plan.decision.delete.append(pod.name)
+    if (index := rank // plan.job.spec.workers_per_node) >= len(plan.members):
+        return
+    pod = plan.members[index]
+    if attempt.slow_rank is None:
+        attempt.slow_rank = rank
+        restarts.avoid(plan, pod)
+        message = f"Rank {rank} stays slow, so a spare takes the place of pod {pod.name}."
+        plan.tell("ReplacingSlowPod", message, warning=True)
+    if rank == attempt.slow_rank and not pod.leaving:
+        plan.decision.delete.append(pod.name)
 
 
 def _create_missing(plan: Plan) -> None:
@@ -176,4 +170,4 @@ def _create_missing(plan: Plan) -> None:
         if not status.spare_lost_at or plan.age(status.spare_lost_at) >= SPARE_PAUSE_SECONDS:
             wanted.update(status.spares)
         decision.create = [name for name in plan.missing if name in wanted]
-        decision.avoid_nodes, decision.barred_nodes = gangs.nodes_to_avoid(plan), restarts.barred_nodes(plan)
+        decision.avoid_nodes, decision.barred_nodes = restarts.bad_nodes(plan), restarts.barred_nodes(plan)

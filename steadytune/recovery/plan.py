@@ -4,7 +4,7 @@ from datetime import datetime
 
 from steadytune.protocol import Action, Launch, Order, position
 from steadytune.recovery.world import Decision, Job, Notice, Obstacle, Pod, PodState
-from steadytune.status import Attempt, AttemptState, JobStatus, Phase
+from steadytune.status.job import Attempt, AttemptState, JobStatus, Phase
 
 
 class Plan:

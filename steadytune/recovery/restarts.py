@@ -7,7 +7,7 @@ from steadytune.recovery import causes
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Obstacle, Pod
 from steadytune.spec import RETRY_ANNOTATION
-from steadytune.status import Failure, FailureKind, Phase, Strike
+from steadytune.status.job import Failure, FailureKind, Phase, Strike
 from steadytune.units import show_duration
 
 UNCOUNTED = (FailureKind.NODE_LOST, FailureKind.STOP_TIMEOUT)
@@ -30,9 +30,7 @@ def count(plan: Plan, failure: Failure) -> None:
         plan.end(Phase.FAILED, failure.message, failure.kind)
         return
     if failure.kind is FailureKind.OUT_OF_MEMORY and not failure.retry_with and _is_shrunk(plan):
-        status.too_few_nodes = len(status.pods)
-        message = f"{len(status.pods)} of {plan.job.spec.nodes} nodes are too few. {failure.describe()}"
-        plan.tell("TooFewNodes", message, warning=True)
+        _doubt_size(plan, previous, failure)
         return
     if failure.kind not in UNCOUNTED and not _is_new_bad_node(plan, failure):
         status.failures_in_a_row += 1
@@ -48,6 +46,18 @@ def count(plan: Plan, failure: Failure) -> None:
     else:
         plan.tell(failure.kind, failure.describe(), warning=True)
         _strike(plan, failure)
+
+
+def _doubt_size(plan: Plan, previous: Failure | None, failure: Failure) -> None:
+    """One lack of memory may be a neighbour's doing. A second with no progress between rules out the size."""
+    status = plan.status
+    if status.failures_in_a_row and previous and previous.kind is FailureKind.OUT_OF_MEMORY:
+        status.too_few_nodes, status.failures_in_a_row = len(status.pods), status.failures_in_a_row - 1
+        message = f"{len(status.pods)} of {plan.job.spec.nodes} nodes are too few. {failure.describe()}"
+        plan.tell("TooFewNodes", message, warning=True)
+    else:
+        status.failures_in_a_row += 1
+        plan.tell(failure.kind, failure.describe(), warning=True)
 
 
 def _is_shrunk(plan: Plan) -> bool:

@@ -3,7 +3,7 @@
 from steadytune.protocol import Action, Order
 from steadytune.recovery.plan import Plan
 from steadytune.spec import SAVE_ANNOTATION
-from steadytune.status import AttemptState, Phase, SaveRequest
+from steadytune.status.job import AttemptState, Phase, SaveRequest
 
 
 def answer_request(plan: Plan) -> None:
@@ -21,8 +21,6 @@ def answer_request(plan: Plan) -> None:
         _refuse(plan, "spec.checkpoint.enabled is false. Enable it, then ask again")
     elif plan.ended or status.phase is Phase.SUSPENDED:
         _refuse(plan, f"the job is not training; it is {status.phase}")
-    elif report and not report.takes_save_requests:
-        _refuse(plan, "the job's trainer image is too old for that. Suspend the job instead, which saves")
     elif leader and leader.answer and attempt and training and taken.value != value:
         order = Order(job_uid=plan.job.uid, attempt=attempt.number, action=Action.RUN, save=value)
         plan.decision.orders.setdefault(leader.name, order)

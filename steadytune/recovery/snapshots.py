@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Pod
-from steadytune.snapshots import Holding, Kept, SnapshotStatus, covered
-from steadytune.status import AttemptState, JobStatus
+from steadytune.status.job import AttemptState, JobStatus
+from steadytune.status.snapshots import Holding, Kept, SnapshotStatus, covered
 
 
 def observe(plan: Plan) -> None:

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from steadytune.recovery import deadline
 from steadytune.recovery.plan import Plan
-from steadytune.status import Attempt, AttemptState, FailureKind, JobStatus, Phase
+from steadytune.status.job import Attempt, AttemptState, FailureKind, JobStatus, Phase
 
 
 class Stop(StrEnum):
@@ -25,12 +25,7 @@ def count_saves(plan: Plan) -> None:
     totals = plan.status.totals
     totals.saves.until = totals.saves.until or plan.now
     leader = plan.members[0].report if plan.status.pods else None
-    if leader is None:
-        return
-    if leader.saves is None:  # An older trainer image tells only of its most recent saves.
-        failure_times = [note.time for note in leader.notes if note.type == "saveFailed"]
-        totals.saves.catch_up(leader.commits, failure_times)
-    elif leader.saves.count > totals.saves.count:  # A new leader has none until it is launched.
+    if leader and leader.saves.count > totals.saves.count:  # A new leader has none until it is launched.
         totals.saves = leader.saves.model_copy(deep=True)
 
 

@@ -5,8 +5,8 @@ from steadytune.recovery import causes
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.snapshots import holdings_of
 from steadytune.recovery.world import Pod
-from steadytune.snapshots import Flush, SnapshotId, covered
-from steadytune.status import AttemptState, FailureKind, Phase, Shortage, Trouble
+from steadytune.status.job import AttemptState, FailureKind, Phase, Shortage, Trouble
+from steadytune.status.snapshots import Flush, SnapshotId, covered
 from steadytune.text import step_range
 
 STEPS_LOST = "StepsLost"

@@ -1,10 +1,11 @@
 """What keeps the job from training at its full size, and how the status says so."""
 
+from steadytune.protocol import PROTOCOL
 from steadytune.recovery import gangs, restarts
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Obstacle, Pod, PodState
 from steadytune.spec import RETRY_ANNOTATION
-from steadytune.status import Phase, Shortage
+from steadytune.status.job import Phase, Shortage
 
 
 def for_members(plan: Plan) -> Obstacle | None:
@@ -59,6 +60,13 @@ def _why_not_ready(plan: Plan, pod: Pod) -> Obstacle | None:
         return Obstacle(message, fatal=False, reason=pod.waits_for)
     if pod.answer is None:
         return Obstacle(f"Waiting for the agent in pod {pod.name} to answer.", fatal=False)
+    if pod.answer.protocol != PROTOCOL:
+        return Obstacle(
+            f"The trainer in pod {pod.name} speaks protocol {pod.answer.protocol}, and this operator "
+            f"{PROTOCOL}. Set spec.image to a trainer of the operator's release.",
+            fatal=False,
+            reason="OtherProtocol",
+        )
     folder = pod.answer.folder
     if folder is None:
         return Obstacle(f"Waiting for pod {pod.name} to read the run folder.", fatal=False)

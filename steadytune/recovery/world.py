@@ -9,7 +9,8 @@ from functools import cached_property
 from steadytune.protocol import Order, Report
 from steadytune.records import digest
 from steadytune.spec import DISCARD_ANNOTATION, JobSpec, Scheduling, SecretKey
-from steadytune.status import CheckpointStatus, FailureKind, JobStatus
+from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.status.job import FailureKind, JobStatus
 
 # Only the driver reads these, so an edit to them stops no attempt.
 _LIVE: dict[str, bool | set[str]] = {

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from steadytune.status import CheckpointStatus
-from steadytune.store import files, preference
+from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.store import files, ordering
 from steadytune.store.attempts import Claim, last_number
 from steadytune.store.folder import RunFolder
 from steadytune.store.manifest import Damaged, Manifest, Shard
@@ -137,7 +137,7 @@ def latest(folder: RunFolder, known: CheckpointStatus | None = None) -> Checkpoi
             return known
         return checkpoint.status(checkpoint.read_manifest())
 
-    return preference.first_intact(preference.candidates(places(folder)), check)
+    return ordering.first_intact(ordering.candidates(places(folder)), check)
 
 
 def commit(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from steadytune.errors import BadInput
-from steadytune.store import checkpoints, logs, preference
+from steadytune.store import checkpoints, logs, ordering
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
 from steadytune.store.manifest import Damaged, Score, best_first
@@ -36,7 +36,7 @@ def choose(
     if not saved:
         raise BadInput(f"{field}: {folder.path} has no checkpoint. Let that run save one first.")
     scores = _scores(saved) if step == "best" else []
-    candidates = preference.candidates(saved, step, scores)
+    candidates = ordering.candidates(saved, step, scores)
     steps = list(map(str, sorted({each.step for each in saved})))
     listed = ["..."] * (len(steps) > _STEPS_LISTED) + steps[-_STEPS_LISTED:]
     others = f"Steps with a checkpoint: {', '.join(listed)}."
@@ -50,7 +50,7 @@ def choose(
 
     damages: dict[int, Damaged] = {}
     wanted = best_first(scores)[0].step if scores else candidates[0].step
-    chosen = preference.first_intact(candidates, checked, lambda each, why: damages.update({each.step: why}))
+    chosen = ordering.first_intact(candidates, checked, lambda each, why: damages.update({each.step: why}))
     if chosen is None:
         raise BadInput(
             f"{field}: every checkpoint for `{step}` in {folder.path} is damaged. "
@@ -80,5 +80,5 @@ def _diverged_since(folder: RunFolder) -> int | None:
 
 
 def _scores(saved: list[Checkpoint]) -> list[Score]:
-    newest = preference.first_intact(preference.candidates(saved), Checkpoint.read_manifest)
+    newest = ordering.first_intact(ordering.candidates(saved), Checkpoint.read_manifest)
     return newest.loop.scores if newest else []

@@ -6,8 +6,8 @@ from typing import Self
 
 from pydantic import AwareDatetime
 
-from steadytune.data_summary import DataSummary
 from steadytune.records import Record, digest
+from steadytune.status.data import DataSummary
 from steadytune.store import files
 
 _TEXTS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".txt")

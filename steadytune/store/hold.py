@@ -119,7 +119,7 @@ def _beat_of(folder: RunFolder, job: str) -> Path:
 
 
 def _has_lapsed(beat: Path, now: float) -> bool:
-    """A job of an earlier release has no such file. Opening it gets past NFS's cached times."""
+    """Without the file, a hold never lapses. Opening it gets past NFS's cached times."""
     with suppress(FileNotFoundError, PermissionError), beat.open("rb") as file:
         return now - os.fstat(file.fileno()).st_mtime > LAPSE_SECONDS
     return False

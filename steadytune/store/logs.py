@@ -93,12 +93,20 @@ class Log:
     """Writes in the background and keeps what the volume refuses, so that logging never stops training."""
 
     def __init__(
-        self, claim: Claim, log: Path, history: Iterable[Line], warn: Callable[[str], None] = lambda _: None
+        self,
+        claim: Claim,
+        log: Path,
+        history: Iterable[Line] | None,
+        warn: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """`warn` hears once of each time that the volume begins to refuse."""
+        """Without `history`, it appends to the file as it is.
+
+        `warn` hears once of each time that the volume begins to refuse.
+        """
         self._name, self._warn = log.name, warn
         claim.check()
-        files.publish(log, encode(history))
+        if history is not None:
+            files.publish(log, encode(history))
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         self._own = os.open(claim.path / log.name, flags, 0o666)
         self._unwritten = {self._own: bytearray(), os.open(log, flags, 0o666): bytearray()}

@@ -7,7 +7,8 @@ from pydantic import AwareDatetime
 
 from steadytune.errors import BadInput
 from steadytune.records import Record, digest
-from steadytune.status import SaveTimings, Trouble
+from steadytune.status.checkpoints import SaveTimings
+from steadytune.status.job import Trouble
 from steadytune.store.folder import FORMAT_VERSION
 
 

@@ -5,11 +5,10 @@ import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from steadytune import recipe
 from steadytune.errors import BadInput
 from steadytune.records import Record, digest
-from steadytune.spec import JobSpec
-from steadytune.status import PassSize
+from steadytune.spec import JobSpec, recipe
+from steadytune.status.job import PassSize
 from steadytune.store import checkpoints, files
 from steadytune.store.attempts import Claim
 from steadytune.store.contents import FileId, TokenizedData

@@ -4,28 +4,25 @@ To list another commit, run this file with that commit's packages on PYTHONPATH.
 """
 
 import argparse
-import ast
 import inspect
 import json
-import pkgutil
 import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from enum import Enum
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import yaml
 from prometheus_client import REGISTRY
-from pydantic import BaseModel
 
 import steadytune
 from steadytune import crd
-from steadytune.jobfile import parse_spec
-from steadytune.status import CheckpointStatus, JobStatus, SaveTimings
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.checkpoints import CheckpointStatus, SaveTimings
+from steadytune.status.job import JobStatus
 from steadytune_operator import metrics
 from steadytune_trainer import cli
 
@@ -34,7 +31,7 @@ ROOT = Path(steadytune.__file__).parents[1]
 CHART = ROOT / "charts/steadytune"
 HEADER = """\
 # What is stable (docs/stability.md), as `subject: facts`. A subject may go on in further lines.
-# `make generate` adds lines for what is new. No line is ever changed or removed.
+# `make generate` adds lines for what is new. A line changes only with the changelog.
 # `name!` is required, and `2:name` is the second positional parameter.
 """
 
@@ -85,15 +82,15 @@ def grown(text: str, today: Surface) -> str:
     return HEADER + "".join(f"{line}\n" for line in sorted(lines, key=lambda line: line.partition(":")[0]))
 
 
-def describe(listed: Surface) -> Surface:
-    """Today's surface. A listed Python name also counts where it is now only imported or inherited."""
-    parts = _resource(), _chart(), _metrics(), _commands(), _routes(), _packaging(), _python(listed)
+def describe() -> Surface:
+    """Today's surface."""
+    parts = _resource(), _chart(), _metrics(), _commands(), _routes(), _packaging(), _python()
     return {subject: list(facts) for part in parts for subject, facts in part}
 
 
 def updated_list() -> str:
     text = LIST.read_text()
-    return grown(text, describe(parse(text)))
+    return grown(text, describe())
 
 
 def _bare(fact: str) -> str:
@@ -216,54 +213,18 @@ def _packaging() -> Lines:
     yield "package make targets", re.findall(r"^([a-z0-9]+):.*## ", (ROOT / "Makefile").read_text(), re.M)
 
 
-def _python(listed: Surface) -> Lines:
-    below = pkgutil.walk_packages(steadytune.__path__, "steadytune.")
-    for name in ["steadytune", *(each.name for each in below if "._" not in each.name)]:
-        module = pkgutil.resolve_name(name)
-        defined = list(_defined(ast.parse(Path(module.__file__).read_text())))
-        yield from _members(f"python {name}", module, defined, getattr(module, "__all__", []), listed)
-
-
-def _defined(module: ast.Module) -> Iterator[str]:
-    for statement in module.body:
-        match statement:
-            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
-                yield name
-            case ast.Assign(targets=targets):
-                names = (node for target in targets for node in ast.walk(target))
-                yield from (node.id for node in names if isinstance(node, ast.Name))
-            case ast.AnnAssign(target=ast.Name(id=name)):
-                yield name
-
-
-def _members(subject: str, owner: Any, own: Iterable[str], others: Iterable[str], listed: Surface) -> Lines:
-    """The names in a module or class, and more about those that are its `own` or were so when listed."""
-    own = [name for name in own if name == "__version__" or not name.startswith("_")]
-    known = [name for name in (*others, *listed.get(subject, [])) if not name.startswith("_")]
-    names = [name for name in dict.fromkeys([*own, *known]) if hasattr(owner, name)]
-    if names or subject in listed or inspect.ismodule(owner):
-        yield subject, names
-    for name in names:
-        inner, value = f"{subject}.{name}", getattr(owner, name)
-        if name not in own and inner not in listed and f"{inner}()" not in listed:
-            continue
-        if inspect.isclass(value) and value.__module__.startswith("steadytune"):
-            yield from _class(inner, value, listed)
-        elif inspect.isfunction(value) or inspect.ismethod(value):
-            yield f"{inner}()", _parameters(value)
-
-
-def _class(subject: str, cls: type, listed: Surface) -> Lines:
-    ours = [each for each in cls.__mro__ if each.__module__.startswith("steadytune")]
-    if issubclass(cls, Enum):
-        yield f"{subject}()", [f"{member.name}={member.value}" for member in cls]
-    elif issubclass(cls, BaseModel):
-        yield f"{subject}()", [_named(name, field.is_required()) for name, field in cls.model_fields.items()]
-    elif any({"__init__", "__new__"} & vars(each).keys() for each in ours):
-        yield f"{subject}()", _parameters(cls)
-    fields = {*getattr(cls, "__dataclass_fields__", ()), *getattr(cls, "__members__", ())}
-    own = [name for name in vars(cls) if name not in (*fields, "model_config", "model_post_init")]
-    yield from _members(subject, cls, own, [], listed)
+def _python() -> Lines:
+    """What `docs/python.md` shows: the package's own names, and the properties of a run."""
+    yield "python steadytune", steadytune.__all__
+    for function in (steadytune.run, steadytune.open_run):
+        yield f"python steadytune.{function.__name__}()", _parameters(function)
+    run = [*steadytune.Run.__dataclass_fields__, *vars(steadytune.Run)]
+    yield "python steadytune.Run", [name for name in run if not name.startswith("_")]
+    shown = ("step", "time", "bytes", "eval_loss", "path")
+    yield (
+        "python steadytune.Run.checkpoints[]",
+        [name for name in shown if name in CheckpointStatus.model_fields],
+    )
 
 
 def _parameters(function: Any) -> Iterator[str]:

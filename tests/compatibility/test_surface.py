@@ -4,14 +4,14 @@ import pkgutil
 
 import pytest
 
-from steadytune import units
+import steadytune
 from tests.compatibility import surface
 
 LISTED = surface.parse(surface.LIST.read_text())
 
 
 def test_the_product_still_has_all_that_is_listed():
-    assert surface.broken(LISTED, surface.describe(LISTED)) == [], "Keep the old name working beside the new."
+    assert surface.broken(LISTED, surface.describe()) == [], "See docs/stability.md."
 
 
 def test_the_list_has_all_of_the_product():
@@ -47,7 +47,7 @@ def test_growing_the_list_keeps_its_lines_and_hides_no_break(today, breaks):
     assert surface.broken(surface.parse(old), today) == surface.broken(surface.parse(grown), today) == breaks
 
 
-def test_a_removed_function_is_missed(monkeypatch):
-    monkeypatch.delattr(units, "show_bytes")
+def test_a_removed_property_is_missed(monkeypatch):
+    monkeypatch.delattr(steadytune.Run, "merged")
 
-    assert "python steadytune.units has lost show_bytes" in surface.broken(LISTED, surface.describe(LISTED))
+    assert "python steadytune.Run has lost merged" in surface.broken(LISTED, surface.describe())

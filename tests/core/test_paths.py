@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from steadytune import paths
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.data.sources.files import find
 from steadytune_trainer.data.sources.request import Request
 from tests.runs import merged

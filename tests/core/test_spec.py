@@ -1,8 +1,8 @@
 import pytest
 
-from steadytune import recipe
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec, read_job
+from steadytune.spec import recipe
+from steadytune.spec.jobfile import parse_spec, read_job
 from steadytune.units import seconds
 from tests import spec_cases
 from tests.runs import merged

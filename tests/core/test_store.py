@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from steadytune import spec
 from steadytune.errors import BadInput
-from steadytune.status import SaveTimings
+from steadytune.status.checkpoints import SaveTimings
 from steadytune.store import checkpoints, files, logs, retention
 from steadytune.store.attempts import Claim, Superseded
 from steadytune.store.checkpoints import Checkpoint

@@ -3,8 +3,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from steadytune.bounded import MESSAGE_LIMIT
 from steadytune.protocol import Event
-from steadytune.status import MESSAGE_LIMIT
 from steadytune.text import shorten
 
 URL = "https://hub.example/team/model/resolve/main/config.json"

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from steadytune.jobfile import parse_spec, read_job
+from steadytune.spec.jobfile import parse_spec, read_job
 from tests import manual
 
 

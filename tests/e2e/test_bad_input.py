@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from tests import spec_cases, tiny
 from tests.e2e.commands import wait_for
 from tests.runs import merged

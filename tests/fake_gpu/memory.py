@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.examples import Example
 from steadytune_trainer.model import build

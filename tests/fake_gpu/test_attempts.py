@@ -9,7 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from steadytune.records import digest
-from steadytune.status import PassSize
+from steadytune.status.job import PassSize
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import read_record
 from steadytune_trainer.model.kernels import example_attention
@@ -192,7 +192,7 @@ def waits_in_the_passes():
 
 
 def pageable_snapshot():
-    return patch("steadytune_trainer.checkpoint.snapshot.pin", lambda *_: "refused")
+    return patch("steadytune_trainer.checkpoint.saving.snapshot.pin", lambda *_: "refused")
 
 
 def test_planted_waits_are_seen(new_job):

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
-from steadytune_trainer.checkpoint.load import WholeTensors
+from steadytune_trainer.checkpoint.restoring.load import WholeTensors
 from steadytune_trainer.checkpoint.state import optimizer_key
 from steadytune_trainer.data.tokens.examples import Example
 from steadytune_trainer.model.forward import compute_loss

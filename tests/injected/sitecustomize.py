@@ -36,7 +36,7 @@ def refuse_pinning():
 
     import torch
 
-    from steadytune_trainer.checkpoint import snapshot, taker
+    from steadytune_trainer.checkpoint.saving import mapping, snapshot
 
     if torch.cuda.is_available():
         snapshot.pin = lambda _, size, device, pin=snapshot.pin: pin(0, size, device)
@@ -45,7 +45,7 @@ def refuse_pinning():
     for name in ("set_device", "Stream", "device", "stream"):
         setattr(torch.cuda, name, MagicMock())
     torch.cuda.cudart = lambda: runtime
-    taker.Snapshot = lambda layout, _, slot: snapshot.Snapshot(layout, torch.device("cuda", 0), slot)
+    mapping.Snapshot = lambda layout, _, slot: snapshot.Snapshot(layout, torch.device("cuda", 0), slot)
 
 
 def strike(fault, link, marker):
@@ -89,7 +89,7 @@ def strike(fault, link, marker):
             forward = torch.nn.Linear.forward
             torch.nn.Linear.forward = lambda self, x: (time.sleep(fault["seconds"]), forward(self, x))[1]
         case "kill-in-copy":  # Of the next snapshot, when half of the state is in its slot.
-            from steadytune_trainer.checkpoint.snapshot import ShardLayout
+            from steadytune_trainer.checkpoint.saving.snapshot import ShardLayout
 
             def copy_half(layout, start, destination, copy=ShardLayout.copy):
                 copy(layout, start, destination[: len(destination) // 2])
@@ -98,7 +98,7 @@ def strike(fault, link, marker):
 
             ShardLayout.copy = copy_half
         case "kill-in-restore":
-            from steadytune_trainer.checkpoint import load
+            from steadytune_trainer.checkpoint.restoring import load
 
             load._copy = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         case "slow-download":  # A library call that tells us nothing, and only trickles into a file.
@@ -118,9 +118,9 @@ def strike(fault, link, marker):
         case "list-imports":  # Those since the worker stood by.
             marker.write_text("\n".join(sorted(sys.modules.keys() - link.standby_modules)))
         case "patient":  # Each step waits for the replica of the one before.
-            from steadytune_trainer.checkpoint import checkpointer
+            from steadytune_trainer.checkpoint.saving import transfers
 
-            checkpointer.BRIEF_SECONDS = 600
+            transfers.BRIEF_SECONDS = 600
         case "no-pinning":
             refuse_pinning()
         case "room":  # The pod's limit leaves room for so many times its share of the state.

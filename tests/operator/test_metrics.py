@@ -11,8 +11,9 @@ from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from steadytune.protocol import AgentConfig, Event, Report
-from steadytune.status import CheckpointStatus, FailureKind, JobStatus, Phase, SaveTimings
-from steadytune.totals import Durations, SaveTotals
+from steadytune.status.checkpoints import CheckpointStatus, SaveTimings
+from steadytune.status.job import FailureKind, JobStatus, Phase
+from steadytune.status.totals import Durations, SaveTotals
 from steadytune_operator import metrics
 from steadytune_trainer.agent.volume import Volume
 from tests.core.recovery.simulation import World

@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 import pytest
 
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
 from steadytune.recovery import Job, PodState, decide
-from steadytune.status import JobStatus
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.job import JobStatus
 from steadytune_operator.observe import read_pod
 from steadytune_operator.pods import build_pod
 from tests.runs import merged

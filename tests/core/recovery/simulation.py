@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
-from steadytune.jobfile import parse_spec
 from steadytune.protocol import Action, FolderReport, Outcome, Progress, Report, WorkerReport, position
 from steadytune.recovery import Job, Pod, PodState, decide
-from steadytune.snapshots import Flush, Holding, SnapshotId, Source, covered
-from steadytune.status import CheckpointStatus, Failure, FailureKind, JobStatus, Phase, SaveTimings, TimeSplit
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.checkpoints import CheckpointStatus, SaveTimings
+from steadytune.status.job import Failure, FailureKind, JobStatus, Phase, TimeSplit
+from steadytune.status.snapshots import Flush, Holding, SnapshotId, Source, covered
 from tests.runs import merged
 
 SPEC = {
@@ -37,7 +38,7 @@ class SimulatedPod:
     unkillable: bool = False
     wants_stop: bool = False
     idle: int = 0
-    report: Report = field(default_factory=lambda: Report(store_port=1, takes_any_index=True, warm=True))
+    report: Report = field(default_factory=lambda: Report(store_port=1, warm=True))
     facts: dict = field(default_factory=dict)
     """More fields for the `Pod` that the policy sees."""
     heard: Report | None = None
@@ -184,12 +185,10 @@ class World:
         if order.action is Action.RUN:
             self._check_start(order)
             self.reached = order.launch.reached_step
-            pod.index = order.index if report.takes_any_index else pod.index
+            pod.index = order.index
             assert self.status.pods[pod.index] == pod.name, "a pod in the wrong place"
         if order.attempt != report.attempt:
-            kept = {
-                name: getattr(report, name) for name in ("leaving", "holdings", "takes_any_index", "warm")
-            }
+            kept = {name: getattr(report, name) for name in ("leaving", "holdings", "warm", "protocol")}
             report = pod.report = Report(store_port=1, attempt=order.attempt, **kept)
             pod.idle, pod.hung, pod.wants_stop = 0, False, report.leaving
         report.action = order.action

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from steadytune.recovery import PodState
-from steadytune.status import FailureKind, Phase
+from steadytune.status.job import FailureKind, Phase
 from tests.core.recovery.simulation import World
 from tests.runs import merged
 
@@ -82,16 +82,14 @@ def test_a_member_that_the_driver_has_not_heard_yet_keeps_its_place():
     assert (world.status.pods, world.status.attempt.state) == (members, "Ended")
 
 
-def test_the_pods_of_an_older_image_keep_the_places_that_they_were_made_for():
-    world = training(room=3, spareNodes=1, minNodes=1)
-    for pod in world.pods.values():
-        pod.report.takes_any_index = False
-    lose(world, 0)
+def test_no_attempt_starts_on_an_agent_with_another_protocol():
+    world = training(room=3, nodes=2)
+    world.member(1).report.protocol = 2
+    world.fail(world.member(0), FailureKind.CRASH)
     world.wait(60)
-    assert (world.status.phase, world.status.ready_spares) == (Phase.RESTARTING, 0)
 
-    world.room = 3
-    seconds_until_training(world, 2)
+    assert len(world.attempts) == 1
+    assert "speaks protocol 2, and this operator 1. Set spec.image" in world.status.message
 
 
 def test_without_room_it_shrinks_after_a_while_and_grows_back_from_memory():
@@ -149,13 +147,18 @@ def test_a_size_that_tensor_parallelism_rules_out_is_skipped():
     assert_no_step_is_lost(world)
 
 
-def test_a_size_that_lacks_memory_is_not_tried_again_and_does_not_count():
+def test_a_size_that_lacks_memory_twice_is_not_tried_again_and_does_not_count():
     world = training(room=3, nodes=3, minNodes=1, recovery={"maxRestarts": 0})
     lose(world, 1)
     seconds_until_training(world, 2)
+    for attempts in (3, 4):  # With progress between them, each may be chance.
+        world.fail(world.member(0), FailureKind.OUT_OF_MEMORY, repeatable=True)
+        world.run_until(lambda: len(world.attempts) == attempts and world.member(0).report.running)  # noqa: B023
+        if attempts == 3:
+            world.run_until(lambda: not world.status.failures_in_a_row)
     world.fail(world.member(0), FailureKind.OUT_OF_MEMORY, repeatable=True)
     world.wait(60)
-    assert (world.status.is_true("Waiting"), len(world.attempts)) == (True, 2)
+    assert (world.status.is_true("Waiting"), len(world.attempts)) == (True, 4)
     assert world.told("TooFewNodes")[0].startswith("2 of 3 nodes are too few.")
     assert "With 2 nodes, it lacks memory." in world.status.message
 

@@ -7,10 +7,10 @@ from datetime import timedelta
 
 import pytest
 
-from steadytune.jobfile import parse_spec
 from steadytune.protocol import Launch, Progress, Report
 from steadytune.recovery import Obstacle, PodState
-from steadytune.status import FailureKind, Phase
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.job import FailureKind, Phase
 from tests.core.recovery.simulation import World
 
 EVERY_STEP_ONCE = list(range(1, 13))

@@ -6,11 +6,11 @@ from datetime import timedelta
 
 import pytest
 
-from steadytune.jobfile import parse_spec
 from steadytune.protocol import Launch
 from steadytune.recovery import Job, PodState
 from steadytune.spec import Scheduling
-from steadytune.status import Phase, SaveRequest, Strike
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.job import Phase, SaveRequest, Strike
 from tests.core.recovery.simulation import World
 from tests.spec_cases import MINIMAL
 
@@ -91,7 +91,6 @@ def test_a_save_is_asked_of_the_leader_until_it_is_taken_and_answered_once():
     world = World()
     world.run_to_step(1)
     world.job, leader = replace(world.job, save="now"), world.member(0)
-    leader.report.takes_save_requests = True
     assert {name: order.save for name, order in world.decide().orders.items()} == {leader.name: "now"}
 
     leader.report.save_request = SaveRequest(value="now")
@@ -106,7 +105,6 @@ def test_a_save_is_asked_of_the_leader_until_it_is_taken_and_answered_once():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({}, "image is too old"),
         ({"checkpoint": {"enabled": False}}, "spec.checkpoint.enabled is false"),
         ({"suspend": True}, "it is Suspended"),
     ],

@@ -7,8 +7,8 @@ import pytest
 
 from steadytune.recovery import PodState
 from steadytune.recovery.unsaved import WAITING_SECONDS
-from steadytune.snapshots import Holding, SnapshotId, covered
-from steadytune.status import FailureKind, Phase
+from steadytune.status.job import FailureKind, Phase
+from steadytune.status.snapshots import Holding, SnapshotId, covered
 from tests.core.recovery.simulation import World
 
 

@@ -15,7 +15,8 @@ from steadytune.protocol import (
     WorkerReport,
     position,
 )
-from steadytune.status import CheckpointStatus, Failure, FailureKind, SaveRequest, SaveTimings, TimeSplit
+from steadytune.status.checkpoints import CheckpointStatus, SaveTimings
+from steadytune.status.job import Failure, FailureKind, SaveRequest, TimeSplit
 
 SAVE_SECONDS = 10
 
@@ -25,8 +26,8 @@ class SimulatedAgent:
 
     def __init__(self, config):
         self.config, self.changed = config, asyncio.Event()
-        self.state = Report(store_port=1, folder=FolderReport(), takes_save_requests=True)
-        self.state.takes_any_index = self.state.warm = True
+        self.state = Report(store_port=1, folder=FolderReport())
+        self.state.warm = True
         first = config.index * config.workers
         self.state.workers = [WorkerReport(rank=first + place, pid=1) for place in range(config.workers)]
         self.exit_code = asyncio.get_running_loop().create_future()
@@ -63,7 +64,7 @@ class SimulatedAgent:
 
     def obey(self, order):
         state = self.state
-        if order.save and state.takes_save_requests:
+        if order.save:
             self.saves_asked += 1
             state.save_request = SaveRequest(value=order.save, step=self._commit())
         if position(order.attempt, order.action) <= position(state.attempt, state.action):

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from steadytune.status import Trouble
+from steadytune.status.job import Trouble
 from steadytune_operator.kube import core
 from tests.e2e.commands import columns
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from steadytune.store import files
-from steadytune_trainer.checkpoint import snapshot
+from steadytune_trainer.checkpoint.saving import snapshot
 from steadytune_trainer.runtime import memory
 from tests.runs import wait_for
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from steadytune.store.manifest import Shard
-from steadytune_trainer.checkpoint import load
 from steadytune_trainer.checkpoint.header import Entry, shard_header
-from steadytune_trainer.checkpoint.sources import ShardFile
+from steadytune_trainer.checkpoint.restoring import load
+from steadytune_trainer.checkpoint.restoring.sources import ShardFile
 from steadytune_trainer.runtime.grid import Grid
 
 

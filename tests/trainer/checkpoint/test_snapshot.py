@@ -4,12 +4,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from steadytune.jobfile import parse_spec
-from steadytune.status import SaveTimings
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.checkpoints import SaveTimings
 from steadytune.store import files
-from steadytune_trainer.checkpoint import snapshot
-from steadytune_trainer.checkpoint.policy import Failures, SavePolicy, SnapshotPolicy
-from steadytune_trainer.checkpoint.snapshot import NotFinite, ShardLayout, Snapshot
+from steadytune_trainer.checkpoint.saving import snapshot
+from steadytune_trainer.checkpoint.saving.policy import Failures, SavePolicy, SnapshotPolicy
+from steadytune_trainer.checkpoint.saving.snapshot import NotFinite, ShardLayout, Snapshot
 from steadytune_trainer.runtime import memory
 from steadytune_trainer.runtime.history import History
 from steadytune_trainer.tiers.shard_file import write_shard

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadytune import spec
-from steadytune.data_summary import Lengths
 from steadytune.errors import BadInput
+from steadytune.status.data import Lengths
 from steadytune_trainer.data.sources.files import find
 from steadytune_trainer.data.sources.request import Request
 from steadytune_trainer.data.tokens.examples import ExampleMaker

@@ -16,8 +16,8 @@ import pytest
 
 from steadytune import spec
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
 from steadytune.protocol import Launch
+from steadytune.spec.jobfile import parse_spec
 from steadytune.store.record import BaseModelId, Fingerprints, RunRecord
 from steadytune_trainer.data.sources.files import find
 from steadytune_trainer.data.sources.request import Request
@@ -26,7 +26,7 @@ from steadytune_trainer.data.tokens.arrow_file import Tokens, writing_tokens
 from steadytune_trainer.data.tokens.examples import ExampleMaker
 from steadytune_trainer.data.tokens.survey import describe_lengths, survey
 from steadytune_trainer.runtime.wire import Assignment
-from steadytune_trainer.train.tokenizing import Tokenizing
+from steadytune_trainer.train.setup.tokenizing import Tokenizing
 from tests import tiny
 from tests.runs import wait_for
 from tests.trainer.data.reading import NOW, assistant, chat, read, read_file, user, write_rows, write_tokens
@@ -265,15 +265,14 @@ def test_busy_helpers_die_with_a_killed_parent():
         ({"cpu.max": "250000 100000"}, 2),
         ({"cpu.max": "50000 100000"}, 1),
         ({"cpu.max": "max 100000"}, 6),
-        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 6),
+        ({"cpu.cfs_quota_us": "300000", "cpu.cfs_period_us": "100000"}, 3),
+        ({"cpu.cfs_quota_us": "-1", "cpu.cfs_period_us": "100000"}, 6),
         ({"memory.max": "4000", "memory.stat": "anon 0"}, 4),
     ],
 )
 def test_helpers_stay_within_the_limits_of_the_container(tmp_path, monkeypatch, files, cpus):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
     monkeypatch.setattr(pool, "HELPER_BYTES", 1000)
-    (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
-    assert pool.usable_processes(tmp_path) == cpus
+    assert pool.usable_processes([tmp_path]) == cpus

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from tests.tiny import build_tokenizer
 from tests.trainer.data.reading import read, read_file
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
 from steadytune.protocol import AgentConfig
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.agent.volume import Volume
 from tests import tiny
 from tests.forked import Forked

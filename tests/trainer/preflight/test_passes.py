@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.data.batches import Batches, split
 from steadytune_trainer.preflight.passes import largest_passes
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.agent import gpus
 from steadytune_trainer.runtime.device import choose_device
 from steadytune_trainer.runtime.gpu_errors import HardwareFault

@@ -15,10 +15,9 @@ TWELVE_STEPS = {"training": {"epochs": 6}}
 
 
 def retry_at_once():
-    from steadytune_trainer.checkpoint import policy
-    from steadytune_trainer.train import saving
+    from steadytune_trainer.checkpoint.saving import checkpointer, policy
 
-    policy.RETRY_SECONDS = saving.RETRY_SECONDS = 0.01
+    policy.RETRY_SECONDS = checkpointer.RETRY_SECONDS = 0.01
 
 
 def score_step_2_best():

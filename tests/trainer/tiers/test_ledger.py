@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from steadytune.snapshots import covered
+from steadytune.status.snapshots import covered
 from steadytune_trainer.tiers import messages as m
-from steadytune_trainer.tiers.ledger import Ledger, News
+from steadytune_trainer.tiers.ledger import Ledger, RankFlags
 from steadytune_trainer.tiers.plan import Tiers
 from steadytune_trainer.tiers.slots import Slots
 
@@ -55,7 +55,7 @@ class Cluster:
         ledger, rng = self.ledger, self.rng
         self.step += 1
         writing = bool(ledger.writing) and (bool(self.taking) or rng.random() < 0.9)
-        ledger.learn(News(len(self.taking), 0, len(self.sending), self.unsent, writing))
+        ledger.learn(RankFlags(len(self.taking), 0, len(self.sending), self.unsent, writing))
         if ledger.has_room:
             budget, snapshot = (
                 self.ledger.budget,
@@ -119,7 +119,7 @@ def test_a_shortage_drops_the_replica_before_the_snapshots():
     for step in range(1, 8):
         ledger.make_room()
         ledger.take(step, save=False)
-        ledger.learn(News(short=1))
+        ledger.learn(RankFlags(short=1))
         seen.append((ledger.tiers.replicas, ledger.whole is not None))
 
     assert seen == [(1, True)] * 3 + [(0, True)] * 2 + [(0, False)] * 2

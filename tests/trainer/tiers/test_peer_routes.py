@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from steadytune.jobfile import parse_spec
-from steadytune.snapshots import SnapshotId
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.snapshots import SnapshotId
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers import server
 from steadytune_trainer.tiers.client import MOST_JSON_BYTES, REQUEST_HEADER, Unreachable

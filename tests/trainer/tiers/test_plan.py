@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.tiers.plan import SPARE_SHARE, Tiers, holders
 
 

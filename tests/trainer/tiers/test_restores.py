@@ -9,7 +9,7 @@ import pytest
 
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
-from steadytune_trainer.checkpoint import checkpointer
+from steadytune_trainer.checkpoint.saving import transfers
 from steadytune_trainer.model.base import weights
 from steadytune_trainer.tiers import client, writer
 from steadytune_trainer.tiers.messages import Kind
@@ -28,7 +28,7 @@ NF4 = LORA | {"model": {"quantization": {}}}
 
 def patient():
     """Each step waits for the replica of the one before, so that the tests know which there are."""
-    checkpointer.BRIEF_SECONDS = 600
+    transfers.BRIEF_SECONDS = 600
 
 
 def no_base_files():

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.tiers.client import Unreachable
-from steadytune_trainer.train.rendezvous import AgentStore
+from steadytune_trainer.train.setup.rendezvous import AgentStore
 from tests.nodes import Nodes
 
 

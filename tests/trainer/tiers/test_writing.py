@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import pytest
 import xxhash
 
-from steadytune.jobfile import parse_spec
-from steadytune.snapshots import SnapshotId
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.snapshots import SnapshotId
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.shard_file import WriteSize
 from steadytune_trainer.tiers.slots import BLOCK_BYTES

@@ -6,10 +6,10 @@ import time
 
 import psutil
 
-from steadytune.jobfile import parse_spec
 from steadytune.protocol import AgentConfig
-from steadytune.snapshots import SnapshotId
-from steadytune.status import Trouble
+from steadytune.spec.jobfile import parse_spec
+from steadytune.status.job import Trouble
+from steadytune.status.snapshots import SnapshotId
 from steadytune.store import attempts, logs
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.agent.trackers import Trackers

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.agent import trackers
 from tests.runs import merged
 from tests.spec_cases import MINIMAL

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from steadytune.status import Trouble
+from steadytune.status.job import Trouble
 from steadytune.store.manifest import Health
-from steadytune_trainer.train import health
 from steadytune_trainer.train.trainer import Trainer
+from steadytune_trainer.train.watching import health
 from tests import plain, tiny
 from tests.runs import parse_lines
 from tests.trainer.data.reading import write_rows

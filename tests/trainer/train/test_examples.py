@@ -6,7 +6,7 @@ import signal
 import pytest
 from safetensors.torch import load_file
 
-from steadytune.jobfile import read_job
+from steadytune.spec.jobfile import read_job
 from tests import plain, tiny
 from tests.forked import Forked
 from tests.manual import REPOSITORY

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from steadytune_trainer.train.flops import peak_flops
+from steadytune_trainer.train.watching.flops import peak_flops
 from tests import plain
 from tests.pages import Page
 

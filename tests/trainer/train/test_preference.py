@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from steadytune.errors import BadInput
-from steadytune_trainer.train import reference
+from steadytune_trainer.train.setup import reference
 from steadytune_trainer.train.trainer import Trainer
 from tests import plain, tiny
 from tests.pages import Page

@@ -6,7 +6,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer, get_wsd_schedule
 
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.train.optimizer import learning_rate
 from tests import plain, tiny
 from tests.pages import Page

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from steadytune_trainer.data.batches import split
-from steadytune_trainer.train.flops import Flops
-from steadytune_trainer.train.stragglers import WINDOW_STEPS, Step, find_slow_rank
+from steadytune_trainer.train.watching.flops import Flops
+from steadytune_trainer.train.watching.stragglers import WINDOW_STEPS, Step, find_slow_rank
 
 FLOPS = Flops(per_token=1e-4, per_trained_token=0, per_pair=1e-7)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from steadytune.errors import BadInput
 from steadytune.protocol import (
+    PROTOCOL,
     Action,
     AgentConfig,
     Event,
@@ -22,7 +23,8 @@ from steadytune.protocol import (
     Report,
     position,
 )
-from steadytune.status import CheckpointStatus, Failure, FailureKind, Trouble
+from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.status.job import Failure, FailureKind, Trouble
 from steadytune.store import files
 from steadytune.text import printable
 from steadytune.units import seconds
@@ -80,6 +82,7 @@ class Agent:
         elif flush and flush.over:
             troubles.pop(Trouble.SAVE_FAILING, None)
         return Report(
+            protocol=PROTOCOL,
             version=self.version,
             store_port=self.memory.port,
             folder=self._folder.report,
@@ -97,11 +100,9 @@ class Agent:
             commits=list(self._journal.commits),
             saves=self._journal.saves,
             notes=list(self._journal.notes),
-            takes_save_requests=True,
             save_request=self._journal.save_request,
             holdings=self.memory.holdings,
             flush=self.memory.flush,
-            takes_any_index=True,
             warm=self._standby.is_warm,
         )
 

@@ -3,7 +3,7 @@
 import re
 import signal
 
-from steadytune.status import HOST_MEMORY_ADVICE, FailureKind
+from steadytune.status.job import HOST_MEMORY_ADVICE, FailureKind
 from steadytune_trainer.runtime import gpu_errors
 
 # An exception in one of torch's own threads ends the process. This is what C++ then prints.

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from steadytune.protocol import FolderReport
-from steadytune.status import CheckpointStatus
+from steadytune.status.checkpoints import CheckpointStatus
 from steadytune_trainer.agent.volume import Volume
 
 SCAN_SECONDS = 2

@@ -4,9 +4,10 @@ import logging
 from collections import deque
 
 from steadytune.protocol import RECENT, Event
-from steadytune.status import CheckpointStatus, SaveRequest
+from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.status.job import SaveRequest
+from steadytune.status.totals import SaveTotals
 from steadytune.text import printable
-from steadytune.totals import SaveTotals
 from steadytune_trainer.agent.volume import Volume
 
 log = logging.getLogger(__name__)

@@ -7,14 +7,14 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 from steadytune.protocol import RECENT, AgentConfig
-from steadytune.snapshots import Flush, Holding, SnapshotId
 from steadytune.spec import JobSpec
+from steadytune.status.snapshots import Flush, Holding, SnapshotId
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.tiers import handover
 from steadytune_trainer.tiers.client import peer_secret
 from steadytune_trainer.tiers.commit import OnEvent
 from steadytune_trainer.tiers.node import Node
-from steadytune_trainer.tiers.server import serve
+from steadytune_trainer.tiers.server import PeerServer
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,8 @@ class Memory:
             lambda *news: loop.call_soon_threadsafe(on_event, *news),
         )
         self._on_change, self._background, self._securing = on_change, background, False
-        serve(self._node, listener)
+        self._server = PeerServer(self._node, listener)
+        background(self._watch_server())
 
     @property
     def secret(self) -> str:
@@ -84,6 +85,12 @@ class Memory:
         if not self._securing:
             self._securing = True
             self._background(run())
+
+    async def _watch_server(self) -> None:
+        """An agent that its peers cannot reach must not look healthy."""
+        while self._server.thread.is_alive():
+            await asyncio.sleep(1)
+        raise RuntimeError("The server of the peer routes has ended.")
 
     def _show_failure(self, flush: Flush) -> None:
         log.warning(

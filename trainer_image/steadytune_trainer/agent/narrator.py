@@ -4,7 +4,7 @@ import logging
 import time
 
 from steadytune.protocol import Progress, Report
-from steadytune.status import Failure
+from steadytune.status.job import Failure
 from steadytune.text import printable
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 
 from steadytune.protocol import AgentConfig, Event
-from steadytune.snapshots import SnapshotId
 from steadytune.spec import JobSpec
-from steadytune.status import Trouble
+from steadytune.status.job import Trouble
+from steadytune.status.snapshots import SnapshotId
 from steadytune.store import files
 from steadytune_trainer.tracking.board import Board
 from steadytune_trainer.tracking.protocol import Answer, Ending, StartedAttempt, TrackerOrder

@@ -9,12 +9,13 @@ from steadytune import paths
 from steadytune.errors import BadInput
 from steadytune.protocol import AgentConfig, Event, FolderReport
 from steadytune.spec import JobSpec
-from steadytune.status import CheckpointStatus, Failure
+from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.status.job import Failure
+from steadytune.status.totals import SaveTotals
 from steadytune.store import checkpoints, files, logs, record, salvage
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import FolderBusy, hold, release, try_volume
-from steadytune.totals import SaveTotals
 from steadytune_trainer.runtime.history import History, commit_in
 
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from steadytune.protocol import Collective, Outcome, WorkerReport
 from steadytune.recovery.causes import distance
-from steadytune.status import Failure, FailureKind
+from steadytune.status.job import Failure, FailureKind
 from steadytune_trainer.agent.collectives import last_entered
 from steadytune_trainer.agent.deaths import explain_death
 from steadytune_trainer.agent.gpus import Gpus

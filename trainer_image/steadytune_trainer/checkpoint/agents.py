@@ -3,13 +3,12 @@
 import socket
 from dataclasses import dataclass
 
-from steadytune.snapshots import SnapshotId, covered
+from steadytune.status.snapshots import SnapshotId, covered
 from steadytune.units import seconds
-from steadytune_trainer.runtime.group import Group
-from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.tiers import plan
 from steadytune_trainer.tiers.client import Peer
-from steadytune_trainer.tiers.messages import Address, Inventory, ShardId
+from steadytune_trainer.tiers.messages import Address, Begin, Inventory, ShardId
 
 
 @dataclass(frozen=True)
@@ -20,8 +19,9 @@ class Member:
 
 
 class Agents:
-    def __init__(self, assignment: Assignment, group: Group) -> None:
-        """Collective. The agents learn each other's addresses from their workers."""
+    def __init__(self, context: Context) -> None:
+        """All ranks must call it. The agents learn each other's addresses from their workers."""
+        assignment, group = context.assignment, context.group
         self._assignment, launch = assignment, assignment.launch
         self.workers = assignment.ranks // launch.spec.nodes
         self.node, place = divmod(assignment.rank, self.workers)
@@ -55,7 +55,33 @@ class Agents:
         hosts = self._assignment.launch.hosts or list(map(str, range(len(self.members))))
         return plan.holders(hosts, replicas)
 
-    def sources(self, replicas: int) -> list[int]:
+    def ranks_with_our_slices(self, replicas: int) -> list[int]:
+        """Where every node has the whole state: the ranks in our place on the nodes whose replicas we hold."""
+        return [
+            node * self.workers + self._assignment.rank % self.workers for node in self._sources(replicas)
+        ]
+
+    def begin(self, tiers: plan.Tiers, origin: SnapshotId | None, writing: SnapshotId | None) -> None:
+        """Tells this node's agent where the attempt begins, and what it is to hold."""
+        if self.is_first:
+            places = range(self.workers)
+            self.own.begin(
+                Begin(
+                    attempt=self._assignment.attempt,
+                    peers=[member.address for member in self.members],
+                    ranks=self._assignment.ranks,
+                    replicas_of=[
+                        node * self.workers + each
+                        for node in self._sources(tiers.replicas)
+                        for each in places
+                    ],
+                    origin=origin,
+                    writing=writing,
+                    base=tiers.base,
+                )
+            )
+
+    def _sources(self, replicas: int) -> list[int]:
         """The nodes whose replicas this one holds."""
         return [node for node, holders in enumerate(self.holders(replicas)) if self.node in holders]
 

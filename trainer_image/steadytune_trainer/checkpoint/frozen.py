@@ -6,21 +6,22 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import torch
-import xxhash
 
 from steadytune.records import digest
+from steadytune.status.job import Trouble
 from steadytune_trainer.checkpoint.agents import Agents
-from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.slices import local, place_of
-from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.tiers import messages as m
+from steadytune_trainer.tiers.shard_file import hash_of
 
 Tensors = dict[str, torch.Tensor]
 _ALIGNMENT = 64
 
 
 class FrozenWeights:
-    def __init__(self, assignment: Assignment, agents: Agents, recipe: str, link: Link) -> None:
+    def __init__(self, context: Context, agents: Agents, recipe: str) -> None:
+        assignment, link = context.assignment, context.link
         self._assignment, self._agents, self._recipe, self._link = assignment, agents, recipe, link
         self._shard = m.ShardId(snapshot=m.BASE, rank=assignment.rank)
 
@@ -52,8 +53,14 @@ class FrozenWeights:
             for live, kept in _pairs(tensors, memory):
                 kept.copy_(live)
                 self._link.tick()
-            xxh3, label = xxhash.xxh3_64_hexdigest(memory), self._label(tensors)
+            xxh3, label = hash_of([memoryview(memory)]), self._label(tensors)
             agent.seal(m.Sealed(note=m.Note(xxh3=xxh3, time=datetime.now(UTC), label=label, **facts)))
+        else:
+            self._link.set_trouble(
+                Trouble.MEMORY_TIER_DROPPED,
+                "A node has no free memory for the frozen weights, so a restart reads them from the volume. "
+                "Raise spec.resources.limits.memory and requests.memory.",
+            )
 
     def _label(self, tensors: Tensors) -> str:
         """Tensor parallelism gives ranks different slices of the same shape, so its size counts too."""

@@ -12,11 +12,13 @@ import torch
 
 from steadytune_trainer.tiers.shard_file import PAGE_BYTES
 
-_TYPES = {
+TYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
     torch.int64: "I64",
     torch.int32: "I32",
     torch.int16: "I16",
@@ -38,7 +40,7 @@ def header(entries: list[Entry], metadata: dict[str, str], alignment: int = 8) -
     end = 0
     for name, dtype, shape in entries:
         start, end = end, end + math.prod(shape) * dtype.itemsize
-        table[name] = {"dtype": _TYPES[dtype], "shape": shape, "data_offsets": [start, end]}
+        table[name] = {"dtype": TYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(table).encode()
     text += b" " * (-(len(text) + 8) % alignment)
     return struct.pack("<Q", len(text)) + text

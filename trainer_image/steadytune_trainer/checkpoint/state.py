@@ -1,14 +1,43 @@
-"""The tensors of a checkpoint: their names, and whether they fit a model."""
+"""The state that a checkpoint holds, and whether a stored one fits it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
 from steadytune.errors import BadInput
-from steadytune.store.manifest import Manifest, TensorInfo
+from steadytune.store.manifest import LoopState, Manifest, TensorInfo
+from steadytune_trainer.tiers.messages import LogMark
 
 OPTIMIZER_PREFIX = "optimizer."
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class StepLog(Protocol):
+    """The lines that a loop logs for its steps. A snapshot carries those that are not yet durable."""
+
+    def since(self, committed_step: int) -> str: ...
+    def mark(self) -> LogMark | None: ...
+    def sync(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class State:
+    """All that the checkpointer knows of what it saves."""
+
+    tensors: Mapping[str, torch.Tensor]
+    """Of any dtype. A DTensor is saved in slices."""
+    saved_by: Callable[[int], set[str]]
+    """Gives the tensors of which a rank saves its slice."""
+    is_on_every_node: bool
+    """Then a node takes its peers' replicas from its own copy, and nothing is sent."""
+    fingerprint: str
+    """A state is restored only into a run with the same."""
+    document: Callable[[], LoopState]
+    """Gives what there is besides the tensors, at the end of a step."""
+    must_keep: Callable[[int], bool]
+    """Says whether the run needs a checkpoint of that very step."""
 
 
 def optimizer_key(weight: str, part: str) -> str:

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
-from steadytune.jobfile import read_job
-from steadytune_trainer.checkpoint.inheritance import first_tokenizer
+from steadytune.spec.jobfile import read_job
+from steadytune_trainer.checkpoint.starting.inheritance import first_tokenizer
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.data.sources.files import find
 from steadytune_trainer.data.sources.request import Request
@@ -19,7 +19,7 @@ from steadytune_trainer.data.tokens.showing import CLOSE, OPEN, stretches
 from steadytune_trainer.data.tokens.tally import Tally
 from steadytune_trainer.local import printing
 from steadytune_trainer.model.base import source, tokenizer
-from steadytune_trainer.train.tokenizing import example_maker
+from steadytune_trainer.train.setup.tokenizing import example_maker
 
 
 def main(job: Path, changes: list[str], limit: int, json: bool) -> int:

@@ -7,10 +7,10 @@ import uuid
 from pathlib import Path
 
 from steadytune.errors import BadInput
-from steadytune.jobfile import read_job
 from steadytune.recovery import Job
 from steadytune.spec import JobSpec
-from steadytune.status import FailureKind, JobStatus, Phase
+from steadytune.spec.jobfile import read_job
+from steadytune.status.job import FailureKind, JobStatus, Phase
 from steadytune.store.choice import open_run
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import hold

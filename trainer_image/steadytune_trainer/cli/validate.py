@@ -12,17 +12,17 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from steadytune.jobfile import read_job
 from steadytune.spec import JobSpec
+from steadytune.spec.jobfile import read_job
 from steadytune.store import checkpoints
 from steadytune.store.contents import FileId
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import RunRecord, check_settings, read_record
 from steadytune.text import counted, printable
 from steadytune.units import quantity_bytes, show_bytes, show_memory
-from steadytune_trainer.checkpoint import start_from
-from steadytune_trainer.checkpoint.inheritance import first_tokenizer
-from steadytune_trainer.checkpoint.peft_adapter import PeftAdapter
+from steadytune_trainer.checkpoint.starting import start_from
+from steadytune_trainer.checkpoint.starting.inheritance import first_tokenizer
+from steadytune_trainer.checkpoint.starting.peft_adapter import PeftAdapter
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.cli.duration import Duration
 from steadytune_trainer.data import mix
@@ -44,11 +44,11 @@ from steadytune_trainer.preflight.fitting import Fitting
 from steadytune_trainer.preflight.node_counts import NodeCounts
 from steadytune_trainer.preflight.tiers import TierPlan
 from steadytune_trainer.runtime import memory
-from steadytune_trainer.train import same_run
-from steadytune_trainer.train.flops import Flops
 from steadytune_trainer.train.objectives.choice import objective_of, try_out
 from steadytune_trainer.train.objectives.own import load_own_loss
-from steadytune_trainer.train.tokenizing import example_maker
+from steadytune_trainer.train.setup import same_run
+from steadytune_trainer.train.setup.tokenizing import example_maker
+from steadytune_trainer.train.watching.flops import Flops
 
 ASSUMED_GPU_BYTES = 80 * 2**30
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadytune import spec
-from steadytune.data_summary import DataSummary
 from steadytune.records import digest
+from steadytune.status.data import DataSummary
 from steadytune.text import counted
 
 Indices = NDArray[np.int64]

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from steadytune.errors import BadInput
-from steadytune.status import Trouble
+from steadytune.status.job import Trouble
 from steadytune.store import choice, files
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.record import RunRecord

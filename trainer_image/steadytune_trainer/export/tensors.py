@@ -8,7 +8,7 @@ from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from steadytune_trainer.checkpoint.load import WholeTensors
+from steadytune_trainer.checkpoint.restoring.load import WholeTensors
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.base import wrapper
 from steadytune_trainer.model.base.weights import BaseWeights, Tensors, tied_names, untie

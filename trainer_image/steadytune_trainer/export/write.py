@@ -15,12 +15,12 @@ from steadytune.store import files
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint.header import Entry, header
-from steadytune_trainer.checkpoint.load import WholeTensors
+from steadytune_trainer.checkpoint.restoring.load import WholeTensors
 from steadytune_trainer.checkpoint.state import check_fit
 from steadytune_trainer.export import companions, serving
 from steadytune_trainer.export.tensors import Adapter, WholeModel
+from steadytune_trainer.hub.selection import INDEX
 from steadytune_trainer.model.base.new_tokens import Vocabulary
-from steadytune_trainer.model.base.source import INDEX
 from steadytune_trainer.model.base.weights import Tensors
 from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.model.skeleton import Skeleton

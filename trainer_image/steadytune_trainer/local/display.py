@@ -11,7 +11,7 @@ from rich.table import Column
 
 from steadytune.protocol import WARNING_EVENTS, Report
 from steadytune.recovery import Decision
-from steadytune.status import JobStatus, Phase, Shortage, TimeSplit, describe_part
+from steadytune.status.job import JobStatus, Phase, Shortage, TimeSplit, describe_part
 from steadytune.text import printable
 from steadytune.units import show_bytes, show_seconds
 from steadytune_trainer.local import printing

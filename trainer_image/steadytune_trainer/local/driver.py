@@ -15,7 +15,7 @@ from steadytune.api import CALLER_VARIABLE
 from steadytune.pacing import Wakefulness
 from steadytune.protocol import AgentConfig, token_hash
 from steadytune.recovery import Decision, Job, PodState, decide
-from steadytune.status import JobStatus, Phase
+from steadytune.status.job import JobStatus, Phase
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.local.display import Display
 from steadytune_trainer.local.nodes import PACE_SECONDS, LocalNode

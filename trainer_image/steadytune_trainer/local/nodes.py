@@ -16,7 +16,7 @@ import aiohttp
 from steadytune.client import AgentClient
 from steadytune.protocol import CONFIG_VARIABLE, AgentConfig
 from steadytune.recovery import Pod, PodState
-from steadytune.status import FailureKind
+from steadytune.status.job import FailureKind
 
 PACE_SECONDS = 0.2
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from steadytune.spec import JobSpec
-from steadytune.status import PassSize
+from steadytune.status.job import PassSize
 from steadytune.units import seconds, show_bytes, show_memory, show_seconds
 from steadytune_trainer.model import layers, lora
 from steadytune_trainer.model.build import LARGE_MODEL_BYTES

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from steadytune.data_summary import DataSummary, cut_or_drop
 from steadytune.errors import BadInput
 from steadytune.spec import JobSpec
+from steadytune.status.data import DataSummary, cut_or_drop
 from steadytune_trainer.data.sources.request import Request
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import advice, remedies

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from steadytune.errors import BadInput
-from steadytune.status import PassSize, Trouble
+from steadytune.status.job import PassSize, Trouble
 from steadytune.store.record import RunRecord
 from steadytune.units import show_bytes
 from steadytune_trainer.data.batches import Batches
@@ -17,10 +17,9 @@ from steadytune_trainer.preflight.checklist import Needs
 from steadytune_trainer.preflight.fitting import Fitting
 from steadytune_trainer.preflight.tiers import TierPlan
 from steadytune_trainer.runtime import memory
+from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.grid import Grid
-from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
-from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.tiers.plan import Tiers
 
 
@@ -36,21 +35,20 @@ class Choices(NamedTuple):
 
 
 def check(
-    assignment: Assignment,
+    context: Context,
     skeleton: Skeleton,
     data: list[Tokens],
     record: RunRecord,
     batches: Batches,
     stored: RunRecord | None,
+    *,
     fresh: bool,
-    group: Group,
-    link: Link,
 ) -> Choices:
-    """Collective. Only a `fresh` start reads weights and tokens, or logs what it finds.
+    """All ranks must call it. Only a `fresh` start reads weights and tokens, or logs what it finds.
 
     `data` begins with the training data. Only the leader has `stored`.
     """
-    tokens = data[0]
+    assignment, group, link, tokens = context.assignment, context.group, context.link, data[0]
     spec, on_gpu = assignment.launch.spec, group.device.type == "cuda"
     precision = precision_of(spec, group.device.type)
     if on_gpu and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):

@@ -7,7 +7,7 @@ import torch
 
 from steadytune.spec import JobSpec
 from steadytune_trainer.checkpoint.header import Entry, shard_header
-from steadytune_trainer.checkpoint.policy import step_intervals
+from steadytune_trainer.checkpoint.saving.policy import step_intervals
 from steadytune_trainer.checkpoint.state import MOMENTS, optimizer_key
 from steadytune_trainer.data.batches import Batches, Indices
 from steadytune_trainer.model.precision import DTYPES

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from steadytune.spec import JobSpec
-from steadytune.status import PassSize
+from steadytune.status.job import PassSize
 from steadytune_trainer.data.batches import Indices
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.precision import DTYPES

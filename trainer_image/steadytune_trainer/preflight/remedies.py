@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from steadytune.errors import BadInput
-from steadytune.jobfile import parse_spec
 from steadytune.spec import JobSpec
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import advice
 from steadytune_trainer.preflight.fitting import Fitting

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, median
 from xml.etree.ElementTree import Element
 
-from steadytune.status import describe_part
+from steadytune.status.job import describe_part
 from steadytune.units import show_seconds
 from steadytune_trainer.report.history import History, Step
 from steadytune_trainer.report.markup import tag

@@ -11,8 +11,8 @@ from pydantic.alias_generators import to_camel
 
 from steadytune.errors import BadInput
 from steadytune.records import Record
-from steadytune.snapshots import Source
-from steadytune.status import SaveTimings
+from steadytune.status.checkpoints import SaveTimings
+from steadytune.status.snapshots import Source
 from steadytune.store import attempts
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import is_held

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
-from steadytune.status import FailureKind, TimeSplit
+from steadytune.status.job import FailureKind, TimeSplit
 from steadytune_trainer.report.history import Attempt
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from steadytune.status import TimeSplit
+from steadytune.status.job import TimeSplit
 
 
 class Clock:

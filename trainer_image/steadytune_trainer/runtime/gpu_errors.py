@@ -5,7 +5,7 @@ The words are all there is: torch raises one type for many faults, and NCCL's wa
 
 import re
 
-from steadytune.status import FailureKind
+from steadytune.status.job import FailureKind
 
 GPU_MEMORY_ADVICE = (
     "Lower spec.training.microBatchTokens (and spec.data.maxLength if that is higher), "

@@ -1,8 +1,9 @@
 """The ranks of an attempt. Every method here is collective: all ranks call it, from their main threads."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -83,6 +84,14 @@ class Group:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor)
         return tensor.tolist()
+
+    def sum_by_name(self, **parts: Sequence[float]) -> dict[str, list[float]]:
+        """Sums several callers' values in one collective. All ranks must give the same names and lengths."""
+        sums = iter(self.sum(*(value for part in parts.values() for value in part)))
+        return {name: list(islice(sums, len(part))) for name, part in parts.items()}
+
+    def barrier(self) -> None:
+        self.sum(0)
 
     def any(self, flag: bool) -> bool:
         return self.sum(flag)[0] > 0

@@ -6,8 +6,9 @@ from typing import Self
 
 from steadytune.protocol import RECENT
 from steadytune.records import Record
-from steadytune.snapshots import Source
-from steadytune.status import CheckpointStatus, PassSize
+from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.status.job import PassSize
+from steadytune.status.snapshots import Source
 from steadytune.store.logs import Line
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from steadytune.protocol import Event, Outcome, Progress
-from steadytune.status import Failure, Trouble
+from steadytune.status.job import Failure, Trouble
 from steadytune_trainer.runtime.clock import Clock
 from steadytune_trainer.runtime.stop import Stop
 from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS, Heartbeat, Update

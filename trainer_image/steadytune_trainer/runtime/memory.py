@@ -1,46 +1,73 @@
 """What the host, and the container's control group, say about memory."""
 
 import ctypes
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-CGROUP = Path("/sys/fs/cgroup")
+CGROUP, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 PROCESS_BYTES = 450e6
 """A worker, or its standby, once it has imported torch and transformers."""
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
-# The limit, the statistics, the statistics that cannot be reclaimed, and the kill count: v2, then v1.
-_FILES = (
-    ("memory.max", "memory.stat", ("anon", "shmem"), "memory.events"),
-    (
-        "memory/memory.limit_in_bytes",
-        "memory/memory.stat",
-        ("total_rss", "total_shmem"),
-        "memory/memory.oom_control",
-    ),
+_MADV_POPULATE_WRITE = 23
+_UNLIMITED = 2**62
+
+
+class _Files(NamedTuple):
+    """The names in one version of control groups."""
+
+    limit: str
+    held: tuple[str, ...]
+    """The entries of `memory.stat` that cannot be reclaimed."""
+    kills: str
+
+
+_VERSIONS = (
+    _Files("memory.max", ("anon", "shmem"), "memory.events"),
+    _Files("memory.limit_in_bytes", ("total_rss", "total_shmem"), "memory.oom_control"),
 )
+
+
+def own_groups(controller: str, root: Path = CGROUP, membership: Path = MEMBERSHIP) -> list[Path]:
+    """Returns the folders of this process's control group and of those above it, the innermost first.
+
+    A privileged container has no namespace for them, so the root that it sees is the node's.
+    """
+    with suppress(OSError):
+        entries = (line.split(":", 2)[1:] for line in membership.read_text().splitlines())
+        paths = {name: path.lstrip("/") for names, path in entries for name in names.split(",")}
+        top = root / controller if controller in paths else root
+        own = top / paths.get(controller, paths.get("", ""))
+        return [each for each in (own, *own.parents) if each.is_relative_to(top) and each.is_dir()]
+    return []
 
 
 def _table(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value in map(str.split, path.read_text().splitlines())}
 
 
-def available_bytes(cgroup: Path = CGROUP) -> int:
+def _limits(groups: list[Path] | None) -> Iterator[tuple[Path, _Files, int]]:
+    for group, files in product(own_groups("memory") if groups is None else groups, _VERSIONS):
+        with suppress(OSError, ValueError):  # It is of the other version, or has no limit.
+            if (limit := int((group / files.limit).read_text())) < _UNLIMITED:
+                yield group, files, limit
+
+
+def available_bytes(groups: list[Path] | None = None) -> int:
     available = psutil.virtual_memory().available
-    for limit, statistics, held, _ in _FILES:
-        with suppress(OSError, ValueError):  # No such control group, or no limit.
-            used = sum(_table(cgroup / statistics).get(name, 0) for name in held)
-            return min(available, int((cgroup / limit).read_text()) - used)
+    for group, files, limit in _limits(groups):
+        with suppress(OSError):
+            used = _table(group / "memory.stat")
+            available = min(available, limit - sum(used.get(name, 0) for name in files.held))
     return available
 
 
-def limit_bytes(cgroup: Path = CGROUP) -> int:
-    total = psutil.virtual_memory().total
-    for limit, *_ in _FILES:
-        with suppress(OSError, ValueError):
-            return min(total, int((cgroup / limit).read_text()))
-    return total
+def limit_bytes(groups: list[Path] | None = None) -> int:
+    return min([psutil.virtual_memory().total, *(limit for *_, limit in _limits(groups))])
 
 
 def return_large_blocks() -> None:
@@ -58,8 +85,16 @@ def _tune_malloc(settings: dict[int, int]) -> None:
         ctypes.CDLL(None).mallopt(setting, value)
 
 
-def oom_kills(cgroup: Path = CGROUP) -> int:
-    for *_, events in _FILES:
+def oom_kills() -> int:
+    for group, files in product(own_groups("memory")[:1], _VERSIONS):
         with suppress(OSError):
-            return _table(cgroup / events).get("oom_kill", 0)
+            return _table(group / files.kills).get("oom_kill", 0)
     return 0
+
+
+def populate(address: int, size: int) -> None:
+    """Maps the pages of a shared mapping now. Unlike `MAP_POPULATE`, it lets other threads run meanwhile.
+
+    Kernels before 5.14 refuse, and then map each page at its first use.
+    """
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from pydantic import Field
 
+from steadytune.bounded import Message
 from steadytune.protocol import Event, Launch, Outcome, Progress
 from steadytune.records import Record
-from steadytune.snapshots import SnapshotId
-from steadytune.status import CheckpointStatus, Failure, Message, PassSize, Trouble
+from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.status.job import Failure, PassSize, Trouble
+from steadytune.status.snapshots import SnapshotId
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.runtime.history import History

@@ -43,6 +43,9 @@ class Peer:
     def reserve(self, request: m.Reserve) -> m.Reserved:
         return self._call("reserve", request, m.Reserved)
 
+    def prepare(self, request: m.Reserve) -> m.Reserved:
+        return self._call("prepare", request, m.Reserved)
+
     def seal(self, request: m.Sealed) -> None:
         self._call("seal", request, m.Nothing)
 

@@ -2,6 +2,7 @@
 publishes the manifest. Usually the leader's agent does this, but any can.
 """
 
+import logging
 import math
 import threading
 import time
@@ -12,7 +13,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from steadytune.protocol import Event
-from steadytune.status import CheckpointStatus, SaveTimings
+from steadytune.status.checkpoints import CheckpointStatus, SaveTimings
 from steadytune.store import checkpoints, files, logs, retention
 from steadytune.store.attempts import Superseded
 from steadytune.store.manifest import Damaged, Manifest, Shard, best_first
@@ -21,6 +22,8 @@ from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.client import Unreachable
 from steadytune_trainer.tiers.membership import Membership
 from steadytune_trainer.tiers.shard_file import shard_name
+
+log = logging.getLogger(__name__)
 
 OnEvent = Callable[[Event, CheckpointStatus | None], object]
 
@@ -39,7 +42,15 @@ class Commit:
         """Our own last progress on the volume. None while the writers, who tell theirs, are at work."""
         self._writers: dict[int, m.Address] = {}
         self._given_up, self._lock, self._over = False, threading.Lock(), threading.Event()
+        self.is_removing = False
+
+    def start(self) -> None:
+        """Call it once the agent's peers can learn of this commit."""
         threading.Thread(target=self._run, name="commit", daemon=True).start()
+
+    @property
+    def may_publish(self) -> bool:
+        return not (self._given_up or self.state.over)
 
     def wait(self, most_seconds: float) -> m.SaveState:
         """Those who wait also keep the deadline, as the committing thread may be the one that is stuck."""
@@ -74,8 +85,11 @@ class Commit:
             self._clean_up(str(error))
         except OSError as error:
             self._clean_up(files.explain(error))
+        except Exception as error:  # A bug must not end the saves unseen.
+            log.exception("The commit of step %d has failed.", self._checkpoint.step)
+            self._clean_up(f"{type(error).__name__}: {error}")
         finally:
-            self.state.over, self.state.stuck = True, False
+            self.state.over, self.state.stuck, self.is_removing = True, False, False
             self._over.set()
 
     def _is_committed(self) -> bool:
@@ -111,6 +125,8 @@ class Commit:
 
     def _assign(self, ranks: list[int], lost: set[tuple[m.Address, int]], why: str) -> None:
         survey = self._membership.survey() if ranks else {}
+        if any(each.removing == self.request.snapshot for each in survey.values()):
+            raise _Failed("Another node is clearing away an earlier try.")
         for rank in ranks:
             shard = m.ShardId(snapshot=self.request.snapshot, rank=rank)
             copies = [(address, each.copy_of(shard)) for address, each in survey.items()]
@@ -210,8 +226,13 @@ class Commit:
             isinstance(answer, list) and answer for *_, answer in self._ask([*self._writers], abandon=True)
         ):
             self.state.stuck |= time.monotonic() - since > seconds(self._spec.recovery.hang_timeout)
+        # Each of two committers first tells of itself and then asks, so at least one learns of the other.
+        self.is_removing = True
+        is_shared = any(
+            each.committing == self.request.snapshot for each in self._membership.survey().values()
+        )
         self._advance()
         with suppress(OSError, Superseded):
-            if not (self.state.superseded or self._checkpoint.is_committed()):
+            if not (is_shared or self.state.superseded or self._checkpoint.is_committed()):
                 self._membership.claim.check()
                 retention.remove(self._checkpoint)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from steadytune.snapshots import Flush, Holding, SnapshotId, covered
+from steadytune.status.snapshots import Flush, Holding, SnapshotId, covered
 from steadytune.store.retention import must_keep
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.client import Unreachable
@@ -25,7 +25,7 @@ Committer = Callable[[m.Save], m.SaveState]
 def flush(node: Node, progress: Flush, save: Committer) -> m.SaveState:
     """One try at writing that snapshot, after any older one that must be kept."""
     survey = node.membership.survey()
-    for snapshot in _with_owed(node, progress.snapshot, survey):
+    for snapshot in _with_must_save(node, progress.snapshot, survey):
         ranks = [each.ranks for each in _holdings(survey) if each.snapshot == snapshot]
         name, state = f"flush-{secrets.token_hex(8)}", m.SaveState(over=not ranks)
         while not (state.over or state.stuck):
@@ -55,7 +55,7 @@ def secure(node: Node, on_failure: Callable[[Flush], None]) -> bool:
         newest = next(iter(whole), own)
         if any(each.saved and each.saved.order >= newest.order for each in survey.values()):
             return bool(staying)
-        needed = _with_owed(node, newest, survey)
+        needed = _with_must_save(node, newest, survey)
         if len(survey) < len(membership.peers) and own != newest:
             _hand_over(node, own, needed, staying)
         if all(_hand_over(node, each, needed, staying) for each in needed):
@@ -81,7 +81,7 @@ def _holdings(survey: Survey) -> list[Holding]:
     return [holding for inventory in survey.values() for holding in inventory.holdings]
 
 
-def _with_owed(node: Node, snapshot: SnapshotId, survey: Survey) -> list[SnapshotId]:
+def _with_must_save(node: Node, snapshot: SnapshotId, survey: Survey) -> list[SnapshotId]:
     """The snapshot, after an older one that must be kept and is only in memory."""
     membership, first = node.membership, m.ShardId(snapshot=snapshot, rank=0)
     saved = [each.saved.order for each in survey.values() if each.saved]
@@ -90,12 +90,12 @@ def _with_owed(node: Node, snapshot: SnapshotId, survey: Survey) -> list[Snapsho
             contents = membership.peer(address).contents(first)
         except Unreachable:
             continue
-        owed = contents.owed
-        if owed is None or owed == snapshot or owed not in covered(_holdings(survey)):
+        must_save = contents.must_save
+        if must_save is None or must_save == snapshot or must_save not in covered(_holdings(survey)):
             break
-        unsaved = all(order < owed.order for order in saved)
-        if unsaved and must_keep(owed.step, contents.manifest.loop.scores, membership.spec):
-            return [owed, snapshot]
+        unsaved = all(order < must_save.order for order in saved)
+        if unsaved and must_keep(must_save.step, contents.manifest.loop.scores, membership.spec):
+            return [must_save, snapshot]
     return [snapshot]
 
 

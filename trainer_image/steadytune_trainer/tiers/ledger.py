@@ -7,12 +7,12 @@ needs it. Every rank has a ledger, and they all agree, because they learn only f
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from steadytune.snapshots import SnapshotId
+from steadytune.status.snapshots import SnapshotId
 from steadytune_trainer.tiers.messages import Budget
 from steadytune_trainer.tiers.plan import Tiers
 
 
-class News(NamedTuple):
+class RankFlags(NamedTuple):
     """One rank's flags, or their sum over all ranks."""
 
     taking: float = 0
@@ -42,7 +42,7 @@ class Ledger:
     writing: SnapshotId | None = None
     taking: SnapshotId | None = None
     sending: SnapshotId | None = None
-    owed: SnapshotId | None = None
+    must_save: SnapshotId | None = None
     """One that must become a checkpoint. It keeps its slot until then, and no later one overtakes it."""
     _offered_step: int = -1
 
@@ -54,12 +54,12 @@ class Ledger:
     @property
     def saving(self) -> SnapshotId | None:
         """The newest that is on its way to the volume."""
-        return self.owed or self.writing
+        return self.must_save or self.writing
 
     @property
     def needed(self) -> set[SnapshotId]:
         """In a rank's own slots."""
-        return set(filter(None, [self.whole, self.replicated, self.writing, self.owed, self.sending]))
+        return set(filter(None, [self.whole, self.replicated, self.writing, self.must_save, self.sending]))
 
     @property
     def needed_replicas(self) -> set[SnapshotId]:
@@ -89,10 +89,10 @@ class Ledger:
     def take(self, step: int, save: bool, must_keep: bool = False) -> SnapshotId:
         assert self.has_room
         assert not (save and self.writing)
-        assert not ((save or must_keep) and self.owed)
+        assert not ((save or must_keep) and self.must_save)
         self.taking = SnapshotId(attempt=self.attempt, step=step)
         self.writing = self.taking if save else self.writing
-        self.owed = self.taking if must_keep else self.owed
+        self.must_save = self.taking if must_keep else self.must_save
         return self.taking
 
     def send(self) -> SnapshotId | None:
@@ -105,19 +105,19 @@ class Ledger:
                 break
         return self.sending
 
-    def learn(self, news: News) -> None:
+    def learn(self, news: RankFlags) -> None:
         ended = (self.taking and not news.taking) or (self.sending and not news.sending)
         if news.short and ended:
             self.tiers = self.tiers.smaller()
         if self.taking and not news.taking:
-            if news.missed and self.owed == self.taking:
-                self.owed = None
+            if news.missed and self.must_save == self.taking:
+                self.must_save = None
             self.whole, self.taking = self.whole if news.missed else self.taking, None
         if self.sending and not news.sending:
             self.replicated, self.sending = self.replicated if news.unsent else self.sending, None
         if not news.writing:
-            if news.written and self.owed == self.writing:
-                self.owed = None
+            if news.written and self.must_save == self.writing:
+                self.must_save = None
             self.writing = None
         if not self.tiers.keeps:
             self.whole = None

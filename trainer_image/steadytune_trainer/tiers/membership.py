@@ -5,8 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from steadytune.snapshots import SnapshotId
 from steadytune.spec import JobSpec
+from steadytune.status.snapshots import SnapshotId
 from steadytune.store.attempts import Claim, Superseded
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder

@@ -7,8 +7,8 @@ from pydantic import AwareDatetime, ConfigDict, Field
 
 from steadytune.bounded import Message, Whole
 from steadytune.records import Record
-from steadytune.snapshots import MOST_SHARDS, Holding, SnapshotId
-from steadytune.status import CheckpointStatus
+from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.status.snapshots import MOST_SHARDS, Holding, SnapshotId
 from steadytune.store.manifest import Manifest
 from steadytune_trainer.tiers.plan import MOST_SLOTS
 
@@ -67,6 +67,16 @@ class Note(Record):
     """Of frozen weights: what they were made from."""
 
 
+class LogMark(Record):
+    """Tells a restart from memory that `metrics.jsonl` is intact up to a step, so that it parses no line."""
+
+    bytes: Whole
+    xxh3: Name
+    last_line: str
+    highest_step: Whole
+    """Of any attempt so far."""
+
+
 class Contents(Record):
     """What a snapshot holds besides tensors. It travels with the first shard, as JSON that no agent parses
     before a commit."""
@@ -75,7 +85,8 @@ class Contents(Record):
     """Without its files and timings."""
     metrics: str = ""
     """The lines of `metrics.jsonl` since the last commit."""
-    owed: SnapshotId | None = None
+    log: LogMark | None = None
+    must_save: SnapshotId | None = None
     """The snapshot that was on its way to the volume, which may be this one."""
 
 
@@ -103,6 +114,8 @@ class Reserve(Record):
     budget: Budget = Budget()
     handover: bool = False
     """The sender is leaving, so the shard gets a slot beyond the plan if there is memory."""
+    mapped: Annotated[list[Whole], Field(max_length=64)] = []
+    """The slots that the worker can fill at once."""
 
 
 class Reserved(Record):
@@ -155,6 +168,9 @@ class Inventory(Record):
     leaving: bool = False
     saved: SnapshotId | None = None
     """The last that this agent has committed."""
+    committing: SnapshotId | None = None
+    removing: SnapshotId | None = None
+    """One whose shards it is about to take off the volume, after a try that failed."""
 
     @property
     def holdings(self) -> list[Holding]:

@@ -52,15 +52,23 @@ class Node:
         self.writer.abandon_unless(lambda _: True)  # It wakes those who wait for a shard.
 
     def inventory(self) -> m.Inventory:
-        commit = self._commit
-        saved = commit.request.snapshot if commit and commit.state.checkpoint else None
-        return m.Inventory(copies=self.slots.copies(), leaving=self.membership.leaving, saved=saved)
+        inventory = m.Inventory(copies=self.slots.copies(), leaving=self.membership.leaving)
+        if commit := self._commit:
+            snapshot = commit.request.snapshot
+            inventory.saved = snapshot if commit.state.checkpoint else None
+            inventory.committing = snapshot if commit.may_publish else None
+            inventory.removing = snapshot if commit.is_removing else None
+        return inventory
 
     def reserve(self, request: m.Reserve) -> m.Reserved:
         self._check_attempt(request.attempt)
         if request.handover and self.membership.leaving:
             raise Absent("This node is leaving too.")
         return self.slots.reserve(request)
+
+    def prepare(self, request: m.Reserve) -> m.Reserved:
+        self._check_attempt(request.attempt)
+        return self.slots.prepare(request)
 
     def seal(self, sealed: m.Sealed) -> None:
         if not self.writer.seal_stream(sealed):
@@ -146,6 +154,7 @@ class Node:
             ours = commit and same and (commit.request.save == request.save or not failed)
             if commit is None or (not ours and commit.state.over):
                 commit = self._commit = Commit(request, self.membership, self._on_event)
+                commit.start()
                 ours = True
         state = commit.wait(POLL_SECONDS)
         return state if ours else m.SaveState(stuck=state.stuck, error=state.error if state.stuck else None)

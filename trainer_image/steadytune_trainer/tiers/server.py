@@ -2,9 +2,11 @@
 
 import hmac
 import socket
+import socketserver
+import sys
 import threading
+import time
 from collections.abc import Callable
-from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -18,12 +20,14 @@ from steadytune_trainer.tiers.node import Node
 from steadytune_trainer.tiers.slots import Absent
 
 MOST_CONNECTIONS = 1024
+RETRY_SECONDS = 0.05
 # Until a caller has shown the secret, and afterwards. A stream stands still while the optimizer runs.
 STRANGER_SECONDS, SILENCE_SECONDS = 5, 300
 
 _CALLS: dict[str, tuple[type[Record], Callable[[Node, Any], Record | None]]] = {
     "/begin": (m.Begin, Node.begin),
     "/reserve": (m.Reserve, Node.reserve),
+    "/prepare": (m.Reserve, Node.prepare),
     "/seal": (m.Sealed, Node.seal),
     "/miss": (m.Missed, lambda node, request: node.writer.miss(request)),
     "/send": (m.Send, Node.send),
@@ -41,32 +45,42 @@ class _Refused(Exception):
     pass
 
 
-def serve(node: Node, listener: socket.socket) -> None:
-    """Returns at once. It serves until the listener is shut down."""
-    room = threading.BoundedSemaphore(MOST_CONNECTIONS)
+class PeerServer(socketserver.ThreadingTCPServer):
+    daemon_threads = True
 
-    def answer(connection: socket.socket) -> None:
+    def __init__(self, node: Node, listener: socket.socket) -> None:
+        """It serves on a thread of its own until `shutdown`."""
+        socketserver.BaseServer.__init__(self, listener.getsockname(), _Handler)
+        self.node, self.socket = node, listener
+        self._room = threading.BoundedSemaphore(MOST_CONNECTIONS)
+        self.thread = threading.Thread(target=self.serve_forever, name="peers", daemon=True)
+        self.thread.start()
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        self._room.acquire()
         try:
-            with connection, suppress(OSError):
-                _Handler(node, connection)
-        finally:
-            room.release()
+            return self.socket.accept()
+        except OSError:  # Such as for lack of descriptors. The connection waits, and is tried again.
+            self._room.release()
+            time.sleep(RETRY_SECONDS)
+            raise
 
-    def accept() -> None:
-        with suppress(OSError):
-            while room.acquire():
-                with suppress(ConnectionAbortedError):
-                    threading.Thread(target=answer, args=listener.accept()[:1], daemon=True).start()
+    def close_request(self, request: Any) -> None:
+        super().close_request(request)
+        self._room.release()
 
-    threading.Thread(target=accept, name="peers", daemon=True).start()
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError):  # A peer may go away at any time.
+            super().handle_error(request, client_address)
 
 
 class _Handler(BaseHTTPRequestHandler):
     timeout, disable_nagle_algorithm = STRANGER_SECONDS, True
+    server: PeerServer
 
-    def __init__(self, node: Node, connection: socket.socket) -> None:
-        self._node = node
-        super().__init__(connection, ("", 0), None)  # type: ignore[arg-type]
+    @property
+    def _node(self) -> Node:
+        return self.server.node
 
     def do_POST(self) -> None:
         self._guarded(self._call)

@@ -11,16 +11,16 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from steadytune.snapshots import SnapshotId
+from steadytune.status.snapshots import SnapshotId
 from steadytune_trainer.runtime import memory
 from steadytune_trainer.tiers.messages import Begin, Budget, Copy, Kind, Reserve, Reserved, Sealed, ShardId
+from steadytune_trainer.tiers.plan import SPARE_SHARE
 
 BLOCK_BYTES = 32 << 20
-# A new slot may take so much of the memory that is free. Without a first one, training waits for each save.
-FIRST_SHARE, FURTHER_SHARE = 0.8, 0.5
 
 
 class Absent(LookupError):
@@ -61,10 +61,12 @@ class Slot:
 class Slots:
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        """Guards the slots, and the state of those who wait for them."""
+        """Guards the slots, and the state of those who wait for them. Each report needs it, so nothing that
+        scales with a slot's size may happen under it."""
         self._slots: list[Slot] = []
         self._numbers = itertools.count(1)
         self._plan: Begin | None = None
+        self._closer, self._closing = ThreadPoolExecutor(1, "free"), 0
 
     def copies(self) -> list[Copy]:
         with self.changed:
@@ -100,6 +102,18 @@ class Slots:
             slot.shard, slot.sealed = request.shard, None
             return Reserved(path=slot.path, slot=slot.number, short=short, live=self._live())
 
+    def prepare(self, request: Reserve) -> Reserved:
+        """Returns a slot that the worker has not mapped yet, for a later snapshot. It stays as it is."""
+        with self.changed:
+            self._trim(request.budget)
+            group = self._group_for(request)
+            slot = next((each for each in group if each.number not in request.mapped), None)
+            if not slot and len(group) < self._most(request):
+                slot = self._create(request)
+            if slot is None or slot.bytes != request.bytes:
+                return Reserved(live=self._live())
+            return Reserved(path=slot.path, slot=slot.number, live=self._live())
+
     def seal(self, sealed: Sealed) -> None:
         with self.changed, self.using(sealed.note.shard, sealed=False) as slot:
             if slot.bytes != sealed.note.bytes:
@@ -131,31 +145,45 @@ class Slots:
                 self._free(slot)
 
     def _choose(self, request: Reserve) -> tuple[Slot | None, bool]:
-        """A new slot while the plan has one, and else the oldest that is not needed."""
-        group, plan = (request.kind, request.shard.rank, request.ranks), self._plan
-        most, keep = _allowance(request.kind, request.budget)
-        if request.kind is Kind.REPLICA and not (plan and request.shard.rank in plan.replicas_of):
-            most = 0
-        free = _unneeded([slot for slot in self._slots if slot.group == group], keep)
-        for slot in [each for each in free if each.bytes != request.bytes]:
-            free.remove(slot)
-            self._free(slot)
-        count = sum(slot.group == group for slot in self._slots)
-        if not (not free if request.handover else count < most):
-            return next(iter(free), None), False
-        first = request.kind is Kind.OWN and not count
-        if request.bytes + self._untouched_bytes() > memory.available_bytes() * (
-            FIRST_SHARE if first else FURTHER_SHARE
-        ):
-            return next(iter(free), None), True
+        """Returns a slot, and whether there was no memory for one that the plan has.
+
+        It takes one that the worker has mapped, else a new one while the plan has one, else the oldest.
+        """
+        _, keep = _allowance(request.kind, request.budget)
+        group = self._group_for(request)
+        free = _unneeded(group, keep)
+        if mapped := [slot for slot in free if slot.number in request.mapped]:
+            return mapped[0], False
+        wants_new = not free if request.handover else len(group) < self._most(request)
+        if wants_new and (slot := self._create(request)):
+            return slot, False
+        return next(iter(_unneeded(self._group_for(request), keep)), None), wants_new
+
+    def _most(self, request: Reserve) -> int:
+        if request.kind is Kind.REPLICA and not (self._plan and request.shard.rank in self._plan.replicas_of):
+            return 0
+        return _allowance(request.kind, request.budget)[0]
+
+    def _group_for(self, request: Reserve) -> list[Slot]:
+        """Returns the slots of the request's kind and rank, after freeing those of another size."""
+        group, (_, keep) = _group_of(request), _allowance(request.kind, request.budget)
+        for slot in _unneeded([each for each in self._slots if each.group == group], keep):
+            if slot.bytes != request.bytes:
+                self._free(slot)
+        return [slot for slot in self._slots if slot.group == group]
+
+    def _create(self, request: Reserve) -> Slot | None:
+        """Returns None if it would break the rule that the plan was made by."""
+        self.changed.wait_for(lambda: not self._closing)
+        # The kernel gives a slot its pages only as they are written.
+        written = sum(512 * os.fstat(slot.descriptor).st_blocks for slot in self._slots)
+        wanted = request.bytes + sum(slot.bytes for slot in self._slots)
+        if wanted > SPARE_SHARE * (memory.available_bytes() + written):
+            return None
         descriptor = _memfd(f"steadytune-{request.kind}-{request.shard.rank}")
         os.ftruncate(descriptor, request.bytes)
-        self._slots.append(Slot(next(self._numbers), descriptor, request.bytes, group))
-        return self._slots[-1], False
-
-    def _untouched_bytes(self) -> int:
-        """The kernel gives a slot its pages only as they are written."""
-        return sum(max(0, slot.bytes - 512 * os.fstat(slot.descriptor).st_blocks) for slot in self._slots)
+        self._slots.append(Slot(next(self._numbers), descriptor, request.bytes, _group_of(request)))
+        return self._slots[-1]
 
     def _trim(self, budget: Budget) -> None:
         """Frees what an earlier layout, a handover or a larger plan has left."""
@@ -173,7 +201,15 @@ class Slots:
     def _free(self, slot: Slot) -> None:
         if not slot.users:
             self._slots.remove(slot)
-            os.close(slot.descriptor)
+            self._closing += 1
+            self._closer.submit(self._close, slot)
+
+    def _close(self, slot: Slot) -> None:
+        """The kernel frees the pages within this call, which takes a sixth of a second for each GiB."""
+        os.close(slot.descriptor)
+        with self.changed:
+            self._closing -= 1
+            self.changed.notify_all()
 
     def _live(self) -> list[int]:
         return [slot.number for slot in self._slots]
@@ -186,6 +222,10 @@ def _memfd(name: str) -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+def _group_of(request: Reserve) -> tuple[Kind, int, int]:
+    return request.kind, request.shard.rank, request.ranks
 
 
 def _allowance(kind: Kind, budget: Budget) -> tuple[int, list[SnapshotId]]:

@@ -1,6 +1,7 @@
 """Writes this node's shards to the volume, for whichever agent commits them. A write needs no worker."""
 
 import io
+import logging
 import mmap
 import threading
 import time
@@ -9,13 +10,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from steadytune.snapshots import SnapshotId
+from steadytune.status.snapshots import SnapshotId
 from steadytune.store import files
 from steadytune.store.attempts import Superseded
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.membership import Membership
 from steadytune_trainer.tiers.shard_file import shard_name, write_shard
 from steadytune_trainer.tiers.slots import BLOCK_BYTES, Absent, Slot, Slots
+
+log = logging.getLogger(__name__)
 
 POLL_SECONDS, GIVE_WAY_SECONDS = 0.5, 0.05
 
@@ -204,6 +207,9 @@ class Writer:
             receipt.error, receipt.superseded = str(error), error.number
         except _Abandoned:
             pass
+        except Exception as error:  # A bug must not end the saves unseen.
+            log.exception("The write of shard %d has failed.", receipt.rank)
+            receipt.error = f"Rank {receipt.rank}: {type(error).__name__}: {error}"
         finally:
             with self._changed:
                 receipt.running = False

@@ -4,10 +4,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from steadytune.bounded import Message
 from steadytune.records import Record, digest
-from steadytune.snapshots import SnapshotId
 from steadytune.spec import JobSpec
-from steadytune.status import Message
+from steadytune.status.snapshots import SnapshotId
 from steadytune.store import logs
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder

@@ -9,20 +9,20 @@ from steadytune.protocol import Progress
 from steadytune.store.logs import Line
 from steadytune.store.manifest import Score, best_first
 from steadytune.text import printable
+from steadytune_trainer.checkpoint.saving.checkpointer import Checkpointer
 from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.runtime.device import peak_bytes
 from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
-from steadytune_trainer.train.bad_steps import BadSteps
-from steadytune_trainer.train.divergence import Divergence
-from steadytune_trainer.train.flops import Flops
 from steadytune_trainer.train.metrics import Metrics
-from steadytune_trainer.train.samples import Sampler
-from steadytune_trainer.train.saving import Saving
 from steadytune_trainer.train.schedule import Schedule
-from steadytune_trainer.train.starting_point import StartingPoint
-from steadytune_trainer.train.stragglers import StragglerWatch
+from steadytune_trainer.train.setup.starting_point import StartingPoint
 from steadytune_trainer.train.trainer import Pass, Trainer
+from steadytune_trainer.train.watching.bad_steps import BadSteps
+from steadytune_trainer.train.watching.divergence import Divergence
+from steadytune_trainer.train.watching.flops import Flops
+from steadytune_trainer.train.watching.samples import Sampler
+from steadytune_trainer.train.watching.stragglers import StragglerWatch
 
 SHOWN_CHARACTERS = 300
 
@@ -39,7 +39,7 @@ class Loop:
     bad_steps: BadSteps
     divergence: Divergence
     sampler: Sampler
-    saving: Saving
+    checkpointer: Checkpointer
     metrics: Metrics
     progress: Progress
     group: Group
@@ -51,7 +51,7 @@ class Loop:
 
     def run(self, start: StartingPoint) -> bool:
         """Returns whether the run is over and nobody asked to stop before its last step was saved."""
-        step, schedule, saving = start.step, self.schedule, self.saving
+        step, schedule, checkpointer = start.step, self.schedule, self.checkpointer
         # A stop does not wait for an evaluation, so the step that we resume from may lack one.
         late, baseline = schedule.awaits_evaluation(step), schedule.spec.evaluation.at_start and not start.own
         if late or baseline:
@@ -61,7 +61,8 @@ class Loop:
                 self.metrics.write(step, **evaluation)
             else:
                 self.metrics.amend_resumed_line(evaluation)
-        stop = not schedule.is_over(step) and not saving.at_start(start, evaluated=late)
+        needs_save = bool(start.borrowed) or (late and schedule.must_keep(step))
+        stop = not schedule.is_over(step) and not checkpointer.begin(step, needs_save=needs_save)
 
         while not (stop or schedule.is_over(step)):
             step += 1
@@ -74,12 +75,12 @@ class Loop:
             self.divergence.check_if_due(step)
             if not (stop or schedule.is_over(step)):
                 with self.link.clock.charging("blocked"):
-                    stop = not saving.after_step(step)
+                    stop = not checkpointer.step_done(step)
 
         if schedule.is_over(step):
             self.divergence.check(step)
         with self.link.clock.charging("blocked"):
-            return saving.at_end(step, stop)
+            return checkpointer.close(step, stopping=stop, is_needed=schedule.spec.export.enabled)
 
     def _train(self, step: int) -> tuple[Line, bool]:
         """Returns the step's metrics, and whether any rank wants a stop."""
@@ -89,23 +90,28 @@ class Loop:
         found = None if self.bad_steps.is_left_out(step) else self.trainer.accumulate(self.tokens, step)
         scale = self.trainer.loss_scale
         with link.clock.charging("blocked"):
-            self.saving.checkpointer.wait_for_copy()
+            self.checkpointer.before_update()
         if found:
             progress.learning_rate = self.trainer.update(step, found.gradient_norm)
         else:
             self.bad_steps.skip(step)
 
+        work = self.flops.of_lengths(np.array(self.trainer.own_lengths, float), 0)
         with link.clock.charging("blocked"):
-            flags = self.saving.flags(step)
-        own = found.sums if found else []
-        effort = self.stragglers.effort(self.flops.of_lengths(np.array(self.trainer.own_lengths, float), 0))
-        stop, *rest = self.group.sum(link.stop.requested, *own, *flags, *effort)
-        sums, rest = rest[: len(own)], rest[len(own) :]
-        self.saving.learn(rest[: len(flags)])
-        self.stragglers.record(rest[len(flags) :], took := time.monotonic() - began)
+            flags = self.checkpointer.flags(step, time.monotonic() - began, work)
+        sums = self.group.sum_by_name(
+            stop=[link.stop.requested],
+            losses=found.sums if found else [],
+            flags=flags,
+            effort=self.stragglers.effort(work),
+        )
+        self.checkpointer.learn(sums["flags"])
+        self.stragglers.record(sums["effort"], took := time.monotonic() - began)
         progress.step, progress.epoch = step, step / self.schedule.batches.steps_per_epoch
-        line = self._account(found, sums, took) if found else {"skipped": 1}
-        return line | {"epoch": progress.epoch, "lossScale": scale.value if scale else None}, stop > 0
+        line = self._account(found, sums["losses"], took) if found else {"skipped": 1}
+        return line | {"epoch": progress.epoch, "lossScale": scale.value if scale else None}, any(
+            sums["stop"]
+        )
 
     def _account(self, found: Pass, sums: list[float], took: float) -> Line:
         """`sums` are those of all ranks."""

@@ -31,7 +31,7 @@ def main() -> None:
     gc.disable()  # Imports make no garbage, and looking for it takes a sixth of their time.
     with successor.without_starting_cuda():
         from steadytune_trainer.train.attempt import run_attempt
-        from steadytune_trainer.train.compiling import import_compiler
+        from steadytune_trainer.train.setup.compiling import import_compiler
         from steadytune_trainer.worker.failures import classify
     gc.freeze()
     gc.enable()

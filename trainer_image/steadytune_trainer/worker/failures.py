@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from steadytune.errors import BadInput, Diverged
-from steadytune.status import HOST_MEMORY_ADVICE, Failure, FailureKind
+from steadytune.status.job import HOST_MEMORY_ADVICE, Failure, FailureKind
 from steadytune.store import files
 from steadytune_trainer.hub.errors import Unavailable
 from steadytune_trainer.preflight.checks import TooFewNodes

@@ -13,7 +13,8 @@ from steadytune_trainer.data.chat.endings import Endings
 from steadytune_trainer.data.chat.probes import Probe
 from steadytune_trainer.data.chat.templates import Args, RefusedRow, Template
 from steadytune_trainer.data.chat.thinking import SWITCH_VARIABLES, Thinking
-from steadytune_trainer.data.rows.messages import Message, Tool
+from steadytune_trainer.data.rows.tools import Tool
+from steadytune_trainer.data.rows.turns import Message
 
 
 class ChatFormat:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from steadytune_trainer.data.chat import probes
 from steadytune_trainer.data.chat.probes import Probe
-from steadytune_trainer.data.rows.messages import JsonText, Message
+from steadytune_trainer.data.rows.messages import JsonText
+from steadytune_trainer.data.rows.turns import Message
 
 ResultForm = Literal["text", "content", "tool_responses"]
 """A tool's result as JSON text, as the value of `content`, or in that list of the message that called it."""

@@ -17,8 +17,9 @@ from steadytune_trainer.data.chat.marks import Marked, Piece, Rendering
 from steadytune_trainer.data.chat.probes import shared_length
 from steadytune_trainer.data.chat.templates import MERGE_SYSTEM, OTHER_TEMPLATE, Args, RefusedRow
 from steadytune_trainer.data.chat.thinking import reasons
-from steadytune_trainer.data.rows.messages import Conversation, Message
+from steadytune_trainer.data.rows.messages import Conversation
 from steadytune_trainer.data.rows.pairs import Pair
+from steadytune_trainer.data.rows.turns import Message
 
 _UNFINISHED_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 

@@ -10,7 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 from steadytune_trainer.data.chat.dialect import Dialect
 from steadytune_trainer.data.chat.thinking import TAGS
-from steadytune_trainer.data.rows.messages import Conversation, Message, Tool
+from steadytune_trainer.data.rows.messages import Conversation
+from steadytune_trainer.data.rows.tools import Tool
+from steadytune_trainer.data.rows.turns import Message
 
 # No letters and nothing that JSON or HTML escapes, so that no filter of a template changes a mark.
 _STEM = "^~73915~"

@@ -3,7 +3,8 @@
 from typing import Protocol
 
 from steadytune_trainer.data.chat.templates import Args
-from steadytune_trainer.data.rows.messages import Message, Tool
+from steadytune_trainer.data.rows.tools import Tool
+from steadytune_trainer.data.rows.turns import Message
 
 ASKED, ANSWERED, THOUGHT, ARGUMENT, RETURNED = "Asked-1", "Answered-2", "Thought-3", "Argued-4", "Returned-5"
 ASKED_AGAIN = "Asked-6"

@@ -15,7 +15,8 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 from steadytune.errors import BadInput
 from steadytune.text import shorten
 from steadytune_trainer.data.chat.limits import Limits, Runaway
-from steadytune_trainer.data.rows.messages import Message, Tool
+from steadytune_trainer.data.rows.tools import Tool
+from steadytune_trainer.data.rows.turns import Message
 
 Args = Mapping[str, Any]
 """A template's variables, beside the messages and the tools."""

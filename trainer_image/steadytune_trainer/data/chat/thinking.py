@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from steadytune_trainer.data.chat import probes
 from steadytune_trainer.data.chat.probes import Probe
 from steadytune_trainer.data.chat.templates import Args
-from steadytune_trainer.data.rows.messages import Message
+from steadytune_trainer.data.rows.turns import Message
 
 
 class Tags(NamedTuple):

@@ -8,8 +8,9 @@ from steadytune import spec
 from steadytune.errors import BadInput, did_you_mean
 from steadytune.text import printable
 from steadytune_trainer.data.readers.values import as_text, decoded, folded
+from steadytune_trainer.data.rows.layouts import Row
 from steadytune_trainer.data.rows.messages import begins_with_response, is_sharegpt, looks_like_turns
-from steadytune_trainer.data.rows.shapes import Fields, Kind, Row, Shape, field_named, listed, offer
+from steadytune_trainer.data.rows.shapes import Fields, Kind, Shape, field_named, listed, offer
 
 _CHATS = ("messages", "conversations")
 _USUAL_PAIRS = (("prompt", "completion"), ("question", "answer"), ("instruction", "output"))

@@ -12,8 +12,8 @@ from steadytune.errors import BadInput
 from steadytune_trainer.data.readers.formats import FileReader
 from steadytune_trainer.data.readers.values import bad_row, brief, folded, measure
 from steadytune_trainer.data.rows.detection import choose_shape, names_to_look_for
-from steadytune_trainer.data.rows.layouts import in_usual_layout
-from steadytune_trainer.data.rows.shapes import Row, Shape
+from steadytune_trainer.data.rows.layouts import Row, in_usual_layout
+from steadytune_trainer.data.rows.shapes import Shape
 from steadytune_trainer.data.sources.request import Request, Source
 
 OnProgress = Callable[[str], None]

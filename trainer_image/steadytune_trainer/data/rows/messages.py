@@ -14,10 +14,15 @@ from steadytune_trainer.data.readers.values import (
     folded,
     without_nulls,
 )
-from steadytune_trainer.data.rows.tools import Tool as Tool
-from steadytune_trainer.data.rows.tools import is_named, read_tools, unpadded_call, unpadded_tool
-from steadytune_trainer.data.rows.turns import CALL, ROLES, text_of_parts, usual_turns, with_usual_keys
-from steadytune_trainer.data.rows.turns import Message as Message
+from steadytune_trainer.data.rows.tools import Tool, is_named, read_tools, unpadded_call, unpadded_tool
+from steadytune_trainer.data.rows.turns import (
+    CALL,
+    ROLES,
+    Message,
+    text_of_parts,
+    usual_turns,
+    with_usual_keys,
+)
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _PASSED_ON = ("name", "tool_call_id")

@@ -9,12 +9,11 @@ from itertools import islice
 from typing import Any, Literal
 
 from steadytune import spec
-from steadytune.data_summary import LISTED_NAMES
 from steadytune.errors import BadInput, did_you_mean
+from steadytune.status.data import LISTED_NAMES
 from steadytune.text import printable
 from steadytune_trainer.data.readers.values import as_text, brief, decoded, folded
-from steadytune_trainer.data.rows.layouts import SYSTEM_FIELDS
-from steadytune_trainer.data.rows.layouts import Row as Row
+from steadytune_trainer.data.rows.layouts import SYSTEM_FIELDS, Row
 from steadytune_trainer.data.rows.media import is_media, no_media
 from steadytune_trainer.data.rows.messages import (
     Conversation,

@@ -9,8 +9,8 @@ from functools import cached_property
 from transformers import PreTrainedTokenizerBase
 
 from steadytune import spec
-from steadytune.data_summary import LISTED_NAMES, DataSummary
 from steadytune.errors import BadInput
+from steadytune.status.data import LISTED_NAMES, DataSummary
 from steadytune_trainer.data.chat.chat_format import ChatFormat
 from steadytune_trainer.data.chat.encoding import Encoded, Encoder
 from steadytune_trainer.data.chat.exchanges import Chat

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from steadytune.data_summary import LISTED_NAMES
+from steadytune.status.data import LISTED_NAMES
 from steadytune_trainer.data.rows.messages import Conversation
 from steadytune_trainer.data.rows.pairs import Pair
 from steadytune_trainer.data.rows.shapes import Content

@@ -33,14 +33,15 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
-def usable_processes(cgroup: Path = memory.CGROUP) -> int:
-    """How many processes the container's CPUs and memory can keep busy."""
+def usable_processes(groups: list[Path] | None = None) -> int:
+    """How many processes the CPUs and the memory of our control groups can keep busy."""
     cpus = len(os.sched_getaffinity(0))
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # No such control group, or no limit.
-            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
-            cpus = min(cpus, quota // period) if quota > 0 else cpus
-    return max(1, min(cpus, MAX_HELPERS, memory.available_bytes(cgroup) // HELPER_BYTES))
+    for group in memory.own_groups("cpu") if groups is None else groups:
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # It is of the other version, or has no limit.
+                quota, period = map(int, " ".join((group / name).read_text() for name in names).split())
+                cpus = min(cpus, quota // period) if quota > 0 else cpus
+    return max(1, min(cpus, MAX_HELPERS, memory.available_bytes(groups) // HELPER_BYTES))
 
 
 def ordered_map(

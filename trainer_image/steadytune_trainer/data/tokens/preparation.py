@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from steadytune.data_summary import DataSummary
 from steadytune.errors import BadInput
+from steadytune.status.data import DataSummary
 from steadytune_trainer.data.rows.holdout import Holdout
 from steadytune_trainer.data.rows.items import Item, OnProgress, read_items
 from steadytune_trainer.data.sources.request import Source

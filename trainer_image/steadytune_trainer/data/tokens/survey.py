@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadytune import spec
-from steadytune.data_summary import DataSummary
+from steadytune.status.data import DataSummary
 from steadytune.store.contents import TokenizedData
 from steadytune_trainer.data.sources.files import find
 from steadytune_trainer.data.sources.request import Request

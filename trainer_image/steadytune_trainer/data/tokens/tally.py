@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import Any
 
 from steadytune import spec
-from steadytune.data_summary import LISTED_NAMES, LISTED_ROWS, Lengths, LongRow, cut_or_drop
 from steadytune.errors import BadInput
+from steadytune.status.data import LISTED_NAMES, LISTED_ROWS, Lengths, LongRow, cut_or_drop
 from steadytune.text import counted
 from steadytune_trainer.data.readers.values import brief
 from steadytune_trainer.data.rows.items import File, Item

@@ -16,7 +16,6 @@ from steadytune_trainer.hub.selection import (
     Selection,
     no_config,
 )
-from steadytune_trainer.hub.selection import INDEX as INDEX
 
 HUB = "hf://"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -23,8 +23,9 @@ from transformers.core_model_loading import (
 )
 
 from steadytune.errors import BadInput
+from steadytune_trainer.hub.selection import INDEX
 from steadytune_trainer.model.base import new_tokens
-from steadytune_trainer.model.base.source import INDEX, model_files
+from steadytune_trainer.model.base.source import model_files
 from steadytune_trainer.model.base.tokenizer import unusable
 
 Tensors = dict[str, torch.Tensor]

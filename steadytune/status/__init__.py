@@ -1,0 +1,1 @@
+"""What the status of a FineTuneJob holds. Reports and run folders use its parts too."""

@@ -1,0 +1,1 @@
+"""Finds the newest intact snapshot or checkpoint, verifies it and loads it."""

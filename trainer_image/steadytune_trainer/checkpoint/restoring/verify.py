@@ -1,0 +1,101 @@
+"""The ranks share the work of verifying a snapshot, or a checkpoint whose files may be slow to show."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from steadytune.store.manifest import Damaged
+from steadytune_trainer.checkpoint.agents import Agents
+from steadytune_trainer.checkpoint.restoring.origin import InMemory, Origin
+from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.runtime.group import Group
+from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.tiers.client import Unreachable
+
+T = TypeVar("T")
+
+# NFS clients cache listings, and that a name is absent, for up to 60 s by default. So long we wait for a
+# file that somebody has seen, or that the run cannot do without.
+PATIENT_SECONDS = 90
+_VERIFIER = ThreadPoolExecutor(1, "verify")
+
+
+class DamagedCopy(Damaged):
+    """Its arguments are the damage, the shard and the node. Another node may have an intact copy."""
+
+
+Verify = Callable[[Origin], Damaged | OSError | None]
+
+
+def choose_together(
+    choose: Callable[[Verify], T],
+    agents: Agents,
+    context: Context,
+    meanwhile: Callable[[Origin], None] = lambda _: None,
+) -> T:
+    """Returns what the leader's `choose` does. All ranks must call it, and each hashes a share of a candidate.
+
+    Every rank calls `meanwhile` with each candidate, while a thread does the hashing.
+    """
+    group, link = context.group, context.link
+
+    def verify(origin: Origin) -> Damaged | OSError | None:
+        if origin.memory:
+            checking = _VERIFIER.submit(_check_copies, origin.memory, agents, group, link)
+        else:
+            checking = _VERIFIER.submit(_check_share, origin, group, link)
+        meanwhile(origin)
+        link.enter("loading", f"Verifying {origin.describe()}.")
+        return next(filter(None, group.gather(checking.result())), None)
+
+    def lead() -> T:
+        chosen = choose(lambda origin: verify(group.broadcast(origin)))
+        group.broadcast(None)
+        return chosen
+
+    while not group.is_leader and (candidate := group.broadcast()):
+        verify(candidate)
+    return group.from_leader(lead)
+
+
+def _check_copies(memory: InMemory, agents: Agents, group: Group, link: Link) -> Damaged | OSError | None:
+    for node, copy in memory.copies[group.rank :: group.size]:
+        try:
+            damage = agents.peer(node).verify(copy.note.shard)
+        except Unreachable as error:
+            damage = f"it cannot be read. {error}".removesuffix(".")
+        if damage:
+            return DamagedCopy(damage, copy.note.shard, node)
+        link.tick()
+    return None
+
+
+def _check_share(origin: Origin, group: Group, link: Link) -> Damaged | OSError | None:
+    checkpoint, manifest = origin.checkpoint, origin.manifest
+    try:
+        retry(partial(checkpoint.check_missing, manifest), PATIENT_SECONDS, link)
+        checkpoint.check_strangers(manifest)
+        for shard in manifest.files[group.rank :: group.size]:
+            checkpoint.check_shard(shard, link.tick)
+    except (Damaged, OSError) as problem:
+        return problem
+    return None
+
+
+def retry(check: Callable[[], T], patience_seconds: float, link: Link) -> T:
+    deadline = time.monotonic() + patience_seconds
+    while time.monotonic() < deadline:
+        with suppress(Damaged, FileNotFoundError):
+            return check()
+        link.pause(0.1)
+    return check()
+
+
+def await_file(path: Path, link: Link) -> Path:
+    """For a file that the leader has seen."""
+    retry(path.stat, PATIENT_SECONDS, link)
+    return path

@@ -1,0 +1,1 @@
+"""Takes snapshots of a state, and has the agent replicate and write them. `checkpointer` is the way in."""

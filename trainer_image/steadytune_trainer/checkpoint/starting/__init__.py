@@ -1,0 +1,1 @@
+"""`spec.startFrom`: the run or the adapter that a job begins with."""

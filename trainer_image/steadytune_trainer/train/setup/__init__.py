@@ -1,0 +1,1 @@
+"""The stages of an attempt before its first step."""

@@ -1,0 +1,103 @@
+"""The `start` event, which tells where an attempt begins and what it runs on."""
+
+import os
+import time
+from functools import partial
+
+import torch
+
+from steadytune.protocol import Event, Progress
+from steadytune.store.record import RunRecord
+from steadytune.text import step_range
+from steadytune_trainer.checkpoint.agents import Agents
+from steadytune_trainer.checkpoint.restoring.origin import Origin
+from steadytune_trainer.data.batches import Batches
+from steadytune_trainer.model.precision import DTYPES
+from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.train.metrics import Metrics
+from steadytune_trainer.train.setup.job import ResolvedJob
+from steadytune_trainer.train.setup.starting_point import StartingPoint, commit_record
+
+
+def begin(
+    context: Context,
+    agents: Agents,
+    job: ResolvedJob,
+    start: StartingPoint,
+    precision: str,
+    **details: object,
+) -> tuple[Metrics, Progress]:
+    """Records the run and announces the attempt, once every check has passed. All ranks must call it."""
+    group, link, own, record = context.group, context.link, start.own, job.record
+    commit_record(context, job, start)
+    metrics = Metrics(context.claim, own, group.is_leader, partial(link.event, "warning"))
+    progress = Progress(first_step=start.step, step=start.step, total_steps=job.batches.total_steps)
+    progress.source, progress.first_loss = own.source if own else None, metrics.resumed_loss
+    reached = max(metrics.previous_step, context.assignment.launch.reached_step)
+    progress.lost_until_step = reached if reached > start.step else None
+    progress.eval_loss = start.scores[-1].loss if start.scores else None
+    if group.is_leader:
+        progress.data, progress.eval_data = record.train.summary, record.eval.summary if record.eval else None
+    details["precision"] = str(DTYPES[precision]).removeprefix("torch.")
+    _announce(context, agents, record, own, progress, details)
+    if group.is_leader:
+        _mention_new_length(context, job)
+    return metrics, progress
+
+
+def _mention_new_length(context: Context, job: ResolvedJob) -> None:
+    stored, now = job.inputs.stored, job.batches.total_steps
+    if (
+        stored
+        and (before := Batches(len(job.tokens), stored.spec, job.record.train.sizes).total_steps) != now
+    ):
+        message = f"The length changed from {before} to {now} steps; the schedule follows the new length."
+        context.link.event("length", message, before=before, totalSteps=now)
+
+
+def _announce(
+    context: Context,
+    agents: Agents,
+    record: RunRecord,
+    own: Origin | None,
+    progress: Progress,
+    details: dict[str, object],
+) -> None:
+    """From here on the heartbeats carry `progress`."""
+    assignment, group, link = context.assignment, context.group, context.link
+    pids, (transport, warning) = group.gather(os.getpid()), group.transport()
+    link.begin_training(progress)
+    if not group.is_leader:
+        return
+    step, total = progress.step, progress.total_steps
+    begins = f"resumes from step {step}" if own else f"starts at step {step}"
+    ranks = f"{group.size} {group.device.type.upper()} rank{'s' * (group.size > 1)}"
+    ranks += f", with {transport}" if group.size > 1 and group.device.type == "cuda" else ""
+    nodes, wanted = assignment.launch.spec.nodes, assignment.launch.wanted_nodes or 0
+    ranks += f", with {nodes} of the job's {wanted} nodes" if nodes < wanted else ""
+    place = f" in {own.source.describe()}" if own and own.memory else ""
+    facts = {
+        "attempt": assignment.attempt,
+        "step": step,
+        "totalSteps": total,
+        **({"source": own.source} if own else {}),
+        "nodes": len(agents.members),
+        "agents": [{"node": node, "pid": member.pid} for node, member in enumerate(agents.members)],
+        "workers": [{"rank": rank, "pid": pid} for rank, pid in enumerate(pids)],
+        "threads": torch.get_num_threads(),
+        "transport": transport,
+        "rows": record.rows,
+        "shortcuts": record.shortcuts and record.shortcuts.plain(),
+        **details,
+    }
+    message = f"Attempt {assignment.attempt} {begins} of {total}{place}, on {ranks}."
+    link.send(
+        event=Event(time=time.time(), type="start", message=message, details=facts),
+        checkpoint=own.checkpoint.status(own.manifest) if own and not own.memory else None,
+        origin=own and own.snapshot,
+    )
+    if last := progress.lost_until_step:
+        message = f"The job has lost {step_range(step + 1, last)}, and repeats that work."
+        link.event("stepsLost", message, firstStep=step + 1, lastStep=last)
+    if warning:
+        link.event("warning", warning)

@@ -1,0 +1,79 @@
+"""The stage that plans the layout, and builds the model with its frozen weights."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from steadytune.spec import JobSpec
+from steadytune_trainer.checkpoint.agents import Agents
+from steadytune_trainer.checkpoint.frozen import FrozenWeights
+from steadytune_trainer.model import build
+from steadytune_trainer.model.base import source
+from steadytune_trainer.model.base.new_tokens import Vocabulary
+from steadytune_trainer.model.sharded import ShardedModel
+from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.preflight import checks
+from steadytune_trainer.preflight.fitting import with_passes
+from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.tiers.plan import Tiers
+from steadytune_trainer.train.setup.job import ResolvedJob
+from steadytune_trainer.train.watching.flops import Flops
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    model: ShardedModel
+    """Its trained weights are NaN, as the state to begin from may yet turn out to be damaged."""
+    skeleton: Skeleton
+    spec: JobSpec
+    """With the size of a pass that was chosen."""
+    tiers: Tiers
+    flops: Flops
+
+
+class ModelBuilder:
+    """Does each part once, at its first use. So the model can be built while a state is being verified."""
+
+    def __init__(self, context: Context, agents: Agents, job: ResolvedJob) -> None:
+        self._context, self._agents, self._job = context, agents, job
+        self._built: BuiltModel | None = None
+
+    @cached_property
+    def base(self) -> Path:
+        context, tell = self._context, partial(self._context.link.enter, "loading")
+        return source.fetch_again(
+            context.spec.model, context.assignment.root, self._job.record.model, True, tell
+        )[0]
+
+    @cached_property
+    def skeleton(self) -> Skeleton:
+        """Once a run has looked at the weights' files, it opens them only to read from them."""
+        record = self._job.record
+        untied, vocabulary = record.untied, Vocabulary.of_run(record.model)
+        skeleton = Skeleton.build(self.base, self._context.spec, untied is None, bool(untied), vocabulary)
+        record.untied = skeleton.weights.untied if skeleton.weights else untied
+        return skeleton
+
+    def build(self, step: int, *, is_fresh: bool) -> BuiltModel:
+        """All ranks must call it. `is_fresh` says that the run has no state of its own."""
+        if self._built:
+            return self._built
+        context, job, link = self._context, self._job, self._context.link
+        link.enter("loading", "Loading the base model.", step=step)
+        stored = job.inputs.stored if context.group.is_leader else None
+        choices = checks.check(
+            context, self.skeleton, job.all_tokens, job.record, job.batches, stored, fresh=is_fresh
+        )
+        job.record.passes, spec = choices.passes, with_passes(context.spec, choices.passes)
+        flops = Flops.of(self.skeleton)  # While its weights are whole and not packed.
+        show = link.show_progress("loading", "Loading the base model")
+        cache = (
+            FrozenWeights(context, self._agents, job.record.fingerprints.recipe)
+            if choices.tiers.base
+            else None
+        )
+        mesh = context.group.arrange(choices.grid)
+        model = build.sharded_model(self.skeleton, spec, choices.grid, mesh, show, cache)
+        link.heartbeat.smaller_passes = choices.smaller_passes  # They would not have helped with the weights.
+        self._built = BuiltModel(model, self.skeleton, spec, choices.tiers, flops)
+        return self._built

@@ -1,0 +1,91 @@
+"""The stage that gives the trained weights their values, and makes a trainer ready for the first step."""
+
+from dataclasses import dataclass
+
+from steadytune.store.manifest import Health, LoopState
+from steadytune_trainer.checkpoint.agents import Agents
+from steadytune_trainer.checkpoint.saving.trial import try_saving
+from steadytune_trainer.checkpoint.state import State
+from steadytune_trainer.model.kernels import attention
+from steadytune_trainer.model.probe import Probe
+from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.train.optimizer import Optimizer
+from steadytune_trainer.train.schedule import Schedule
+from steadytune_trainer.train.setup.building import BuiltModel
+from steadytune_trainer.train.setup.compiling import compile_step
+from steadytune_trainer.train.setup.job import ResolvedJob
+from steadytune_trainer.train.setup.starting_point import Beginning, commit_record
+from steadytune_trainer.train.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Restored:
+    trainer: Trainer
+    schedule: Schedule
+    health: Health
+    state: State
+    """The three above, as the checkpointer sees them."""
+
+
+def restore(
+    context: Context, agents: Agents, job: ResolvedJob, built: BuiltModel, beginning: Beginning
+) -> Restored:
+    """All ranks must call it."""
+    start, first, reference = beginning.start, beginning.first, beginning.reference
+    optimizer = Optimizer(built.model, built.spec, context.group)
+    context.link.enter("loading", step=start.step)
+    first.restore(context, agents, optimizer.state, built)
+    trainer = _trainer(context, job, built, optimizer, beginning)
+    schedule, health = Schedule(context.spec, job.batches, list(start.scores)), start.health
+
+    def document() -> LoopState:
+        return LoopState(
+            precision=built.model.precision,
+            loss_scale=trainer.loss_scale,
+            scores=list(schedule.scores),
+            health=health.model_copy(deep=True),
+        )
+
+    state = State(
+        tensors=optimizer.state if context.spec.checkpoint.enabled else built.model.trainable,
+        saved_by=optimizer.saved_by,
+        is_on_every_node=built.model.grid.replicas > 1,
+        fingerprint=job.record.fingerprints.recipe,
+        document=document,
+        must_keep=schedule.must_keep,
+    )
+    if not start.own and (context.spec.checkpoint.enabled or context.spec.export.enabled):
+        try_saving(context, state)
+    if reference and not reference.is_whole:
+        commit_record(context, job, start)  # So that a later attempt goes on with the same tokens and passes.
+        reference.complete(trainer)
+    if first is not start:
+        start.restore(context, agents, optimizer.state, built)
+    return Restored(trainer, schedule, health, state)
+
+
+def _trainer(
+    context: Context, job: ResolvedJob, built: BuiltModel, optimizer: Optimizer, beginning: Beginning
+) -> Trainer:
+    record, model = job.record, built.model
+    if record.rows is None or record.shortcuts is None:
+        context.link.enter("probing", "Checking which shortcuts this model allows.")
+        probe = Probe(model, int(job.tokens.lengths.max()), context.group)
+        record.rows = record.rows or probe.rows()
+        record.shortcuts = probe.shortcuts(record.rows)
+    attention.switch(model.module, record.shortcuts.attention_per_example)
+    trainer = Trainer(
+        model,
+        job.objective,
+        optimizer,
+        beginning.start.loss_scale,
+        built.spec,
+        record.rows,
+        job.batches,
+        context.group,
+        context.link,
+        record.shortcuts.chunked_loss,
+    )
+    if built.spec.training.compile:
+        compile_step(trainer, context)
+    return trainer

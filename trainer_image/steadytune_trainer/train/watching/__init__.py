@@ -1,0 +1,1 @@
+"""What the loop measures and looks out for beside its steps."""
