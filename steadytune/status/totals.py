@@ -1,6 +1,7 @@
 """A job's running totals. They are part of its status, so that no count depends on a process's memory."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -66,6 +67,15 @@ class SaveTotals(Record):
     def add_failure(self, unix_time: float) -> None:
         self.failed += 1
         self._advance(datetime.fromtimestamp(unix_time, UTC))
+
+    def catch_up(self, commits: Iterable[CheckpointStatus], failure_times: Iterable[float]) -> None:
+        """Adds those that are not counted yet."""
+        known = self.until or datetime.fromtimestamp(0, UTC)
+        for checkpoint in {each.order: each for each in commits if each.time > known}.values():
+            self.add_commit(checkpoint)
+        for time in failure_times:
+            if datetime.fromtimestamp(time, UTC) > known:
+                self.add_failure(time)
 
     def _advance(self, time: datetime) -> None:
         self.until = max(self.until or time, time)

@@ -88,7 +88,7 @@ class Memory:
 
     async def _watch_server(self) -> None:
         """An agent that its peers cannot reach must not look healthy."""
-        while self._server.thread.is_alive():
+        while self._server.thread.is_alive():  # noqa: ASYNC110 (a thread's end cannot be awaited)
             await asyncio.sleep(1)
         raise RuntimeError("The server of the peer routes has ended.")
 

@@ -56,7 +56,7 @@ class Agents:
         return plan.holders(hosts, replicas)
 
     def ranks_with_our_slices(self, replicas: int) -> list[int]:
-        """Where every node has the whole state: the ranks in our place on the nodes whose replicas we hold."""
+        """Where every node has the state: the ranks in our place on the nodes whose replicas we hold."""
         return [
             node * self.workers + self._assignment.rank % self.workers for node in self._sources(replicas)
         ]

@@ -37,7 +37,7 @@ def choose_together(
     context: Context,
     meanwhile: Callable[[Origin], None] = lambda _: None,
 ) -> T:
-    """Returns what the leader's `choose` does. All ranks must call it, and each hashes a share of a candidate.
+    """Returns what the leader's `choose` does. All ranks call it, and each hashes a share of a candidate.
 
     Every rank calls `meanwhile` with each candidate, while a thread does the hashing.
     """

@@ -87,7 +87,7 @@ class MappedSlots:
         return len(self._numbers(rank))
 
     def _allowance(self, rank: int, budget: m.Budget) -> tuple[int, int]:
-        """How many slots the plan has for that rank's shard, and how many of them must be left as they are."""
+        """How many slots the plan has for that rank's shard, and how many of them must stay as they are."""
         if rank == self._context.group.rank:
             return budget.slots, len(budget.keep)
         return budget.replica_slots, len(budget.keep_replicas)

@@ -41,7 +41,7 @@ class Transfers:
         layouts: dict[int, ShardLayout],
         policies: Policies,
     ) -> None:
-        """`layouts` has this rank's shard. Where every node has the state, it also has the replicas to take."""
+        """`layouts` has this rank's shard. Where every node has the state, also the replicas to take."""
         self.ledger, self.layout = ledger, layouts[context.group.rank]
         self.written: SnapshotId | None = None
         """The last that became a checkpoint while this attempt ran."""
@@ -129,7 +129,7 @@ class Transfers:
                     self._link.tick()
 
     def catch_up(self) -> None:
-        """Waits briefly before a snapshot that the spec asks for, but not for the volume or a slow network."""
+        """Waits briefly before a snapshot that the spec asks for, but not for the volume or the network."""
         if self._taking and self._take and not self._take.streaming:
             wait([self._taking])
         if self._sending and self._send_seconds < BRIEF_SECONDS:
