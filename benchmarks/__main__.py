@@ -18,12 +18,22 @@ from pathlib import Path
 import torch
 
 from benchmarks import chart
-from benchmarks.work import LLAMAS, Work
+from benchmarks.harness.work import LLAMAS, Work
 
 ON_GPU = ["saves", "snapshots", "throughput"]
 ON_CPU = ["saves", "slow", "recovery", "throughput", "goodput", "scale", "snapshots"]
 ON_CPU += ["tiers", "tiers_goodput", "overhead", "soak", "spares", "compiled_restart"]
-MEASURES = [*ON_CPU, "job", "preference", "preference_learning", "cluster", "elastic"]
+# Each measure is the module of its name in one of these packages, and has `measure` and `report`.
+PACKAGES = {
+    "recovery": [
+        *("recovery", "tiers", "goodput", "tiers_goodput", "spares"),
+        *("compiled_restart", "job", "cluster", "elastic"),
+    ],
+    "saving": ["saves", "slow", "snapshots", "overhead", "soak"],
+    "speed": ["throughput", "preference", "preference_learning"],
+    "scale": ["scale"],
+}
+MEASURES = {name: f"benchmarks.{package}.{name}" for package, names in PACKAGES.items() for name in names}
 
 
 def parse():
@@ -113,7 +123,7 @@ def main():
         base = folder if options.keep else Path(scratch)
         (base / "runs").mkdir(exist_ok=True)
         for name in options.measures or (ON_GPU if gpus else ON_CPU):
-            measure = importlib.import_module(f"benchmarks.{name}")
+            measure = importlib.import_module(MEASURES[name])
             work = Work(
                 home=Path(tempfile.mkdtemp(prefix=f"{name}-", dir=base / "runs")),
                 llama=options.llama,

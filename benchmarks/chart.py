@@ -1,6 +1,8 @@
 """The chart of docs/performance.md: for each headline figure, our bar and the peers'."""
 
-from benchmarks import figures, goodput, saves
+from benchmarks.harness import figures
+from benchmarks.recovery import goodput
+from benchmarks.saving import saves
 
 OURS, OTHERS = "#1a73e8", "#9aa0a6"
 

@@ -4,8 +4,8 @@ import time
 
 import psutil
 
+from benchmarks.harness.turns import Turns
 from benchmarks.inside import stepwise
-from benchmarks.turns import Turns
 from steadytune_trainer.checkpoint.saving.policy import SnapshotPolicy
 from steadytune_trainer.train.loop import Loop
 

@@ -8,10 +8,10 @@ import time
 import psutil
 import torch
 
-from benchmarks import disk
-from benchmarks.figures import in_rotation
+from benchmarks.harness import disk
+from benchmarks.harness.figures import in_rotation
+from benchmarks.harness.turns import Turns
 from benchmarks.inside import savers
-from benchmarks.turns import Turns
 from steadytune_trainer.train.loop import Loop
 
 

@@ -17,6 +17,6 @@ if "steadytune_trainer.worker" in sys.orig_argv:
 elif "steadytune_trainer.agent" in sys.orig_argv:  # It writes the shards, each on a thread.
     settings = json.loads(os.environ.get("STEADYTUNE_BENCH_SETTINGS", "{}"))
     if "bytesPerSecond" in settings:
-        from benchmarks import disk
+        from benchmarks.harness import disk
 
         disk.throttle(settings["bytesPerSecond"] / settings["ranks"])

@@ -1,6 +1,6 @@
 """Makes our trainer take turns. It changes nothing else."""
 
-from benchmarks.turns import Turns
+from benchmarks.harness.turns import Turns
 from steadytune_trainer.train.loop import Loop
 
 

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 
-from benchmarks.turns import Turns, await_json
+from benchmarks.harness.turns import Turns, await_json
 
 
 class Dcp:

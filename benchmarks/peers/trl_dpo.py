@@ -6,8 +6,8 @@ import sys
 from datasets import Dataset
 from trl import DPOConfig, DPOTrainer
 
+from benchmarks.harness.turns import await_json
 from benchmarks.peers import trl_sft
-from benchmarks.turns import await_json
 
 
 class OnOurTokens(DPOTrainer):

@@ -12,7 +12,7 @@ from peft import LoraConfig
 from transformers import BitsAndBytesConfig, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.turns import Turns, await_json
+from benchmarks.harness.turns import Turns, await_json
 from steadytune.store import files
 
 turns = Turns()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.job import cost_of_saves
+from benchmarks.recovery.job import cost_of_saves
 
 
 def test_a_save_costs_what_its_steps_took_beyond_the_usual_time_for_their_tokens():

@@ -1,0 +1,1 @@
+"""What snapshots, replicas and checkpoints cost while nothing fails."""

@@ -1,0 +1,1 @@
+"""How fast a job tokenizes and trains, beside its peers."""
