@@ -1,6 +1,8 @@
 """Measures steadytune beside its peers, and prints Markdown. It needs a machine with nothing else to do.
 
 With a GPU it needs no network: it trains a random Llama on made-up rows. docs/performance.md has the method.
+There, full training takes about 18 bytes a parameter over all GPUs, and the snapshots and stagers of all ways
+to save take up to 84 bytes a parameter of host memory.
 """
 
 import argparse
@@ -17,7 +19,6 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chart
 from benchmarks.harness.work import LLAMAS, Work
 
 ON_GPU = ["saves", "snapshots", "throughput"]
@@ -30,7 +31,7 @@ PACKAGES = {
         *("compiled_restart", "job", "cluster", "elastic"),
     ],
     "saving": ["saves", "slow", "snapshots", "overhead", "soak"],
-    "speed": ["throughput", "preference", "preference_learning"],
+    "speed": ["throughput", "preference"],
     "scale": ["scale"],
 }
 MEASURES = {name: f"benchmarks.{package}.{name}" for package, names in PACKAGES.items() for name in names}
@@ -43,7 +44,7 @@ def parse():
         "measures",
         nargs="*",
         help=f"Default: {' '.join(ON_CPU)}; with a GPU, {' '.join(ON_GPU)}. "
-        "Also job, through a kill; preference and preference_learning, which need --data; "
+        "Also job, through a kill; preference, which needs --data; "
         "and cluster and elastic, on the lab",
     )
     add(
@@ -73,7 +74,6 @@ def parse():
     )
     add("--keep", action="store_true", help="leave the runs and the random models in there")
     add("--summary", type=Path, help="a JSON file for a measure's findings, rewritten as they come in")
-    add("--chart", type=Path, help="measure nothing, and draw results.json into this SVG file")
     options = parser.parse_args()
     if unknown := set(options.measures) - set(MEASURES):
         parser.error(f"there is no measure {min(unknown)}. Choose from: {', '.join(MEASURES)}")
@@ -110,8 +110,6 @@ def main():
     folder.mkdir(parents=True, exist_ok=True)
     stored = folder / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}
-    if options.chart:
-        return chart.draw(results, options.chart)
     print(f"{machine()}. Medians, with the range in brackets.")
     extras = {name: {"minutes": options.minutes} for name in ("goodput", "tiers_goodput", "overhead")}
     extras["preference"] = {"search": options.search}

@@ -1,6 +1,7 @@
 """The useful share of wall time under random kills, beside TRL under torchrun at its best save interval.
 
 Each trains on one thread, as a GPU's trainer leaves its host's cores free. Both get the same kills.
+TRL's interval is Young's optimum for the rate of the kills and the cost of its saves.
 """
 
 import itertools

@@ -1,4 +1,9 @@
-"""What a killed worker, a killed node and a drain cost when a save takes over a minute."""
+"""What a killed worker, a killed node and a drain cost when a save takes over a minute.
+
+Our trainer is hit at a random moment of a step. Those that need the volume are hit halfway through a save,
+and read the base model from the local disk. DLRover is measured if it is installed (`pip install dlrover
+tornado`). With torch 2.13 it needs its master started separately, and DCP's older rule for unsharded tensors.
+"""
 
 import math
 import random

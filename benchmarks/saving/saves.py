@@ -1,4 +1,8 @@
-"""What a save costs. Our real workers train, and save the same state in each way in turn."""
+"""What a save costs. Our real workers train, and save the same state in each way in turn.
+
+Only our times include building the state dict and deleting old checkpoints. The background CPU time is that
+of a rank's other threads. Raw writes use `O_DIRECT` from one block in memory.
+"""
 
 import json
 import shutil

@@ -1,4 +1,7 @@
-"""Step time while a save goes to slow storage: with all cores training, and with one to spare."""
+"""Step time while a save goes to slow storage: with all cores training, and with one to spare.
+
+Each `fsync` is delayed, to simulate a file server.
+"""
 
 from benchmarks.harness import figures
 from benchmarks.harness.contenders import ONE_THREAD

@@ -1,6 +1,7 @@
 """`validate`'s estimate of a GPU's tensors, beside the peak that torch's tracker counts on the fake GPU.
 
-Run it as `python -m benchmarks.scale.tracked_memory`. It needs no GPU and no weights.
+Run it as `python -m benchmarks.scale.tracked_memory`. It needs no GPU and no weights, and takes
+about five minutes. Each rank gets 12 examples of 256 to 1,024 tokens.
 """
 
 import argparse

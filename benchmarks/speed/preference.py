@@ -1,12 +1,12 @@
 """DPO: pairs per second beside TRL's DPOTrainer.
 
 The pairs are made from `--data`, whose rows have a question and an answer, as GSM8K's do.
+TRL has batch size 1 and no recomputation. `--search` adds its larger batches and its defaults.
 """
 
 import json
 import random
 import re
-from math import inf
 
 from benchmarks.harness import contenders, figures
 from benchmarks.speed import throughput
@@ -17,14 +17,14 @@ BATCH = 4
 AGREEMENT = 1e-4
 
 
-def write_pairs(work, count, longest=None):
+def write_pairs(work, count):
     """The rejected answer is the chosen one with some of its numbers changed, so both look alike."""
     if not work.data:
         raise SystemExit(
             "This measure needs --data, with a question and an answer in each line, as in GSM8K."
         )
     rng, lines = random.Random(0), []
-    for line in [each for each in work.data.read_text().splitlines() if len(each) < (longest or inf)][:count]:
+    for line in work.data.read_text().splitlines()[:count]:
         row = json.loads(line)
         wrong = re.sub(r"\d+", lambda n: str(int(n[0]) + rng.choice((0, 0, 1, 2, 7))), row["answer"])
         lines.append(

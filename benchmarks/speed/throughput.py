@@ -1,6 +1,8 @@
 """Tokens per second beside TRL's SFTTrainer and Unsloth, on the same tokens in the same order.
 
 A CPU's speed drifts, so there all trainers are alive at once and take each step in turn.
+A last step repeats the first one's rows: all trainers must have started at the same loss, and lowered it.
+Peak memory is the resident size of all of a trainer's processes, with our agent and standby workers.
 """
 
 import math

@@ -274,7 +274,6 @@ def test_the_rehearsal_has_what_we_declare_and_the_oldest_torch_transformers_and
     extras = project["optional-dependencies"]
     declared = [*project["dependencies"], *extras["trainer"], *extras["bench"], *extras["liger"]]
     declared = {canonicalize_name(each.name): each for each in map(Requirement, declared)}
-    del declared["matplotlib"]  # Only the chart needs it.
     pinned = requirements("constraints.txt")
     there = requirements("kit/machine.txt") | {name: pinned[name] for name in requirements("kit/wheels.txt")}
 
