@@ -14,9 +14,9 @@ from pathlib import Path
 
 import yaml
 
+from steadytune import Run
 from steadytune.errors import BadInput
 from steadytune.spec.jobfile import read_job
-from steadytune.store.logs import read_lines
 from steadytune.text import printable
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.hub.errors import Unavailable
@@ -93,10 +93,10 @@ def train(job: Path, output: Path) -> None:
     # Two nodes would need two GPUs, so the demo keeps to the CPU.
     with subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}) as run:
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the run, which saves first.
-        while run.poll() is None and len(read_lines(output / "metrics.jsonl")) < kill_after_step:
+        while run.poll() is None and len(Run(output).metrics) < kill_after_step:
             time.sleep(0.1)
         if run.poll() is None:
-            starts = [event for event in read_lines(output / "events.jsonl") if event["type"] == "start"]
+            starts = [event for event in Run(output).events if event["type"] == "start"]
             pid = starts[-1]["details"]["workers"][1]["pid"]
             clear_bar = "\r\x1b[K" if sys.stdout.isatty() else ""
             print(f"{clear_bar}$ kill -9 {pid}  # the demo kills rank 1 midway", flush=True)

@@ -4,12 +4,13 @@ Both describe a state, not a change, so either may be lost, repeated or late wit
 """
 
 import hashlib
-from enum import StrEnum
+from enum import StrEnum, auto
 from typing import Any
 
 from pydantic import Field, field_serializer
 
 from steadytune.bounded import Message, Whole
+from steadytune.events import Event
 from steadytune.records import Record
 from steadytune.spec import JobSpec
 from steadytune.spec.training import CHOSEN_FIELDS
@@ -27,11 +28,6 @@ PEER_PORT = 8701
 CONFIG_VARIABLE = "STEADYTUNE_AGENT"
 # How many commits and notes a report repeats.
 RECENT = 64
-WARNING_EVENTS = (
-    *("warning", "saveFailed", "damaged", "stepsLost", "trackerFailed"),
-    *("lossSpike", "zeroGradient", "skipped"),
-)
-STEP_PHASES = ("forward", "backward", "optimizing")
 _DRIVERS_OWN: dict[str, bool | set[str]] = {
     **dict.fromkeys(("scheduling", "active_deadline_seconds", "ttl_seconds_after_finished"), True),
     "recovery": {"shrink_after"},
@@ -126,13 +122,24 @@ class Order(Record):
     """With a launch, this pod's node index in the attempt."""
 
 
-class Event(Record):
-    """A line of `events.jsonl`."""
+class WorkerPhase(StrEnum):
+    STARTING = auto()
+    CONNECTING = auto()
+    PREPARING = auto()
+    LOADING = auto()
+    PROBING = auto()
+    COMPILING = auto()
+    TRYING = auto()
+    REFERENCE = auto()
+    FORWARD = auto()
+    BACKWARD = auto()
+    OPTIMIZING = auto()
+    EVALUATING = auto()
+    SAVING = auto()
+    EXPORTING = auto()
 
-    time: float
-    type: str
-    message: Message
-    details: dict[str, Any] = {}
+
+STEP_PHASES = (WorkerPhase.FORWARD, WorkerPhase.BACKWARD, WorkerPhase.OPTIMIZING)
 
 
 class Outcome(StrEnum):
@@ -153,7 +160,7 @@ class Collective(Record):
 class WorkerReport(Record):
     rank: Whole
     pid: int
-    phase: Message = "starting"
+    phase: Message = WorkerPhase.STARTING
     step: Whole = 0
     """The step under way."""
     ticks: int = 0

@@ -12,7 +12,7 @@ from steadytune.recovery import Pod, PodState
 PACE_SECONDS = 2
 
 
-class Agents:
+class AgentClients:
     def __init__(self, session: aiohttp.ClientSession, token: str, on_change: Callable[[], None]) -> None:
         self._session, self._token, self._on_change = session, token, on_change
         self._lines: dict[str, tuple[Pod, AgentClient]] = {}

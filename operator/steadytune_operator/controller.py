@@ -12,7 +12,7 @@ import aiohttp
 from steadytune_operator import metrics
 from steadytune_operator.kube import ApiError, Conflict, Key, Object, version_of
 from steadytune_operator.orphans import LOOK_SECONDS, Orphans
-from steadytune_operator.reconcile import Context, Reconciler
+from steadytune_operator.reconcile import Reconciler, Services
 from steadytune_operator.view import View
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ GATHER_SECONDS = 0.02
 class Lane:
     """Makes passes over the job of one namespace and name, for as long as it or one of its pods is there."""
 
-    def __init__(self, context: Context, key: Key, on_end: Callable[[], object]) -> None:
+    def __init__(self, context: Services, key: Key, on_end: Callable[[], object]) -> None:
         self.view = View(context.kube, key)
         self.wake = asyncio.Event()
         self.passed_at = time.monotonic()
@@ -86,7 +86,7 @@ class Lane:
 
 
 class Controller:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Services) -> None:
         self.lanes: dict[Key, Lane] = {}
         self._context = context
 

@@ -16,7 +16,7 @@ PASS_SECONDS = 600
 LIST_SECONDS = 3
 
 
-class Health:
+class Liveness:
     def __init__(self, lanes: Mapping[Key, Lane]) -> None:
         self._lanes = lanes
         self._awaited: dict[Key, tuple[int, float]] = {}

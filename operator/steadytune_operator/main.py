@@ -23,11 +23,11 @@ from steadytune import __version__
 from steadytune.spec import API_VERSION, GROUP, KIND, PLURAL, VERSION
 from steadytune_operator.controller import Controller
 from steadytune_operator.folders import Folders
-from steadytune_operator.health import Health
+from steadytune_operator.health import Liveness
 from steadytune_operator.kube import ALL_JOBS, Kube, job_path
 from steadytune_operator.network import Coverage
 from steadytune_operator.pods import UID_LABEL
-from steadytune_operator.reconcile import Context
+from steadytune_operator.reconcile import Services
 from steadytune_operator.tokens import load_key
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def _names(variable: str) -> list[str]:
 
 
 def _handlers(controller: Controller, kube: Kube, options: Options) -> kopf.OperatorRegistry:
-    registry, health = kopf.OperatorRegistry(), Health(controller.lanes)
+    registry, health = kopf.OperatorRegistry(), Liveness(controller.lanes)
 
     @kopf.on.login(registry=registry)
     async def login(**arguments: Any) -> kopf.ConnectionInfo | None:
@@ -132,7 +132,7 @@ async def serve(options: Options) -> None:
         await _await_crd(kube, options.job_paths[0])
         key = await load_key(kube, options.own_namespace)
         controller = Controller(
-            Context(
+            Services(
                 kube,
                 session,
                 key,

@@ -16,7 +16,7 @@ from steadytune.spec import JobSpec
 from steadytune.status.job import AttemptState, FailureKind, JobStatus, Phase
 from steadytune.units import seconds
 from steadytune_operator import metrics
-from steadytune_operator.agents import PACE_SECONDS, Agents
+from steadytune_operator.agents import PACE_SECONDS, AgentClients
 from steadytune_operator.fleet import RETRY_SECONDS, Fleet
 from steadytune_operator.folders import Folders
 from steadytune_operator.jobs import JobReader
@@ -28,7 +28,7 @@ from steadytune_operator.view import RESYNC_SECONDS, View
 
 
 @dataclass(frozen=True)
-class Context:
+class Services:
     kube: Kube
     session: aiohttp.ClientSession
     key: bytes
@@ -45,12 +45,12 @@ class Context:
 class Reconciler:
     """For one job, by its UID. A job that is created again under its name gets a new one."""
 
-    def __init__(self, context: Context, key: Key, view: View, wake: Callable[[], None]) -> None:
+    def __init__(self, context: Services, key: Key, view: View, wake: Callable[[], None]) -> None:
         self.uid = view.uid
         self._context, self._kube, self._key, self._view = context, context.kube, key, view
         token = job_token(context.key, self.uid)
         self._reader = JobReader(context.own_namespace)
-        self._agents = Agents(context.session, token, wake)
+        self._agents = AgentClients(context.session, token, wake)
         network = Network(context.kube, key[0], context.own_namespace, context.policies)
         self._fleet = Fleet(context.kube, key[0], view, token_hash(token), context.pull_secrets, network)
         self.lost_after_seconds: float | None = None

@@ -7,7 +7,7 @@ from steadytune.recovery.plan import Plan
 from steadytune.status.job import Attempt, AttemptState, FailureKind, JobStatus, Phase
 
 
-class Stop(StrEnum):
+class StopReason(StrEnum):
     """Why an attempt ended without a failure."""
 
     EVICTED = "Evicted"
@@ -16,7 +16,7 @@ class Stop(StrEnum):
     RESIZED = "Resized"
 
 
-RESTART_CAUSES = (*FailureKind, *Stop)
+RESTART_CAUSES = (*FailureKind, *StopReason)
 SAVING = "Saving"
 LOSS_CAUSES = (*RESTART_CAUSES, SAVING)
 
@@ -58,9 +58,9 @@ def _why_ended(plan: Plan, attempt: Attempt) -> str:
     if failure and failure.attempt == attempt.number:
         return failure.kind
     if plan.job.spec.suspend:
-        return Stop.SUSPENDED
+        return StopReason.SUSPENDED
     # Only an edit can follow a success or a deadline.
     over = plan.status.phase is Phase.SUCCEEDED or deadline.has_passed(plan)
     if over or plan.job.attempt_hash != attempt.spec_hash:
-        return Stop.EDITED
-    return Stop.RESIZED if attempt.resizing else Stop.EVICTED
+        return StopReason.EDITED
+    return StopReason.RESIZED if attempt.resizing else StopReason.EVICTED

@@ -9,7 +9,7 @@ from steadytune.spec.data import Columns, Data, DataSource
 from steadytune.spec.job import JobSpec
 from steadytune.spec.model import ALL_LINEAR, Lora, Model, Quantization
 from steadytune.spec.preference import Preference
-from steadytune.spec.saving import Checkpoint, Export, Memory, StartFrom
+from steadytune.spec.saving import Checkpointing, Export, Memory, StartFrom
 from steadytune.spec.section import Count, Duration, SecretKey, Section, Text
 from steadytune.spec.tracking import Tracking
 from steadytune.spec.training import Evaluation, Training
@@ -25,7 +25,7 @@ __all__ = [
     "RETRY_ANNOTATION",
     "SAVE_ANNOTATION",
     "VERSION",
-    "Checkpoint",
+    "Checkpointing",
     "Columns",
     "Count",
     "Data",

@@ -9,7 +9,7 @@ from steadytune.spec.cluster import S3, PodTemplate, Recovery, Resources, Schedu
 from steadytune.spec.data import Data
 from steadytune.spec.model import Lora, Model
 from steadytune.spec.preference import Preference
-from steadytune.spec.saving import Checkpoint, Export, StartFrom
+from steadytune.spec.saving import Checkpointing, Export, StartFrom
 from steadytune.spec.section import Count, Section, require
 from steadytune.spec.tracking import Tracking
 from steadytune.spec.training import Evaluation, Training
@@ -121,7 +121,7 @@ class JobSpec(Section):
     preference: Preference | None = None
     training: Training = Field(default_factory=Training)
     evaluation: Evaluation = Field(default_factory=Evaluation)
-    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    checkpoint: Checkpointing = Field(default_factory=Checkpointing)
     start_from: StartFrom | None = None
     export: Export = Field(default_factory=Export)
     tracking: Tracking = Field(default_factory=Tracking)

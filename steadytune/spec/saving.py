@@ -19,7 +19,7 @@ class Memory(Section):
     """How many other nodes get a copy of each shard. Default: 1, if there is another node and room."""
 
 
-class Checkpoint(Section):
+class Checkpointing(Section):
     """When to save and what to keep. With no interval, one is chosen from the measured cost of a save."""
 
     enabled: bool = True

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from steadytune.errors import BadInput
+from steadytune.events import EventType
 from steadytune.store import checkpoints, logs, ordering
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
@@ -74,7 +75,7 @@ def choose(
 
 def _diverged_since(folder: RunFolder) -> int | None:
     events = logs.read_log(folder.events, logs.is_event).lines
-    endings = [each for each in events if each["type"] in ("diverged", "finish")]
+    endings = [each for each in events if each["type"] in (EventType.DIVERGED, EventType.FINISH)]
     since = endings[-1]["details"].get("since") if endings else None
     return since if isinstance(since, int) else None
 

@@ -80,6 +80,13 @@ class Health(Record):
         return [*(alarm.step for alarm in self.alarms), *filter(None, [self.worse_since])]
 
 
+class LogMark(Record):
+    """The size and the hash of `metrics.jsonl` at the end of a step."""
+
+    bytes: int
+    xxh3: str
+
+
 class LoopState(Record):
     """What a checkpoint holds besides tensors."""
 
@@ -91,7 +98,7 @@ class LoopState(Record):
     health: Health = Health()
 
 
-class Sealed(Record):
+class Checksummed(Record):
     """A stored record with a format version, and a checksum that shows any changed bit."""
 
     format_version: int = FORMAT_VERSION
@@ -113,7 +120,7 @@ class Sealed(Record):
         return cls.model_validate(content)
 
 
-class Manifest(Sealed):
+class Manifest(Checksummed):
     step: int
     attempt: int
     time: AwareDatetime
@@ -124,6 +131,7 @@ class Manifest(Sealed):
     """Per rank. It changes the order of sums on a CPU, so a resumed run keeps it."""
     timings: SaveTimings
     loop: LoopState = LoopState()
+    log: LogMark | None = None
     files: list[Shard]
     tensors: dict[str, TensorInfo]
 

@@ -13,7 +13,7 @@ from steadytune.store import checkpoints, files
 from steadytune.store.attempts import Claim
 from steadytune.store.contents import FileId, TokenizedData
 from steadytune.store.folder import RunFolder
-from steadytune.store.manifest import Damaged, Sealed
+from steadytune.store.manifest import Checksummed, Damaged
 
 Rows = Literal["packed", "padded", "single"]
 """How examples share a forward pass: in one row, in a row each, or not at all."""
@@ -83,7 +83,7 @@ class Fingerprints(Record):
         return cls(model=model.fingerprint, data=train.fingerprint, recipe=whole)
 
 
-class RunRecord(Sealed):
+class RunRecord(Checksummed):
     spec: JobSpec
     fingerprints: Fingerprints
     model: BaseModelId

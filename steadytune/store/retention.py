@@ -23,7 +23,7 @@ def surplus(
     places: Collection[Checkpoint],
     good: Collection[Checkpoint],
     newest: Checkpoint,
-    policy: spec.Checkpoint,
+    policy: spec.Checkpointing,
     ranking: Sequence[int] = (),
     alarms: Sequence[int] = (),
 ) -> list[Checkpoint]:
@@ -62,7 +62,7 @@ def _spread(steps: list[int], kept: set[int], count: int) -> set[int]:
 def prune(
     claim: Claim,
     newest: Checkpoint,
-    policy: spec.Checkpoint,
+    policy: spec.Checkpointing,
     on_progress: Callable[[], None] = lambda: None,
     ranking: Sequence[int] = (),
     alarms: Sequence[int] = (),

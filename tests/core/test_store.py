@@ -25,7 +25,7 @@ from steadytune.store.manifest import Damaged, Manifest
 from steadytune_trainer.tiers.shard_file import write_shard
 from tests.runs import wait_for
 
-KEEP_ONE = spec.Checkpoint(keepLast=1)
+KEEP_ONE = spec.Checkpointing(keepLast=1)
 
 
 def claim_of(path, number):
@@ -174,7 +174,7 @@ PLACES = st.builds(Checkpoint, st.integers(1, 4), st.integers(1, 12), st.just(Pa
 )
 def test_retention(good, broken, newest, keep_last, keep_every, keep_best, ranking):
     good = good | {newest}
-    policy = spec.Checkpoint(keepLast=keep_last, keepEverySteps=keep_every, keepBest=keep_best)
+    policy = spec.Checkpointing(keepLast=keep_last, keepEverySteps=keep_every, keepBest=keep_best)
     kept = (good | broken) - set(retention.surplus(good | broken, good, newest, policy, ranking))
 
     assert {each for each in good | broken if each >= newest} <= kept
@@ -190,7 +190,7 @@ def test_retention(good, broken, newest, keep_last, keep_every, keep_best, ranki
 
 def test_the_top_level_log_follows_the_newest_attempt(tmp_path):
     first = claim_of(tmp_path, 1)
-    straggler = logs.Log(first, first.folder.metrics, [])
+    straggler = logs.Log.rebuild(first, first.folder.metrics, [])
     for step in (1, 2, 3):
         straggler.append({"step": step, "by": 1})
     straggler.sync()
@@ -198,14 +198,14 @@ def test_the_top_level_log_follows_the_newest_attempt(tmp_path):
         torn.write('{"step": 4, "b')
 
     second = claim_of(tmp_path, 2)
-    log = logs.Log(second, second.folder.metrics, logs.metrics_until(second, attempt=1, step=2))
+    log = logs.Log.rebuild(second, second.folder.metrics, logs.metrics_until(second, attempt=1, step=2))
     for each, by in ((straggler, 1), (log, 2)):
         each.append({"step": 3, "by": by})
         each.sync()
         each.close()
 
     expected = [{"step": 1, "by": 1}, {"step": 2, "by": 1}, {"step": 3, "by": 2}]
-    assert logs.read_lines(second.folder.metrics) == expected
+    assert logs.read_log(second.folder.metrics, logs.is_metrics).lines == expected
     assert logs.metrics_until(claim_of(tmp_path, 3), attempt=2, step=3) == expected
 
 
@@ -258,7 +258,7 @@ def test_a_live_holder_keeps_its_lock_from_lapsing(tmp_path, monkeypatch):
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.integers(1, 9), min_size=40, max_size=200), st.integers(2, 8))
 def test_spread_checkpoints_cover_the_whole_run(intervals, count):
-    policy, kept = spec.Checkpoint(keepLast=2, keepSpread=count), set()
+    policy, kept = spec.Checkpointing(keepLast=2, keepSpread=count), set()
     for step in itertools.accumulate(intervals):
         kept.add(newest := checkpoints.Checkpoint(1, step, Path(str(step))))
         kept -= set(retention.surplus(kept, kept, newest, policy))

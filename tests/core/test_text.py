@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadytune.bounded import MESSAGE_LIMIT
-from steadytune.protocol import Event
+from steadytune.events import Event
 from steadytune.text import shorten
 
 URL = "https://hub.example/team/model/resolve/main/config.json"

@@ -224,6 +224,6 @@ class _Rules(TorchDispatchMode):
             raise Race("a side stream reads the state while the optimizer may still be changing it")
         if stream and non_blocking and gpu.is_pinned(destination):
             stream.arriving.append(destination)
-            return destination.fill_(torch.nan)
+            return destination.fill_(0xFF)  # A snapshot copies bytes, and these make every float NaN.
         gpu.wait("copy to the host", until=0 if stream else None)
         return destination.fill_(1)

@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 from steadytune.pacing import Allowance
-from steadytune_operator.health import PASS_SECONDS, WATCH_SECONDS, Health
+from steadytune_operator.health import PASS_SECONDS, WATCH_SECONDS, Liveness
 
 KEY = "team", "job"
 
@@ -15,7 +15,7 @@ def lane(watched_version):
 
 def test_a_watch_that_has_stopped_fails_the_probe_and_one_that_lags_does_not():
     lanes = {KEY: lane(5)}
-    health, patience = Health(lanes), WATCH_SECONDS + 1
+    health, patience = Liveness(lanes), WATCH_SECONDS + 1
 
     assert health.judge({KEY: 6}, 0) is None
     lanes[KEY] = lane(6)
@@ -25,7 +25,7 @@ def test_a_watch_that_has_stopped_fails_the_probe_and_one_that_lags_does_not():
 
 
 def test_a_job_that_was_never_taken_up_fails_the_probe_unless_it_is_gone():
-    health = Health({})
+    health = Liveness({})
 
     assert health.judge({KEY: 1}, 0) is None
     assert "team/job" in health.judge({KEY: 1}, WATCH_SECONDS + 1)
@@ -33,7 +33,7 @@ def test_a_job_that_was_never_taken_up_fails_the_probe_unless_it_is_gone():
 
 
 def test_a_pass_that_hangs_fails_the_probe():
-    health = Health({KEY: lane(1)})
+    health = Liveness({KEY: lane(1)})
 
     assert health.judge({KEY: 1}, PASS_SECONDS) is None
     assert "team/job has not been reconciled" in health.judge({KEY: 1}, PASS_SECONDS + 1)

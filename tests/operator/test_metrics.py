@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from steadytune.protocol import AgentConfig, Event, Report
+from steadytune.events import Event
+from steadytune.protocol import AgentConfig, Report
 from steadytune.status.checkpoints import CheckpointStatus, SaveTimings
 from steadytune.status.job import FailureKind, JobStatus, Phase
 from steadytune.status.totals import Durations, SaveTotals

@@ -193,7 +193,7 @@ class World:
             pod.idle, pod.hung, pod.wants_stop = 0, False, report.leaving
         report.action = order.action
         if order.action is Action.RUN and not report.leaving:
-            report.running = True
+            report.running, report.saves = True, self._all_saves(order.launch.saves)
         elif order.action in (Action.RUN, Action.STOP):
             pod.wants_stop = True
         elif not pod.unkillable:
@@ -252,6 +252,12 @@ class World:
         facts = {"path": "", "time": self.now, "bytes": 1, "timings": SaveTimings()}
         self.checkpoints.append(CheckpointStatus(step=step, attempt=attempt, **facts))
         pod.report.commits = [*pod.report.commits, self.checkpoints[-1]]
+        pod.report.saves = self._all_saves(pod.report.saves)
+
+    def _all_saves(self, heard):
+        saves = heard.model_copy(deep=True)
+        saves.catch_up(self.checkpoints, [])
+        return saves
 
     def _origin(self, crew):
         saved = self.checkpoints[-1] if self.checkpoints else None

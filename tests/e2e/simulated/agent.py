@@ -110,7 +110,7 @@ class SimulatedAgent:
             Progress(first_step=step, step=step, total_steps=100_000),
             "Training.",
         )
-        self._began = time.monotonic()
+        self._began, state.saves = time.monotonic(), launch.saves
         if index == 0 and launch.spec.checkpoint.enabled:
             self._saving = asyncio.create_task(self._keep_saving(state.attempt))
 
@@ -129,6 +129,7 @@ class SimulatedAgent:
         facts = {"path": "checkpoints/x", "time": datetime.now(UTC), "bytes": 1, "timings": SaveTimings()}
         state.folder.checkpoint = CheckpointStatus(step=state.progress.step, attempt=state.attempt, **facts)
         state.commits = [*state.commits, state.folder.checkpoint][-RECENT:]
+        state.saves.add_commit(state.folder.checkpoint)
         self.announce()
         return state.progress.step
 

@@ -10,7 +10,6 @@ from steadytune.store import files
 from steadytune_trainer.checkpoint.saving import snapshot
 from steadytune_trainer.checkpoint.saving.policy import Failures, SavePolicy, SnapshotPolicy
 from steadytune_trainer.checkpoint.saving.snapshot import NotFinite, ShardLayout, Snapshot
-from steadytune_trainer.runtime import memory
 from steadytune_trainer.runtime.history import History
 from steadytune_trainer.tiers.shard_file import write_shard
 
@@ -162,26 +161,3 @@ def test_what_is_saved_first_and_after_a_failure():
     assert not by_steps.is_time(1e9)
     by_steps.failed(100)
     assert by_steps.is_time(106)
-
-
-@pytest.mark.parametrize(
-    "contents",
-    [
-        {
-            "memory.max": "1000\n",
-            "memory.stat": "anon 300\nfile 500\nshmem 50\n",
-            "memory.events": "oom_kill 2\n",
-        },
-        {
-            "memory/memory.limit_in_bytes": "1000\n",
-            "memory/memory.stat": "total_rss 300\ntotal_cache 500\ntotal_shmem 50\n",
-            "memory/memory.oom_control": "under_oom 0\noom_kill 2\n",
-        },
-    ],
-)
-def test_page_cache_does_not_count_against_a_snapshot(tmp_path, contents):
-    (tmp_path / "memory").mkdir()
-    for name, text in contents.items():
-        (tmp_path / name).write_text(text)
-
-    assert (memory.available_bytes(tmp_path), memory.oom_kills(tmp_path)) == (650, 2)

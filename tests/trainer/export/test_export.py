@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from steadytune.store import checkpoints
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import read_record
-from steadytune_trainer.export.write import Export
+from steadytune_trainer.export.write import ExportRequest
 from tests import plain, tiny
 from tests.forked import Forked
 from tests.runs import merged
@@ -91,7 +91,9 @@ def test_experts_are_exported_as_the_base_model_stores_them_in_files_of_bounded_
     base = Path(model_of("mixtral"))
     run = new_job(model={"name": str(base)}, training={"precision": "bf16"}).run()
     folder = RunFolder(run.path)
-    export = Export(read_record(folder), checkpoints.committed(folder)[-1], merge=False, precision="auto")
+    export = ExportRequest(
+        read_record(folder), checkpoints.committed(folder)[-1], merge=False, precision="auto"
+    )
     export.write(tmp_path / "split", base, lambda _: None, file_bytes=100_000)
 
     parts = {path.name: load_file(path) for path in (tmp_path / "split").glob("*.safetensors")}

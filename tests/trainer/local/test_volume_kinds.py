@@ -62,7 +62,7 @@ def test_under_smb_a_second_job_waits_for_the_first(mount):
 
 def test_a_log_says_once_that_it_cannot_be_written(mount):
     (claim := Claim(RunFolder(mount.path), 1)).take("job")
-    log = logs.Log(claim, claim.folder.metrics, [], (warnings := []).append)
+    log = logs.Log.rebuild(claim, claim.folder.metrics, [], (warnings := []).append)
     mount.set(write=["*", "ENOSPC"])
     log.append({"step": 1})
 
@@ -73,4 +73,4 @@ def test_a_log_says_once_that_it_cannot_be_written(mount):
     log.close()
 
     assert [each.partition(",")[0] for each in warnings] == ["metrics.jsonl cannot be written"]
-    assert logs.read_lines(claim.folder.metrics) == [{"step": 1}]
+    assert logs.read_log(claim.folder.metrics, logs.is_metrics).lines == [{"step": 1}]

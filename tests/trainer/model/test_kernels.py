@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from steadytune_trainer.model.kernels import attention, cpu_attention, lm_head, onednn
+from steadytune_trainer.model.kernels import attention, lm_head, onednn
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
@@ -66,13 +66,17 @@ def test_attention_stays_within_each_example_and_window(way, window, monkeypatch
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("lengths", [LENGTHS, [5]])
-def test_the_cpus_operator_lays_out_its_results_as_the_compiler_expects(lengths, dtype):
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_operator_lays_out_its_results_as_the_compiler_expects(lengths, dtype, window):
     tensors = [torch.randn(1, heads, sum(lengths), 16, dtype=dtype) for heads in (6, 2, 2)]
     edges = attention.Spans(lengths, torch.device("cpu")).host_edges
 
     def layouts(inputs):
-        results = cpu_attention.attend(*inputs, edges, None)
-        results += torch.ops.steadytune.attend_on_cpu_backward([results[0], *inputs, *results], edges, None)
+        settings = edges, None, 0.0, window, None, None
+        results = torch.ops.steadytune.attend(inputs, *settings)
+        results += torch.ops.steadytune.attend_backward(
+            results[0], inputs + ([] if window else results), *settings
+        )
         return [(each.shape, each.stride()[1:], each.dtype) for each in results]
 
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:

@@ -13,7 +13,7 @@ from steadytune.errors import BadInput
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import hold
 from steadytune_trainer.cli import report
-from steadytune_trainer.report.history import History
+from steadytune_trainer.report.history import RunHistory
 from steadytune_trainer.report.timeline import Timeline
 from tests.logs import Logs
 from tests.pages import Page
@@ -89,7 +89,7 @@ def test_a_leader_that_was_cut_off_adds_no_time(tmp_path):
     logs.train(100).now = cut_off
     logs.attempt(4, after=1).event("failure", kind="NodeLost", attempt=1).train(12)
 
-    history = History(RunFolder(logs.write()))
+    history = RunHistory(RunFolder(logs.write()))
     split = Timeline(history.attempts).split
 
     assert split.total == logs.now - 1.7e9

@@ -213,7 +213,10 @@ def test_a_node_that_was_cut_off_commits_nothing(new_job, monkeypatch):
 def test_memory_that_runs_short_drops_a_tier_and_nothing_else(new_job, undisturbed, monkeypatch):
     longer = {"training": {"epochs": 6}}
     whole = undisturbed("longer", longer)
-    monkeypatch.setattr(Slots, "_untouched_bytes", lambda slots: 1 << 60 if len(slots._slots) >= 4 else 0)
+    create = Slots._create
+    monkeypatch.setattr(
+        Slots, "_create", lambda own, request: None if own._slots[3:] else create(own, request)
+    )
     job = new_job(SPEC, longer).run(prepare=patient, in_place=True)
 
     for node in (0, 1):

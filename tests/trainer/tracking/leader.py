@@ -13,7 +13,7 @@ from steadytune.status.snapshots import SnapshotId
 from steadytune.store import attempts, logs
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.agent.trackers import Trackers
-from steadytune_trainer.tracking.protocol import Ending
+from steadytune_trainer.tracking.protocol import RunEnding
 from tests.runs import merged, wait_for
 from tests.spec_cases import MINIMAL
 
@@ -54,7 +54,7 @@ class Leader:
         self.claim()
         before = self.attempt.number - 1
         origin = SnapshotId(step=step, attempt=before) if step else None
-        self._log = logs.Log(
+        self._log = logs.Log.rebuild(
             self.attempt, self.folder.metrics, logs.metrics_until(self.attempt, before, step)
         )
         self._call(self.trackers.follow, origin)
@@ -80,7 +80,7 @@ class Leader:
         return [psutil.Process(each["pid"]) for each in ours]
 
     def end(self):
-        self._call(self.trackers.end, Ending.FINISHED)
+        self._call(self.trackers.end, RunEnding.FINISHED)
 
     def finish(self):
         self.end()

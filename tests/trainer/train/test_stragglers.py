@@ -7,7 +7,7 @@ import pytest
 
 from steadytune_trainer.data.batches import split
 from steadytune_trainer.train.watching.flops import Flops
-from steadytune_trainer.train.watching.stragglers import WINDOW_STEPS, Step, find_slow_rank
+from steadytune_trainer.train.watching.stragglers import WINDOW_STEPS, StepEffort, find_slow_rank
 
 FLOPS = Flops(per_token=1e-4, per_trained_token=0, per_pair=1e-7)
 
@@ -20,7 +20,7 @@ def history(rng, ranks, rows, slowness):
         shares = split(np.arange(rows), lengths, ranks, 10**6, "packed")
         work = [FLOPS.of_lengths(lengths[share[0]].astype(float), 0) for share in shares]
         seconds = [(0.002 + each) * rng.uniform(0.9, 1.1) * slowness.get(n, 1) for n, each in enumerate(work)]
-        steps.append(Step(seconds, work, 3 * max(seconds)))
+        steps.append(StepEffort(seconds, work, 3 * max(seconds)))
     return steps
 
 

@@ -5,22 +5,22 @@ import logging
 import os
 import signal
 import socket
-import time
 from collections.abc import Coroutine
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
 from steadytune.errors import BadInput
+from steadytune.events import Event, EventType
 from steadytune.protocol import (
     PROTOCOL,
     Action,
     AgentConfig,
-    Event,
     Launch,
     Order,
     Outcome,
     Report,
+    WorkerPhase,
     position,
 )
 from steadytune.status.checkpoints import CheckpointStatus
@@ -31,14 +31,14 @@ from steadytune.units import seconds
 from steadytune_trainer.agent.folder_watch import FolderWatch
 from steadytune_trainer.agent.gpus import Gpus
 from steadytune_trainer.agent.journal import Journal
-from steadytune_trainer.agent.memory import Memory
+from steadytune_trainer.agent.memory import MemoryTiers
 from steadytune_trainer.agent.narrator import Narrator
 from steadytune_trainer.agent.standby import Standby
 from steadytune_trainer.agent.trackers import Trackers
 from steadytune_trainer.agent.volume import Volume
 from steadytune_trainer.agent.worker_group import WorkerGroup
 from steadytune_trainer.runtime.wire import Assignment, Heartbeat, Update
-from steadytune_trainer.tracking.protocol import Ending
+from steadytune_trainer.tracking.protocol import RunEnding
 
 log = logging.getLogger(__name__)
 
@@ -54,15 +54,15 @@ class Agent:
         self.version = 0
         self.changed = asyncio.Event()
         self.exit_status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._tasks: set[asyncio.Task[None]] = set()
         self.volume = Volume(config)
         self.trackers = Trackers(config, self._note, self._announce)
-        self.memory = Memory(config, peer_socket, self._hear_of_save, self._announce, self._background)
+        self.memory = MemoryTiers(config, peer_socket, self._hear_of_save, self._announce, self._background)
         self._folder = FolderWatch(self.volume, lambda: self.index == 0, self._announce)
         self._standby = Standby(config.workers, self._announce)
         self._journal, self._narrator, self._gpus = Journal(self.volume), Narrator(), Gpus()
         self._leaving = self._keeps_checkpoints = False
         self._attempt, self._action = 0, Action.REST
-        self._tasks: set[asyncio.Task[None]] = set()
         self._group: WorkerGroup | None = None
         self._unstarted: Failure | Outcome | None = None
         """How the attempt ended, if that was before it had workers."""
@@ -128,7 +128,7 @@ class Agent:
         elif self._group:
             self._background(self._group.halt())
         if order.action is Action.EXIT:
-            self.trackers.end(Ending.FAILED)  # Unless they have been told that it finished.
+            self.trackers.end(RunEnding.FAILED)  # Unless they have been told that it finished.
             self.exit(0)
         self._announce()
 
@@ -183,10 +183,11 @@ class Agent:
         self._announce()
 
     async def _claim(self, order: Order, launch: Launch, hang_seconds: float) -> Failure | None:
-        fail = partial(Failure, time=datetime.now(UTC), rank=0, phase="preparing")
+        fail = partial(Failure, time=datetime.now(UTC), rank=0, phase=WorkerPhase.PREPARING)
+        heard = max(launch.saves, self._journal.saves, key=lambda each: each.count)
         try:
             self._journal.saves = await asyncio.wait_for(
-                asyncio.to_thread(self.volume.begin, order.attempt, launch.spec, launch.saves), hang_seconds
+                asyncio.to_thread(self.volume.begin, order.attempt, launch.spec, heard), hang_seconds
             )
         except BadInput as error:
             return fail(kind=FailureKind.BAD_INPUT, message=str(error))
@@ -197,7 +198,7 @@ class Agent:
         if order.last_failure:
             self.volume.log_failure(order.last_failure)
         if self.volume.repair:
-            self._note(Event(time=time.time(), type="warning", message=self.volume.repair))
+            self._note(Event.now(EventType.WARNING, self.volume.repair))
         self.trackers.begin(order.attempt, launch.spec)
         return None
 
@@ -227,7 +228,7 @@ class Agent:
             log.info("%s", printable(update.traceback, lines=True))
         if update.event is None:
             return
-        if update.event.type == "start":
+        if update.event.type == EventType.START:
             if self._keeps_checkpoints and (update.checkpoint or not update.origin):
                 self._folder.set_newest(update.checkpoint)
             self.trackers.follow(update.origin)
@@ -272,7 +273,7 @@ class Agent:
     def _announce(self) -> None:
         report = self.report()
         if report.outcome is Outcome.FINISHED:
-            self.trackers.end(Ending.FINISHED)
+            self.trackers.end(RunEnding.FINISHED)
         if report.failure and report.failure.kind is FailureKind.STORAGE:
             self._folder.doubt(self._attempt)
         self.version += 1

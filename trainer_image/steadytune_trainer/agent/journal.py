@@ -3,7 +3,8 @@
 import logging
 from collections import deque
 
-from steadytune.protocol import RECENT, Event
+from steadytune.events import Event, EventType
+from steadytune.protocol import RECENT
 from steadytune.status.checkpoints import CheckpointStatus
 from steadytune.status.job import SaveRequest
 from steadytune.status.totals import SaveTotals
@@ -37,7 +38,7 @@ class Journal:
 
     def add(self, event: Event, commit: CheckpointStatus | None = None) -> None:
         # A pod's log has more readers than its volume, so no training row goes there.
-        log.info("%s", _EXAMPLE if event.type == "example" else printable(event.message))
+        log.info("%s", _EXAMPLE if event.type == EventType.EXAMPLE else printable(event.message))
         self._volume.log(event)
         if commit:
             self.commits.append(commit)
@@ -46,5 +47,5 @@ class Journal:
             self.saves.add_commit(commit)
         else:
             self.notes.append(event)
-        if event.type == "saveFailed":
+        if event.type == EventType.SAVE_FAILED:
             self.saves.add_failure(event.time)

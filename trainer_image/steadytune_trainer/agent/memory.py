@@ -19,7 +19,7 @@ from steadytune_trainer.tiers.server import PeerServer
 log = logging.getLogger(__name__)
 
 
-class Memory:
+class MemoryTiers:
     def __init__(
         self,
         config: AgentConfig,

@@ -12,13 +12,14 @@ from pathlib import Path
 
 import psutil
 
-from steadytune.protocol import AgentConfig, Event
+from steadytune.events import Event, EventType
+from steadytune.protocol import AgentConfig
 from steadytune.spec import JobSpec
 from steadytune.status.job import Trouble
 from steadytune.status.snapshots import SnapshotId
 from steadytune.store import files
 from steadytune_trainer.tracking.board import Board
-from steadytune_trainer.tracking.protocol import Answer, Ending, StartedAttempt, TrackerOrder
+from steadytune_trainer.tracking.protocol import Answer, RunEnding, StartedAttempt, TrackerOrder
 
 BOARD_SECONDS = 1
 SILENCE_SECONDS = 120
@@ -101,17 +102,17 @@ class Trackers:
             ):
                 self._tasks[name] = asyncio.create_task(self._keep(name))
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: RunEnding) -> None:
         """Only the first ending counts."""
         if self._order and not self._order.ending:
             self._tell(self._order.model_copy(update={"ending": ending}))
             self._ended.set()
-            if ending is Ending.FINISHED:
+            if ending is RunEnding.FINISHED:
                 self._finish = asyncio.create_task(self._await_finish())
 
     async def close(self) -> None:
         """The agent is about to exit."""
-        self.end(Ending.STOPPED)
+        self.end(RunEnding.STOPPED)
         await self._drain(CLOSE_SECONDS)
 
     async def _await_finish(self) -> None:
@@ -210,7 +211,7 @@ class Trackers:
                     last = Answer.model_validate_json(line)
                     if last.where and last.where != self._places.get(name):
                         self._places[name] = last.where
-                        self._say("tracker", name, f"The run in {_TITLES[name]} is {last.where}")
+                        self._say(EventType.TRACKER, name, f"The run in {_TITLES[name]} is {last.where}")
                     if last.where:
                         self._recover(name)
             status = await process.wait()
@@ -221,14 +222,14 @@ class Trackers:
         known = name in self._problems
         self._problems[name] = f"{_TITLES[name]} gets no metrics; training is not affected. {reason}"
         if not known:
-            self._say("trackerFailed", name, self._problems[name])
+            self._say(EventType.TRACKER_FAILED, name, self._problems[name])
 
     def _recover(self, name: str) -> None:
         if self._problems.pop(name, None):
-            self._say("tracker", name, f"{_TITLES[name]} gets metrics again.")
+            self._say(EventType.TRACKER, name, f"{_TITLES[name]} gets metrics again.")
 
-    def _say(self, type_: str, name: str, message: str) -> None:
-        self._on_event(Event(time=time.time(), type=type_, message=message, details={"tracker": name}))
+    def _say(self, type_: EventType, name: str, message: str) -> None:
+        self._on_event(Event.now(type_, message, tracker=name))
 
 
 def _kill_tree(pid: int) -> None:

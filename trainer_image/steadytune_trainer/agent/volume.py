@@ -1,13 +1,13 @@
 """The agent's side of the run folder. All of it may block, so it runs off the event loop."""
 
 import logging
-import time
 from contextlib import suppress
 from pathlib import Path
 
 from steadytune import paths
 from steadytune.errors import BadInput
-from steadytune.protocol import AgentConfig, Event, FolderReport
+from steadytune.events import Event, EventType
+from steadytune.protocol import AgentConfig, FolderReport
 from steadytune.spec import JobSpec
 from steadytune.status.checkpoints import CheckpointStatus
 from steadytune.status.job import Failure
@@ -30,6 +30,8 @@ class Volume:
         self._job_uid = config.job_uid
         self._field = "spec.storage.path" if config.in_pod else "--output"
         self._root = Path(config.root) if config.in_pod else None
+        self._attempt = 0
+        """The last that this agent has led."""
         self._hold: int | None = None
         self._events: logs.Log | None = None
         self._logged_failures: set[object] = set()
@@ -62,22 +64,28 @@ class Volume:
         claim = Claim(self.folder, number)
         claim.take(self._job_uid)
         self.sync_events()
+        is_next = number == self._attempt + 1
+        self._attempt, self.repair = number, None
+        lines = [] if is_next and self._events and self._events.follow(claim) else self._read_events(claim)
+        # A leader may have died between a manifest and its line in the log.
+        newest = checkpoints.latest(self.folder, self.history.last_commit)
+        saves = (heard or SaveTotals()).model_copy(deep=True)
+        failure_times = [line["time"] for line in lines if line["type"] == EventType.SAVE_FAILED]
+        saves.catch_up(filter(None, [newest, *map(commit_in, lines)]), failure_times)
+        return saves
+
+    def _read_events(self, claim: Claim) -> list[logs.Line]:
         lines, self.repair = salvage.events_before(claim)
-        warn = logging.getLogger(__name__).warning
-        previous, self._events = self._events, logs.Log(claim, self.folder.events, lines, warn)
-        self.history = History.of(lines)
+        previous, warn = self._events, logging.getLogger(__name__).warning
+        self._events, self.history = (
+            logs.Log.rebuild(claim, self.folder.events, lines, warn),
+            History.of(lines),
+        )
         if previous:
             previous.close()
-        self._logged_failures |= {line["details"].get("time") for line in lines if line["type"] == "failure"}
-        return self._all_saves(heard or SaveTotals(), lines)
-
-    def _all_saves(self, heard: SaveTotals, lines: list[logs.Line]) -> SaveTotals:
-        logged = list(filter(None, map(commit_in, lines)))
-        # A leader may have died between a manifest and its line in the log.
-        commits = filter(None, [checkpoints.latest(self.folder, logged[-1] if logged else None), *logged])
-        saves = heard.model_copy(deep=True)
-        saves.catch_up(commits, [line["time"] for line in lines if line["type"] == "saveFailed"])
-        return saves
+        failures = (line for line in lines if line["type"] == EventType.FAILURE)
+        self._logged_failures |= {line["details"].get("time") for line in failures}
+        return lines
 
     def log(self, event: Event) -> None:
         """Does not block."""
@@ -90,7 +98,7 @@ class Volume:
         details = failure.plain()
         if self._events and details["time"] not in self._logged_failures:
             self._logged_failures.add(details["time"])
-            self.log(Event(time=time.time(), type="failure", message=failure.describe(), details=details))
+            self.log(Event.now(EventType.FAILURE, failure.describe(), details=details))
 
     def sync_events(self) -> None:
         if self._events:

@@ -12,7 +12,7 @@ from steadytune_trainer.tiers.messages import Address, Begin, Inventory, ShardId
 
 
 @dataclass(frozen=True)
-class Member:
+class NodeAgent:
     address: Address
     pid: int
     inventory: Inventory
@@ -31,7 +31,7 @@ class Agents:
         mine = None
         if self.is_first:
             address = Address(host=_own_host(launch.leader_address), port=assignment.peer_port)
-            mine = Member(address, assignment.agent_pid, self.own.inventory())
+            mine = NodeAgent(address, assignment.agent_pid, self.own.inventory())
         self.members = list(filter(None, group.gather(mine)))
 
     def peer(self, node: int) -> Peer:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from steadytune.events import EventType
 from steadytune.records import digest
 from steadytune.status.job import Trouble
 from steadytune_trainer.checkpoint.agents import Agents
@@ -32,7 +33,7 @@ class FrozenWeights:
             return False
         if damage := agents.own.verify(self._shard):
             message = f"Rank {self._shard.rank}'s frozen weights in memory are damaged and are read again"
-            self._link.event("damaged", f"{message}: {damage}.", tier="memory")
+            self._link.event(EventType.DAMAGED, f"{message}: {damage}.", tier="memory")
             return False
         with Path(copy.path).open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)

@@ -7,8 +7,7 @@ from typing import Protocol
 import torch
 
 from steadytune.errors import BadInput
-from steadytune.store.manifest import LoopState, Manifest, TensorInfo
-from steadytune_trainer.tiers.messages import LogMark
+from steadytune.store.manifest import LogMark, LoopState, Manifest, TensorInfo
 
 OPTIMIZER_PREFIX = "optimizer."
 MOMENTS = ("exp_avg", "exp_avg_sq")

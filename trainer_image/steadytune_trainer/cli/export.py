@@ -17,7 +17,7 @@ from steadytune.store.record import RunRecord, read_record
 from steadytune.units import show_bytes
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.export import upload
-from steadytune_trainer.export.write import ENTRY_FILES, Export
+from steadytune_trainer.export.write import ENTRY_FILES, ExportRequest
 from steadytune_trainer.hub import buckets
 from steadytune_trainer.local import printing
 from steadytune_trainer.model.base import source
@@ -47,7 +47,7 @@ def main(
         checkpoint.verify().check_recipe(record.fingerprints.recipe)
 
     checkpoint = choice.choose(run, step, "--step", check)
-    export = Export(record, checkpoint, merge, precision or record.spec.export.precision)
+    export = ExportRequest(record, checkpoint, merge, precision or record.spec.export.precision)
     if remote:
         remote.check(record.fingerprints.recipe)
         with tempfile.TemporaryDirectory(prefix="steadytune-export-") as scratch:
@@ -62,7 +62,7 @@ def main(
     return 0
 
 
-def _export(export: Export, output: Path, run: RunFolder, model: Path | None) -> str:
+def _export(export: ExportRequest, output: Path, run: RunFolder, model: Path | None) -> str:
     """Returns the size of its weights."""
     if not export.is_at(output):
         _check_output(output)
@@ -81,7 +81,7 @@ def _check_output(output: Path) -> None:
         )
 
 
-def _write(export: Export, output: Path, base: Path) -> None:
+def _write(export: ExportRequest, output: Path, base: Path) -> None:
     draft, console = output.with_name(f".{output.name}.partial"), Console(stderr=True)
     try:
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:

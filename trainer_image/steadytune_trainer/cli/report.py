@@ -10,7 +10,7 @@ from steadytune.store.choice import open_run
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.local import printing
 from steadytune_trainer.report import comparison
-from steadytune_trainer.report.history import History
+from steadytune_trainer.report.history import RunHistory
 from steadytune_trainer.report.page import render
 
 
@@ -21,7 +21,7 @@ def main(folder: Path, others: list[Path], output: Path | None) -> int:
     runs = [
         RunFolder(each) if RunFolder(each).events.is_file() else open_run(each) for each in (folder, *others)
     ]
-    histories = list(map(History, runs))
+    histories = list(map(RunHistory, runs))
     page = (
         comparison.render(histories, time.time()) if others else render(histories[0], time.time())
     ).encode()

@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 
 from steadytune.errors import BadInput
+from steadytune.events import EventType
 from steadytune.recovery import Job
 from steadytune.spec import JobSpec
 from steadytune.spec.jobfile import read_job
@@ -23,16 +24,16 @@ from steadytune_trainer.local import printing
 from steadytune_trainer.local.display import Display, describe_time
 from steadytune_trainer.local.driver import LocalDriver
 from steadytune_trainer.model.base import source
-from steadytune_trainer.report.history import History
+from steadytune_trainer.report.history import RunHistory
 from steadytune_trainer.report.timeline import Timeline
 from steadytune_trainer.runtime import memory
 from steadytune_trainer.runtime.grid import Grid
 
 _CLUSTER_FIELDS = ("storage", "image", "podTemplate", "scheduling", "ttlSecondsAfterFinished")
 _GONE_WRONG = {
-    "lossSpike": "the loss spiked at step",
-    "zeroGradient": "the gradient was zero at step",
-    "skipped": "these steps were skipped:",
+    EventType.LOSS_SPIKE: "the loss spiked at step",
+    EventType.ZERO_GRADIENT: "the gradient was zero at step",
+    EventType.SKIPPED: "these steps were skipped:",
 }
 
 
@@ -107,7 +108,7 @@ def _mention_cluster_fields(job: Job, display: Display) -> None:
 
 def _summary(status: JobStatus, spec: JobSpec, folder: RunFolder) -> list[str]:
     """Of the whole run, however many commands it took."""
-    history = History(folder)
+    history = RunHistory(folder)
     losses = {"last loss": status.loss, "evaluation loss": status.eval_loss}
     facts = [f"{name} {value:.4f}" for name, value in losses.items() if value is not None]
     facts.append(counted(len(history.failures), "restart"))

@@ -6,12 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from steadytune.errors import BadInput
+from steadytune.events import EventType
+from steadytune.protocol import WorkerPhase
 from steadytune.status.job import Trouble
 from steadytune.store import choice, files
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.record import RunRecord
 from steadytune_trainer.export import upload
-from steadytune_trainer.export.write import ENTRY_FILES, Export
+from steadytune_trainer.export.write import ENTRY_FILES, ExportRequest
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.tiers.handover import RETRY_SECONDS
@@ -31,7 +33,7 @@ def publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: P
     """As with the last save, there is nothing better to do than to wait for a failing volume to heal.
     A refusal does not heal, so it ends the job.
     """
-    link.enter("exporting", "Exporting the model.")
+    link.enter(WorkerPhase.EXPORTING, "Exporting the model.")
     refusals = 0
     while True:
         try:
@@ -45,7 +47,7 @@ def publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: P
                 ) from None
             message = f"The export failed and will be tried again. {files.explain(error)}"
             link.set_trouble(Trouble.SAVE_FAILING, message)
-            link.event("saveFailed", message)
+            link.event(EventType.SAVE_FAILED, message)
             link.pause(RETRY_SECONDS)
         else:
             link.set_trouble(Trouble.SAVE_FAILING, None)
@@ -55,8 +57,10 @@ def publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: P
             assignment.claim.folder.merged if record.spec.export.merge else assignment.claim.folder.export
         )
         assignment.claim.check()
-        place.upload(folder, partial(link.enter, "exporting"))
-        link.event("publish", f"Uploaded {folder.name}/ to {record.spec.export.publish}.", path=folder.name)
+        place.upload(folder, partial(link.enter, WorkerPhase.EXPORTING))
+        link.event(
+            EventType.PUBLISH, f"Uploaded {folder.name}/ to {record.spec.export.publish}.", path=folder.name
+        )
 
 
 def check_destination(record: RunRecord) -> upload.Destination | None:
@@ -79,18 +83,18 @@ def _publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: 
         )
     scratch = claim.folder.scratch(claim.number)
     for target in (claim.folder.export, claim.folder.merged)[: 1 + spec.export.merge]:
-        export = Export(record, checkpoint, target == claim.folder.merged, spec.export.precision)
+        export = ExportRequest(record, checkpoint, target == claim.folder.merged, spec.export.precision)
         if export.is_at(target):
             if not (damage := export.damage_at(target, link.tick)):
                 continue
-            link.event("warning", f"In {target.name}/, {damage}, so it is exported again.")
+            link.warn(f"In {target.name}/, {damage}, so it is exported again.")
         draft, what = scratch / target.name, f"step {checkpoint.step} to {target.name}/"
-        show = link.show_progress("exporting", f"Exporting {what}")
+        show = link.show_progress(WorkerPhase.EXPORTING, f"Exporting {what}")
         notes = export.write(draft, base, show)
         claim.check()
         files.replace_folder(draft, target, scratch / "replaced", ENTRY_FILES)
         for leftover in (draft, scratch / "replaced"):
             shutil.rmtree(leftover, ignore_errors=True)
-        link.event("export", f"Exported {what}.", step=checkpoint.step, path=target.name)
+        link.event(EventType.EXPORT, f"Exported {what}.", step=checkpoint.step, path=target.name)
         for note in notes:
-            link.event("warning", f"{target.name}/: {note}")
+            link.warn(f"{target.name}/: {note}")

@@ -34,7 +34,7 @@ OnProgress = Callable[[float], None]
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportRequest:
     record: RunRecord
     checkpoint: Checkpoint
     """It must have been verified."""

@@ -29,7 +29,7 @@ Sizes = dict[str, int | None]
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
-class Inventory(Record):
+class HubListing(Record):
     sizes: Sizes = {}
     """Of the commit's files that some job may want."""
     probed: bool = False
@@ -79,11 +79,11 @@ class CachedCommit:
         self._lock = self._inventory.with_suffix(".lock")
         self._parts_at_first = self._parts()
 
-    def inventory(self) -> Inventory:
+    def inventory(self) -> HubListing:
         try:
-            return Inventory.model_validate_json(self._inventory.read_bytes())
+            return HubListing.model_validate_json(self._inventory.read_bytes())
         except (FileNotFoundError, ValueError):
-            return Inventory()
+            return HubListing()
 
     def missing(self, sizes: Sizes) -> list[str]:
         """Files that are absent, cut short, or not yet in the listing that the model is loaded by."""
@@ -105,7 +105,7 @@ class CachedCommit:
         return True
 
     @contextmanager
-    def locked(self, keeps_waiting: Callable[[], bool]) -> Iterator[Callable[[Inventory], None]]:
+    def locked(self, keeps_waiting: Callable[[], bool]) -> Iterator[Callable[[HubListing], None]]:
         """Yields what writes the inventory. The lock is a file of its own, as SMB lets nobody read that.
 
         Without the lock, two jobs may download the same files, and each puts them in place whole.
@@ -116,7 +116,7 @@ class CachedCommit:
                 time.sleep(LOOK_SECONDS)
             with _opened(self._inventory) as file:  # Opening it to write makes NFS look at it afresh.
 
-                def write(inventory: Inventory) -> None:
+                def write(inventory: HubListing) -> None:
                     file.seek(0)
                     file.truncate(file.write(inventory.model_dump_json().encode()))
                     os.fsync(file.fileno())

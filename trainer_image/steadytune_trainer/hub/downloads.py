@@ -12,7 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from steadytune.store import files
 from steadytune.units import show_bytes
 from steadytune_trainer.hub import cache
-from steadytune_trainer.hub.cache import LOOK_SECONDS, CachedCommit, Inventory, Sizes
+from steadytune_trainer.hub.cache import LOOK_SECONDS, CachedCommit, HubListing, Sizes
 from steadytune_trainer.hub.client import describe, in_parallel
 from steadytune_trainer.hub.retries import Backoff, Patience, Tell
 
@@ -25,7 +25,7 @@ class Downloads:
         self._shown: object = None
 
     @contextmanager
-    def turn(self, wanted: Callable[[], Sizes]) -> Iterator[Callable[[Inventory], None]]:
+    def turn(self, wanted: Callable[[], Sizes]) -> Iterator[Callable[[HubListing], None]]:
         """Waits until no other job downloads this commit. Yields what writes the inventory."""
         cached, last_sign = self._cached, time.monotonic()
 

@@ -19,7 +19,7 @@ from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.store import files
 from steadytune_trainer.hub import cache
-from steadytune_trainer.hub.cache import CachedCommit, Inventory, Sizes
+from steadytune_trainer.hub.cache import CachedCommit, HubListing, Sizes
 from steadytune_trainer.hub.client import connected, status_of, unavailable
 from steadytune_trainer.hub.downloads import Downloads
 from steadytune_trainer.hub.remote import Remote, commit_of
@@ -122,8 +122,8 @@ class HubModel:
         self,
         cached: CachedCommit,
         remote: Remote,
-        inventory: Inventory,
-        write: Callable[[Inventory], None],
+        inventory: HubListing,
+        write: Callable[[HubListing], None],
         downloads: Downloads,
         patience: Patience,
     ) -> None:
@@ -149,10 +149,10 @@ class HubModel:
         inventory.filled, inventory.time = inventory.filled | wanted.keys(), time.time()
         write(inventory)
 
-    def _wanted(self, inventory: Inventory) -> Sizes:
+    def _wanted(self, inventory: HubListing) -> Sizes:
         return {name: inventory.sizes.get(name) for name in self._selection.among(inventory.sizes)}
 
-    def _is_filled(self, inventory: Inventory) -> bool:
+    def _is_filled(self, inventory: HubListing) -> bool:
         listed = inventory.sizes and not self._selection.lacks_weights(inventory.sizes)
         return bool(listed) and inventory.filled >= self._wanted(inventory).keys()
 
@@ -196,7 +196,7 @@ class HubModel:
         return None
 
 
-def _any_inventory(cached: CachedCommit) -> Inventory:
+def _any_inventory(cached: CachedCommit) -> HubListing:
     """Ours, or else one from the listing that `hf download` leaves in the cache."""
     if (inventory := cached.inventory()).sizes:
         return inventory
@@ -204,5 +204,5 @@ def _any_inventory(cached: CachedCommit) -> Inventory:
         sizes: Sizes = {
             each.path: each.size for each in get_cached_repo_tree(cached.name, revision=cached.commit)
         }
-        return Inventory(sizes=sizes, filled=set(sizes))
-    return Inventory()
+        return HubListing(sizes=sizes, filled=set(sizes))
+    return HubListing()

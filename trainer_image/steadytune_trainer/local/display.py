@@ -9,7 +9,8 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
-from steadytune.protocol import WARNING_EVENTS, Report
+from steadytune.events import WARNING_EVENTS, EventType
+from steadytune.protocol import Report
 from steadytune.recovery import Decision
 from steadytune.status.job import JobStatus, Phase, Shortage, TimeSplit, describe_part
 from steadytune.text import printable
@@ -65,7 +66,7 @@ class Display:
     def show(self, decision: Decision, leader: Report | None) -> None:
         status = decision.status
         for note in leader.notes if leader else []:
-            if (note.time, note.type) not in self._noted and note.type != "diverged":
+            if (note.time, note.type) not in self._noted and note.type != EventType.DIVERGED:
                 self._noted.add((note.time, note.type))
                 self.say(note.message, style="yellow" if note.type in WARNING_EVENTS else None)
         for commit in [] if self._console.is_terminal else decision.commits:

@@ -14,7 +14,7 @@ from steadytune_trainer.model import dora, layers, loading, lora
 from steadytune_trainer.model.blocks import BlockForward
 from steadytune_trainer.model.kernels.nf4 import Nf4Linear
 from steadytune_trainer.model.parallel.data_parallel import DataParallel, Fsdp, SingleRank
-from steadytune_trainer.model.parallel.tensor_linear import Exchange, SplitLinear
+from steadytune_trainer.model.parallel.tensor_linear import SplitLinear, TensorExchange
 from steadytune_trainer.model.precision import DTYPES, precision_of, retype
 from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.model.skeleton import Skeleton
@@ -49,7 +49,7 @@ def _quantize_and_split(build: _Build) -> None:
     model, quantized = skeleton.module, set(skeleton.quantized)
     for name in sorted(quantized | skeleton.splits.layers.keys()):
         layer, split = model.get_submodule(name), skeleton.splits.layers.get(name)
-        exchange, is_quantized = Exchange(split, mesh) if split and mesh else None, name in quantized
+        exchange, is_quantized = TensorExchange(split, mesh) if split and mesh else None, name in quantized
         if isinstance(layer, LoraLayer):
             if exchange:  # Of the adapter's two matrices, the one that touches the split side.
                 half = layer.lora_B if exchange.split.by_output else layer.lora_A

@@ -11,7 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from steadytune_trainer.model.kernels.nf4 import Nf4Linear
-from steadytune_trainer.model.parallel.tensor_linear import Exchange, SplitLinear
+from steadytune_trainer.model.parallel.tensor_linear import SplitLinear, TensorExchange
 from steadytune_trainer.runtime.slices import local
 
 MAGNITUDE = ".lora_magnitude_vector"
@@ -36,7 +36,7 @@ class _DoraLinear(Linear):
     def forward(self, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         base: Any = self.base_layer
         magnitude: Any = self.lora_magnitude_vector["default"].weight
-        exchange: Exchange | None = getattr(base, "exchange", None)
+        exchange: TensorExchange | None = getattr(base, "exchange", None)
         # The norm is rounded as the magnitude is, so that an untrained adapter changes nothing.
         scale = magnitude.float() / self._norms(x.dtype, exchange).to(magnitude.dtype).float()
         bias = 0 if base.bias is None else local(base.bias)
@@ -50,7 +50,7 @@ class _DoraLinear(Linear):
         return outputs
 
     @torch.no_grad()
-    def _norms(self, dtype: torch.dtype, exchange: Exchange | None) -> torch.Tensor:
+    def _norms(self, dtype: torch.dtype, exchange: TensorExchange | None) -> torch.Tensor:
         """Of the rows of W + BA, as |W|^2 + 2 W.BA + |BA|^2. The paper treats them as constants."""
         weight, a = _matrix(self.base_layer, dtype), _matrix(self.lora_A["default"], dtype)
         b = _matrix(self.lora_B["default"], dtype).float() * self.scaling["default"]

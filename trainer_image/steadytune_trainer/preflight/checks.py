@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from steadytune.errors import BadInput
+from steadytune.events import EventType
 from steadytune.status.job import PassSize, Trouble
 from steadytune.store.record import RunRecord
 from steadytune.units import show_bytes
@@ -84,7 +85,7 @@ def check(
         found = checklist.run(subject, list(Needs) if fresh else [Needs.PLAN, Needs.MACHINE])
         if fresh:
             link.event(
-                "plan",
+                EventType.PLAN,
                 f"Training {plan.trainable:,} of {plan.parameters:,} parameters in {precision}, "
                 f"{plan.grid.describe()}"
                 + (
@@ -99,7 +100,7 @@ def check(
                 tierBytes=tiers.bytes_by_tier(tiers.tiers),
             )
             for message in found:
-                link.event("warning", message)
+                link.warn(message)
         link.set_trouble(Trouble.PLAN_WARNING, " ".join(found))
         link.set_trouble(Trouble.MEMORY_TIER_DROPPED, tiers.shortage())
         return Choices(plan.grid, tiers.tiers, passes, fitting.smaller(passes))
@@ -114,7 +115,7 @@ def _passes(fitting: Fitting, stored: RunRecord | None, retry_with: PassSize | N
         message = (
             f"After running out of memory, a pass now has {advice.describe_passes(size, fitting.blocks)}."
         )
-        link.event("warning", message, **size.plain())
+        link.warn(message, **size.plain())
         return size
     if stored and not stored.passes:
         return fitting.usual

@@ -14,7 +14,7 @@ from steadytune_trainer.data.batches import Indices, token_budget
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.kernels import lm_head
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight.sizes import Memory, Weight, inner_size, setting
+from steadytune_trainer.preflight.sizes import RankMemory, Weight, inner_size, setting
 from steadytune_trainer.runtime.grid import Grid
 
 
@@ -27,7 +27,7 @@ def likely_tokens(spec: JobSpec, grid: Grid, lengths: Indices) -> int:
 
 def cpu_memory(
     skeleton: Skeleton, spec: JobSpec, grid: Grid, weights: list[Weight], tokens: int, width: int
-) -> Memory:
+) -> RankMemory:
     activations = _activations(skeleton, spec, grid, tokens, width) + _logits(skeleton, tokens, width)
     held = trained = unpacked = 0
     gathered, gradients = dict.fromkeys(["", *(each.block for each in weights)], 0), {"": 0}
@@ -46,13 +46,13 @@ def cpu_memory(
         copies = (
             trained * width * (width < 4) if grid.alone else trained * (width + 4) + max(gradients.values())
         )
-        return Memory(
+        return RankMemory(
             held - 4 * trained + 4 * trained // grid.shards, optimizer, copies + unpacked, activations
         )
     outer = gathered.pop("") + gradients.pop("") + 4 * trained * skeleton.trains_only_adapter
     # One block computes while the next arrives, in a buffer from which it is then copied.
     inner = 3 * max(gathered.values(), default=0) + max(gradients.values(), default=0)
-    return Memory(held // grid.shards, optimizer, outer + inner + unpacked, activations)
+    return RankMemory(held // grid.shards, optimizer, outer + inner + unpacked, activations)
 
 
 def _activations(skeleton: Skeleton, spec: JobSpec, grid: Grid, tokens: int, width: int) -> int:

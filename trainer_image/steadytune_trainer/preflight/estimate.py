@@ -15,7 +15,7 @@ from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.cpu_memory import cpu_memory, likely_tokens
 from steadytune_trainer.preflight.gpu_memory import gpu_memory
 from steadytune_trainer.preflight.passes import largest_passes
-from steadytune_trainer.preflight.sizes import Memory, Weight, weights_of
+from steadytune_trainer.preflight.sizes import RankMemory, Weight, weights_of
 from steadytune_trainer.runtime.grid import Grid
 from steadytune_trainer.runtime.memory import PROCESS_BYTES
 
@@ -36,7 +36,7 @@ class Estimate:
     steps: int
     steps_per_epoch: int
     micro_batch_tokens: int
-    memory: Memory
+    memory: RankMemory
     checkpoint_bytes: int
     """With checkpoints off, of the weights that wait for the export."""
     checkpoints_kept: int
@@ -108,7 +108,7 @@ def largest_pass(
     lengths: Indices,
     width: int,
     on_gpu: bool,
-) -> tuple[int, Memory]:
+) -> tuple[int, RankMemory]:
     """Its tokens, and a rank's memory at the peak."""
     if on_gpu:
         loads = largest_passes(spec, grid, Batches(len(lengths), spec), lengths)

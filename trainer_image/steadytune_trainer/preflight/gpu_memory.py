@@ -1,7 +1,7 @@
 """The peak of a GPU's tensors: the fullest of the moments in a step at which one can lie.
 
 Activations are largest at the loss, and gradients at the end of the backward pass, so the two do not add up.
-`python -m benchmarks.tracked_memory` compares the result with torch's memory tracker.
+`python -m benchmarks.scale.tracked_memory` compares the result with torch's memory tracker.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ from steadytune.spec import JobSpec
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.activations import Activations, activations_of
 from steadytune_trainer.preflight.passes import Load
-from steadytune_trainer.preflight.sizes import Memory, Weight
+from steadytune_trainer.preflight.sizes import RankMemory, Weight
 from steadytune_trainer.runtime.grid import Grid
 
 
@@ -37,7 +37,7 @@ class _Moment(NamedTuple):
 
 def gpu_memory(
     skeleton: Skeleton, spec: JobSpec, grid: Grid, weights: list[Weight], loads: list[Load], width: int
-) -> Memory:
+) -> RankMemory:
     """The parts are those at the loss, and what a later peak needs beyond that is added to its own part."""
     rank = _Rank(skeleton, grid, weights, width)
     moments = [
@@ -50,7 +50,7 @@ def gpu_memory(
     gradients = min(max(at_loss.gradients, peak.gradients), rest - at_loss.gathered)
     frozen = sum(each.computing_bytes(grid, width) for each in weights if not each.trained)
     held = frozen // (1 if grid.resident else grid.shards) + rank.share
-    return Memory(held, 2 * rank.share + gradients, rest - gradients, at_loss.activations)
+    return RankMemory(held, 2 * rank.share + gradients, rest - gradients, at_loss.activations)
 
 
 class _Rank:

@@ -13,7 +13,7 @@ from steadytune_trainer.runtime.grid import Grid
 
 
 @dataclass(frozen=True)
-class Memory:
+class RankMemory:
     """Bytes on one rank's device."""
 
     weights: int

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, median
 from xml.etree.ElementTree import Element
 
+from steadytune.events import EventType
 from steadytune.status.job import describe_part
 from steadytune.units import show_seconds
-from steadytune_trainer.report.history import History, Step
+from steadytune_trainer.report.history import LoggedStep, RunHistory
 from steadytune_trainer.report.markup import tag
 from steadytune_trainer.report.plot import COLUMNS, Axis, Plot, Point, legend
 from steadytune_trainer.report.timeline import Timeline
@@ -14,12 +15,12 @@ from steadytune_trainer.report.timeline import Timeline
 FLAGGED_FAILURES = 50
 
 
-def series(steps: list[Step], value: Callable[[Step], float | None]) -> list[Point]:
+def series(steps: list[LoggedStep], value: Callable[[LoggedStep], float | None]) -> list[Point]:
     """Without what is not finite, or is too large to scale."""
     return [(each.step, y) for each in steps if (y := value(each)) is not None and abs(y) < 1e30]
 
 
-def loss(history: History) -> Element | None:
+def loss(history: RunHistory) -> Element | None:
     trained, held_out = series(history.steps, lambda s: s.loss), series(history.steps, lambda s: s.eval_loss)
     if not trained:
         return None
@@ -31,7 +32,9 @@ def loss(history: History) -> Element | None:
         if failure.details.step and failure.details.step <= history.steps[-1].step:
             plot.rule("failure", failure.details.step)
             keys["failure.dashed"] = "failure"
-    for alarm in history.events("lossSpike", "zeroGradient", "skipped")[-FLAGGED_FAILURES:]:
+    for alarm in history.events(EventType.LOSS_SPIKE, EventType.ZERO_GRADIENT, EventType.SKIPPED)[
+        -FLAGGED_FAILURES:
+    ]:
         if alarm.details.step and alarm.details.step <= history.steps[-1].step:
             plot.rule("redone", alarm.details.step)
             keys["redone.dashed"] = "a step that went wrong"
@@ -52,7 +55,7 @@ def loss(history: History) -> Element | None:
     return tag("figure.tall", plot.svg, legend(keys))
 
 
-def curve(history: History, title: str, value: Callable[[Step], float | None]) -> Element | None:
+def curve(history: RunHistory, title: str, value: Callable[[LoggedStep], float | None]) -> Element | None:
     if not (points := series(history.steps, value)):
         return None
     plot = Plot(f"{title} by step", _steps_axis(history), Axis.around([0, *(y for _, y in points)]))
@@ -61,7 +64,7 @@ def curve(history: History, title: str, value: Callable[[Step], float | None]) -
     return tag("figure", tag("figcaption", title), plot.svg)
 
 
-def progress(history: History, timeline: Timeline) -> Element | None:
+def progress(history: RunHistory, timeline: Timeline) -> Element | None:
     """Each attempt's steps against the time, so that a failure shows as a fall back to a checkpoint."""
     if not timeline.length:
         return None
@@ -79,10 +82,12 @@ def progress(history: History, timeline: Timeline) -> Element | None:
     for attempt in history.attempts:
         some = attempt.steps[:: len(attempt.steps) // COLUMNS + 1] + attempt.steps[-1:]
         points = [(timeline.elapsed(each.time), each.step) for each in some]
-        if points and (start := attempt.last("start")):
+        if points and (start := attempt.last(EventType.START)):
             points.insert(0, (timeline.elapsed(start.time), start.details.step or 0))
         plot.outline("training", points)
-    saves = [(timeline.elapsed(each.time), each.details.step or 0) for each in history.events("commit")]
+    saves = [
+        (timeline.elapsed(each.time), each.details.step or 0) for each in history.events(EventType.COMMIT)
+    ]
     plot.dots("save", (each for each in saves if each[1] <= highest))
     for number, (_, failure) in list(enumerate(history.failures, 1))[-FLAGGED_FAILURES:]:
         plot.rule("failure", x := timeline.elapsed(failure.happened))
@@ -91,11 +96,11 @@ def progress(history: History, timeline: Timeline) -> Element | None:
     return tag("figure.tall", plot.svg, legend(keys))
 
 
-def size(history: History, timeline: Timeline) -> Element | None:
+def size(history: RunHistory, timeline: Timeline) -> Element | None:
     """The nodes that trained, against the time. Only if their number has changed."""
     points: list[Point] = []
     for attempt in history.attempts:
-        if (start := attempt.last("start")) and (nodes := start.details.nodes):
+        if (start := attempt.last(EventType.START)) and (nodes := start.details.nodes):
             since, until = timeline.elapsed(start.time), timeline.elapsed(attempt.last_sign)
             points += [(since, 0), (since, nodes), (until, nodes), (until, 0)]
     if len({nodes for _, nodes in points}) <= 2 or not timeline.length:
@@ -131,8 +136,8 @@ def time_split(timeline: Timeline) -> Element | None:
     return tag("figure", bar, tag("ul.legend.split", *rows), tag("p.note", note))
 
 
-def saves(history: History) -> Element | None:
-    commits = sorted(history.events("commit"), key=lambda each: each.details.step or 0)
+def saves(history: RunHistory) -> Element | None:
+    commits = sorted(history.events(EventType.COMMIT), key=lambda each: each.details.step or 0)
     costs = [(each.details.step or 0, each.details.timings) for each in commits]
     if not (costs := [each for each in costs if 0 < each[1].commit_seconds < 1e9]):
         return None
@@ -156,7 +161,7 @@ def saves(history: History) -> Element | None:
     return tag("div.pair", *figures)
 
 
-def _steps_axis(history: History) -> Axis:
+def _steps_axis(history: RunHistory) -> Axis:
     return Axis(history.steps[0].step - 1, history.steps[-1].step, whole=True)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from steadytune_trainer.report import charts, page
-from steadytune_trainer.report.history import History, Step
+from steadytune_trainer.report.history import LoggedStep, RunHistory
 from steadytune_trainer.report.markup import table, tag
 from steadytune_trainer.report.plot import Axis, Plot, legend
 from steadytune_trainer.report.timeline import Timeline
@@ -16,7 +16,7 @@ MOST_RUNS = 16
 """Eight colours, solid and dashed."""
 
 
-def render(histories: list[History], now: float) -> str:
+def render(histories: list[RunHistory], now: float) -> str:
     paths = [each.folder.path.resolve() for each in histories]
     top = os.path.commonpath([path.parent for path in paths])
     runs = {os.path.relpath(path, top): each for path, each in zip(paths, histories, strict=True)}
@@ -36,7 +36,7 @@ def render(histories: list[History], now: float) -> str:
     )
 
 
-def _results(runs: dict[str, History]) -> Element:
+def _results(runs: dict[str, RunHistory]) -> Element:
     found = {
         name: {
             title: f"{value} ({note})" if title == "Alarms" and note else value
@@ -51,7 +51,7 @@ def _results(runs: dict[str, History]) -> Element:
     return table(["Run", "State", *("Last loss" if each == "Loss" else each for each in titles)], rows)
 
 
-def _differences(runs: dict[str, History]) -> Element:
+def _differences(runs: dict[str, RunHistory]) -> Element:
     settings = [dict(_settings(each)) for each in runs.values()]
     fields = sorted({field for each in settings for field in each})
     rows = [[field, *(each.get(field, "-") for each in settings)] for field in fields]
@@ -59,7 +59,7 @@ def _differences(runs: dict[str, History]) -> Element:
     return table(["Field", *runs], differing) if differing else tag("p", "All have the same settings.")
 
 
-def _settings(history: History) -> Iterator[tuple[str, str]]:
+def _settings(history: RunHistory) -> Iterator[tuple[str, str]]:
     def flattened(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
         for key, value in section.items():
             if isinstance(value, dict):
@@ -74,7 +74,7 @@ def _settings(history: History) -> Iterator[tuple[str, str]]:
 
 
 def _curves(
-    runs: dict[str, History], title: str, value: Callable[[Step], float | None], dots: bool = False
+    runs: dict[str, RunHistory], title: str, value: Callable[[LoggedStep], float | None], dots: bool = False
 ) -> Element | None:
     styles = {name: f"run{number % 8}{'.broken' * (number >= 8)}" for number, name in enumerate(runs)}
     lines = {name: points for name, each in runs.items() if (points := charts.series(each.steps, value))}

@@ -3,9 +3,10 @@
 from contextlib import suppress
 from xml.etree.ElementTree import Element
 
+from steadytune.events import EventType
 from steadytune.text import counted
 from steadytune.units import show_seconds
-from steadytune_trainer.report.history import Attempt, Event, History
+from steadytune_trainer.report.history import LoggedAttempt, LoggedEvent, RunHistory
 from steadytune_trainer.report.markup import moment, tag
 from steadytune_trainer.report.timeline import is_recovery
 
@@ -13,7 +14,7 @@ TRACED_FAILURES = 50
 TRACE_CHARACTERS = 16_000
 
 
-def cards(history: History) -> list[Element]:
+def cards(history: RunHistory) -> list[Element]:
     found = []
     for number, (attempt, failure) in enumerate(history.failures, 1):
         facts = failure.details
@@ -34,10 +35,10 @@ def cards(history: History) -> list[Element]:
     return found
 
 
-def _cost(history: History, attempt: Attempt, failure: Event) -> str:
+def _cost(history: RunHistory, attempt: LoggedAttempt, failure: LoggedEvent) -> str:
     later = (each for each in history.attempts if each.number > attempt.number)
     for following in later:
-        if start := following.last("start"):
+        if start := following.last(EventType.START):
             resumed = following.first_step or 0
             lost = sum(step.step > resumed for step in attempt.steps)
             when = show_seconds(max(0, start.time - failure.happened))
@@ -48,7 +49,7 @@ def _cost(history: History, attempt: Attempt, failure: Event) -> str:
     return "Training has not gone on since."
 
 
-def _traces(history: History, attempt: Attempt, rank: int | None) -> list[Element]:
+def _traces(history: RunHistory, attempt: LoggedAttempt, rank: int | None) -> list[Element]:
     found = []
     for kind in ("traceback", "stacks"):
         path = history.folder.attempt(attempt.number) / f"rank-{rank}.{kind}.txt"

@@ -10,6 +10,7 @@ from pydantic import AwareDatetime, ConfigDict, Field, TypeAdapter, ValidationEr
 from pydantic.alias_generators import to_camel
 
 from steadytune.errors import BadInput
+from steadytune.events import EventType
 from steadytune.records import Record
 from steadytune.status.checkpoints import SaveTimings
 from steadytune.status.snapshots import Source
@@ -30,7 +31,7 @@ class Sample(Record):
 
 @with_config(ConfigDict(alias_generator=to_camel))
 @dataclass(slots=True)
-class Step:
+class LoggedStep:
     """A line of `metrics.jsonl`. As a `Record`, it would take several times the memory."""
 
     step: Number
@@ -68,7 +69,7 @@ class Details(Record):
     phase: str | None = None
 
 
-class Event(Record):
+class LoggedEvent(Record):
     time: Time
     type: str
     message: str = ""
@@ -86,34 +87,34 @@ class _Claim(Record):
 
 
 Line = TypeVar("Line")
-_STEP, _EVENT, _CLAIM = TypeAdapter(Step), TypeAdapter(Event), TypeAdapter(_Claim)
+_STEP, _EVENT, _CLAIM = TypeAdapter(LoggedStep), TypeAdapter(LoggedEvent), TypeAdapter(_Claim)
 
 
 @dataclass
-class Attempt:
+class LoggedAttempt:
     number: int
     began: float
     job: str | None
-    events: list[Event] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    events: list[LoggedEvent] = field(default_factory=list)
+    steps: list[LoggedStep] = field(default_factory=list)
     """Those that it took, whether or not a later attempt took them again."""
-    failure: Event | None = None
+    failure: LoggedEvent | None = None
 
-    def all(self, type_: str) -> list[Event]:
+    def all(self, type_: EventType) -> list[LoggedEvent]:
         return [event for event in self.events if event.type == type_]
 
-    def last(self, *types: str) -> Event | None:
+    def last(self, *types: EventType) -> LoggedEvent | None:
         return next((event for event in reversed(self.events) if event.type in types), None)
 
     @property
     def first_step(self) -> int | None:
         """The step that it resumed from, if it got as far as training."""
-        return start.details.step if (start := self.last("start")) else None
+        return start.details.step if (start := self.last(EventType.START)) else None
 
     @property
     def source(self) -> str | None:
         """Where the state that it resumed from was, in words. Older logs do not say."""
-        start = self.last("start")
+        start = self.last(EventType.START)
         return next((each.describe() for each in Source if start and each == start.details.source), None)
 
     @property
@@ -121,14 +122,14 @@ class Attempt:
         return max([self.began, *(each[-1].time for each in (self.events, self.steps) if each)])
 
 
-class History:
+class RunHistory:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.flaws: list[str] = []
         """What could not be read."""
         self.record = self._read_record()
-        self.attempts: list[Attempt] = []
-        self.failures: list[tuple[Attempt, Event]] = []
+        self.attempts: list[LoggedAttempt] = []
+        self.failures: list[tuple[LoggedAttempt, LoggedEvent]] = []
         steps, events = self._read(folder.metrics, _STEP), self._read(folder.events, _EVENT)
         self._find_attempts(steps, events)
         by_step = {each.step: each for each in steps or (s for each in self.attempts for s in each.steps)}
@@ -138,7 +139,7 @@ class History:
         """Of the run that it continues."""
         self.state = self._state()
 
-    def events(self, *types: str) -> list[Event]:
+    def events(self, *types: EventType) -> list[LoggedEvent]:
         return [event for attempt in self.attempts for event in attempt.events if event.type in types]
 
     def _read_record(self) -> RunRecord | None:
@@ -165,11 +166,13 @@ class History:
             self.flaws.append(f"{name} is damaged: {bad:,} of its lines are left out.")
         return lines
 
-    def _find_attempts(self, steps: list[Step], events: list[Event]) -> None:
+    def _find_attempts(self, steps: list[LoggedStep], events: list[LoggedEvent]) -> None:
         """Only an attempt's own logs have the steps that were lost. The top-level ones stand in for them."""
         folder = self.folder
         claims = {
-            each.details.attempt or 1: _Claim(time=each.time) for each in events if each.type == "start"
+            each.details.attempt or 1: _Claim(time=each.time)
+            for each in events
+            if each.type == EventType.START
         }
         for number in attempts.numbers(folder) if folder.attempts.is_dir() else []:
             if claim := self._read(folder.attempt(number) / "claim.json", _CLAIM):
@@ -179,7 +182,10 @@ class History:
         numbers = sorted(claims)
         edges = [-math.inf, *(claims[number].time for number in numbers[1:]), math.inf]
         for number, since, until in zip(numbers, edges, edges[1:], strict=False):
-            attempt, own = Attempt(number, claims[number].time, claims[number].job), folder.attempt(number)
+            attempt, own = (
+                LoggedAttempt(number, claims[number].time, claims[number].job),
+                folder.attempt(number),
+            )
             attempt.events = self._read(own / folder.events.name, _EVENT) or [
                 each for each in events if since <= each.time < until
             ]
@@ -191,18 +197,18 @@ class History:
             self.attempts.append(attempt)
         by_number = {attempt.number: attempt for attempt in self.attempts}
         for attempt in self.attempts:
-            for failure in attempt.all("failure"):
+            for failure in attempt.all(EventType.FAILURE):
                 ended = by_number.get(failure.details.attempt or 0, attempt)
                 ended.failure = ended.failure or failure
                 self.failures.append((ended, failure))
 
     def _state(self) -> State:
         last = self.attempts[-1] if self.attempts else None
-        if last and last.last("finish"):
+        if last and last.last(EventType.FINISH):
             return "Succeeded"
         with suppress(OSError):
             if is_held(self.folder):
                 return "Running"
         if last is None:
             return "Not started"
-        return "Failed" if last.failure else "Stopped" if last.last("stop") else "Unfinished"
+        return "Failed" if last.failure else "Stopped" if last.last(EventType.STOP) else "Unfinished"

@@ -10,14 +10,14 @@ import yaml
 
 from steadytune import __version__
 from steadytune.errors import BadInput
-from steadytune.protocol import WARNING_EVENTS
+from steadytune.events import WARNING_EVENTS, EventType
 from steadytune.store import checkpoints
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Damaged
 from steadytune.text import counted
 from steadytune.units import show_bytes, show_seconds
 from steadytune_trainer.report import charts, failures
-from steadytune_trainer.report.history import Attempt, Event, History
+from steadytune_trainer.report.history import LoggedAttempt, LoggedEvent, RunHistory
 from steadytune_trainer.report.markup import Child, moment, table, tag
 from steadytune_trainer.report.timeline import Timeline
 
@@ -25,10 +25,15 @@ LISTED_CHECKPOINTS = 10
 LISTED_EVENTS = 30
 LISTED_SAMPLES = 5
 _NOTES = (
-    *("data", "mix", "example", "plan", "compile", "startFrom", "reference"),
-    *("length", "earlyStop", "tracker", "export", "publish"),
+    *(EventType.DATA, EventType.MIX, EventType.EXAMPLE, EventType.PLAN, EventType.COMPILE),
+    *(EventType.START_FROM, EventType.REFERENCE, EventType.LENGTH, EventType.EARLY_STOP),
+    *(EventType.TRACKER, EventType.EXPORT, EventType.PUBLISH),
 )
-_ALARMS = {"lossSpike": "loss spike", "zeroGradient": "zero gradient", "diverged": "diverged"}
+_ALARMS = {
+    EventType.LOSS_SPIKE: "loss spike",
+    EventType.ZERO_GRADIENT: "zero gradient",
+    EventType.DIVERGED: "diverged",
+}
 
 
 def document(name: str, now: float, *parts: Element | None) -> str:
@@ -49,7 +54,7 @@ def document(name: str, now: float, *parts: Element | None) -> str:
     return f"<!doctype html>\n{tostring(html, 'unicode', 'html')}\n"
 
 
-def render(history: History, now: float) -> str:
+def render(history: RunHistory, now: float) -> str:
     name, timeline = history.folder.path.resolve().name, Timeline(history.attempts)
     return document(
         name,
@@ -93,7 +98,7 @@ def _pair(*parts: Element | None) -> Element | None:
     return tag("div.pair", *parts) if any(each is not None for each in parts) else None
 
 
-def _header(history: History, name: str, now: float) -> Element:
+def _header(history: RunHistory, name: str, now: float) -> Element:
     about = None
     if spec := history.record and history.record.spec:
         method = "all weights"
@@ -107,7 +112,7 @@ def _header(history: History, name: str, now: float) -> Element:
     return tag("header", tag("h1", name, state), about, tag("p", _verdict(history, now)), *flaws)
 
 
-def _verdict(history: History, now: float) -> str:
+def _verdict(history: RunHistory, now: float) -> str:
     if not history.attempts:
         return "No attempt has begun."
     last = history.attempts[-1]
@@ -116,7 +121,7 @@ def _verdict(history: History, now: float) -> str:
         return f"Attempt {last.number} last wrote to its log {age} before this page was made."
     if history.state == "Failed" and last.failure:
         return last.failure.message
-    if end := last.last("earlyStop") or last.last("finish", "stop"):
+    if end := last.last(EventType.EARLY_STOP) or last.last(EventType.FINISH, EventType.STOP):
         return end.message
     return (
         f"The logs break off at {moment(last.last_sign)} UTC. The job was killed, or this is a copy, or its "
@@ -128,9 +133,9 @@ def _figure(title: str, value: str, remark: str) -> Element:
     return tag("div", tag("dt", title), tag("dd", value, tag("small", remark)))
 
 
-def figures(history: History, timeline: Timeline) -> Iterator[tuple[str, str, str]]:
+def figures(history: RunHistory, timeline: Timeline) -> Iterator[tuple[str, str, str]]:
     if history.steps:
-        starts = history.events("start")
+        starts = history.events(EventType.START)
         total = starts[-1].details.total_steps if starts else None
         yield "Step", f"{history.steps[-1].step:,}", f"of {total:,}" if total else ""
     if losses := charts.series(history.steps, lambda step: step.loss):
@@ -154,18 +159,21 @@ def figures(history: History, timeline: Timeline) -> Iterator[tuple[str, str, st
         yield "Failures", f"{len(history.failures):,}", f"in {counted(len(history.attempts), 'attempt')}"
 
 
-def _alarms(history: History) -> tuple[str, str]:
-    found = {(each.details.step or 0, _ALARMS[each.type]) for each in history.events(*_ALARMS)}
+def _alarms(history: RunHistory) -> tuple[str, str]:
+    found = {(each.details.step or 0, _ALARMS[EventType(each.type)]) for each in history.events(*_ALARMS)}
     if not found:
         return "none", ""
     step, kind = max(found, key=lambda each: (each[1] == "diverged", -each[0]))
     return f"{len(found):,}", f"{kind} at step {step:,}"
 
 
-def _speed(history: History) -> Iterator[tuple[str, str, str]]:
+def _speed(history: RunHistory) -> Iterator[tuple[str, str, str]]:
     """Of a usual step in the last attempt that took several."""
     for attempt in [each for each in history.attempts if len(each.steps) > 1][-1:]:
-        start, seconds = attempt.last("start"), median(b.time - a.time for a, b in pairwise(attempt.steps))
+        start, seconds = (
+            attempt.last(EventType.START),
+            median(b.time - a.time for a, b in pairwise(attempt.steps)),
+        )
         if start and start.details.flops_per_step and seconds > 0:
             rate, peak = start.details.flops_per_step / seconds, start.details.peak_flops
             size, unit = (1e12, "T") if rate >= 1e12 else (1e9, "G")
@@ -176,9 +184,9 @@ def _speed(history: History) -> Iterator[tuple[str, str, str]]:
             )
 
 
-def _attempts(history: History) -> Element | None:
-    def row(attempt: Attempt) -> list[Child]:
-        start, first = attempt.last("start"), attempt.first_step or 0
+def _attempts(history: RunHistory) -> Element | None:
+    def row(attempt: LoggedAttempt) -> list[Child]:
+        start, first = attempt.last(EventType.START), attempt.first_step or 0
         return [
             str(attempt.number),
             moment(attempt.began),
@@ -186,15 +194,15 @@ def _attempts(history: History) -> Element | None:
             str(len(start.details.workers) or "-") if start else "-",
             attempt.source or "-",
             f"{first + 1:,} to {attempt.steps[-1].step:,}" if attempt.steps else "-",
-            f"{len(attempt.all('commit')):,}",
+            f"{len(attempt.all(EventType.COMMIT)):,}",
             ending(attempt),
         ]
 
-    def ending(attempt: Attempt) -> Child:
+    def ending(attempt: LoggedAttempt) -> Child:
         if attempt.failure:
             return tag("a", attempt.failure.details.kind, href=f"#failure-{numbers[id(attempt.failure)]}")
-        if end := attempt.last("finish", "stop"):
-            return "Finished" if end.type == "finish" else "Stopped"
+        if end := attempt.last(EventType.FINISH, EventType.STOP):
+            return "Finished" if end.type == EventType.FINISH else "Stopped"
         return "Running" if attempt is history.attempts[-1] and history.state == "Running" else "Not recorded"
 
     numbers = {id(failure): number for number, (_, failure) in enumerate(history.failures, 1)}
@@ -202,7 +210,7 @@ def _attempts(history: History) -> Element | None:
     return table(heads, map(row, history.attempts)) if history.attempts else None
 
 
-def _samples(history: History) -> Iterator[Element]:
+def _samples(history: RunHistory) -> Iterator[Element]:
     """For each prompt, its first answer and its latest."""
     answers: dict[str, list[tuple[int, str]]] = {}
     for step in history.steps:
@@ -214,7 +222,7 @@ def _samples(history: History) -> Iterator[Element]:
         yield tag("article", tag("h3", prompt), tag("ul.events", *rows))
 
 
-def _events(events: list[Event]) -> list[Element]:
+def _events(events: list[LoggedEvent]) -> list[Element]:
     rows = [
         tag("li", tag("time", moment(each.time)), tag("span", each.message))
         for each in events[-LISTED_EVENTS:]
@@ -222,7 +230,7 @@ def _events(events: list[Event]) -> list[Element]:
     return [tag("ul.events", *rows), *_more(len(events) - len(rows), "events.jsonl")] if rows else []
 
 
-def _checkpoints(history: History) -> list[Element]:
+def _checkpoints(history: RunHistory) -> list[Element]:
     def row(checkpoint: Checkpoint) -> list[Child]:
         try:
             facts = checkpoint.status(checkpoint.read_manifest())
@@ -244,7 +252,7 @@ def _more(count: int, where: str) -> list[Element]:
     return [tag("p.note", f"{count:,} more, from before these, are in {where}.")] if count else []
 
 
-def _settings(history: History) -> Element | None:
+def _settings(history: RunHistory) -> Element | None:
     if history.record is None:
         return None
     spec = history.record.spec.model_dump(mode="json", exclude_defaults=True, exclude={"pod_template"})

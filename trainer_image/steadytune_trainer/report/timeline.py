@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
+from steadytune.events import EventType
 from steadytune.status.job import FailureKind, TimeSplit
-from steadytune_trainer.report.history import Attempt
+from steadytune_trainer.report.history import LoggedAttempt
 
 
 @dataclass
-class Span:
+class Period:
     part: str
     """Short waits for saves, and evaluations, are within the span of their steps."""
     since: float
@@ -25,8 +26,8 @@ class Span:
 
 
 class Timeline:
-    def __init__(self, attempts: list[Attempt]) -> None:
-        self.spans: list[Span] = []
+    def __init__(self, attempts: list[LoggedAttempt]) -> None:
+        self.spans: list[Period] = []
         self._seconds: dict[str, float] = defaultdict(float)
         self._now = attempts[0].began if attempts else 0
         self._limit = math.inf
@@ -48,21 +49,23 @@ class Timeline:
         span = self.spans[max(0, bisect_right(self.spans, time, key=lambda each: each.since) - 1)]
         return span.elapsed + (span.part != "paused") * max(0, min(time, span.until) - span.since)
 
-    def _go_through(self, attempt: Attempt, waiting: str) -> None:
-        start, end = attempt.last("start"), attempt.last("stop", "finish")
+    def _go_through(self, attempt: LoggedAttempt, waiting: str) -> None:
+        start, end = attempt.last(EventType.START), attempt.last(EventType.STOP, EventType.FINISH)
         if start or attempt.steps:
             self._advance(start.time if start else attempt.began, waiting)
             self._take_steps(attempt)
             waiting = "recovering" if attempt.failure else "training"
         if end:
-            if commit := attempt.last("commit"):
+            if commit := attempt.last(EventType.COMMIT):
                 self._advance(commit.time, "blocked")
-            self._advance(end.time, "exporting" if end.type == "finish" else "blocked")
+            self._advance(end.time, "exporting" if end.type == EventType.FINISH else "blocked")
         self._advance(attempt.last_sign, "paused" if end else waiting)
 
-    def _take_steps(self, attempt: Attempt) -> None:
+    def _take_steps(self, attempt: LoggedAttempt) -> None:
         """A step's line follows the wait for the save before it, and its own evaluation."""
-        waits = {each.details.step: each.details.timings.blocked_seconds for each in attempt.all("commit")}
+        waits = {
+            each.details.step: each.details.timings.blocked_seconds for each in attempt.all(EventType.COMMIT)
+        }
         usual = median(
             [b.time - a.time for a, b in pairwise(attempt.steps) if b.eval_loss is None] or [math.inf]
         )
@@ -83,13 +86,13 @@ class Timeline:
         if self.spans and self.spans[-1].part == part:
             self.spans[-1].until = self._now
         elif self._now > since:
-            self.spans.append(Span(part, since, self._now, self.elapsed(since)))
+            self.spans.append(Period(part, since, self._now, self.elapsed(since)))
         self._seconds[part] += self._now - since
         return self._now - since
 
 
-def is_recovery(attempt: Attempt, following: Attempt) -> bool:
+def is_recovery(attempt: LoggedAttempt, following: LoggedAttempt) -> bool:
     """Whether the job went on by itself after a failure, and did not wait for a person."""
     if attempt.failure:
         return attempt.job == following.job and attempt.failure.details.kind != FailureKind.BAD_INPUT
-    return attempt.job == following.job and not attempt.last("stop", "finish")
+    return attempt.job == following.job and not attempt.last(EventType.STOP, EventType.FINISH)

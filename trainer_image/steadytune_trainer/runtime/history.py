@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
 
+from steadytune.events import EventType
 from steadytune.protocol import RECENT
 from steadytune.records import Record
 from steadytune.status.checkpoints import CheckpointStatus
@@ -31,16 +32,16 @@ class History(Record):
         return history
 
     def add(self, line: Line) -> None:
-        if line["type"] == "start":
+        if line["type"] == EventType.START:
             if line.get("details", {}).get("source") in (Source.MEMORY, Source.PEER):
                 self.forgive()
             self.first_start = line["time"] if self.first_start is None else self.first_start
             self.last_start, self.retry_with = line["time"], None
-        elif line["type"] == "failure":
+        elif line["type"] == EventType.FAILURE:
             self.failures = [*self.failures, line["time"]][-RECENT:]
             with suppress(ValueError, KeyError):
                 self.retry_with = PassSize.model_validate(line["details"]["retryWith"])
-        elif line["type"] == "skipped" and type(step := line["details"].get("step")) is int:
+        elif line["type"] == EventType.SKIPPED and type(step := line["details"].get("step")) is int:
             self.skipped = [*self.skipped, step]
         self.last_commit = commit_in(line) or self.last_commit
 
@@ -50,7 +51,7 @@ class History(Record):
 
 
 def commit_in(line: Line) -> CheckpointStatus | None:
-    if line["type"] == "commit":
+    if line["type"] == EventType.COMMIT:
         with suppress(ValueError):  # A damaged line must not keep the job from resuming.
             return CheckpointStatus.model_validate(line["details"])
     return None

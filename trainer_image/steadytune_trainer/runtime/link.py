@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from steadytune.protocol import Event, Outcome, Progress
+from steadytune.events import Event, EventType
+from steadytune.protocol import Outcome, Progress, WorkerPhase
 from steadytune.status.job import Failure, Trouble
 from steadytune_trainer.runtime.clock import Clock
 from steadytune_trainer.runtime.stop import Stop
@@ -26,7 +27,7 @@ class Link:
         with self._sending:
             self._deliver(Update(heartbeat=self.heartbeat, **news))
 
-    def enter(self, phase: str, activity: str | None = None, step: int | None = None) -> None:
+    def enter(self, phase: WorkerPhase, activity: str | None = None, step: int | None = None) -> None:
         """Sent at once, so that the agent knows where a worker was when it died."""
         with self._sending:
             beat = self.heartbeat
@@ -36,7 +37,7 @@ class Link:
             self.tick()
             self.send()
 
-    def show_progress(self, phase: str, activity: str) -> Callable[[float], None]:
+    def show_progress(self, phase: WorkerPhase, activity: str) -> Callable[[float], None]:
         """A callback for long work, which takes the share that is done."""
 
         def show(done: float) -> None:
@@ -69,8 +70,11 @@ class Link:
             else:
                 self.heartbeat.troubles.pop(trouble, None)
 
-    def event(self, type_: str, message: str, **details: Any) -> None:
-        self.send(event=Event(time=time.time(), type=type_, message=message, details=details))
+    def event(self, type_: EventType, message: str, **details: Any) -> None:
+        self.send(event=Event.now(type_, message, **details))
+
+    def warn(self, message: str, **details: Any) -> None:
+        self.event(EventType.WARNING, message, **details)
 
     def begin_training(self, progress: Progress) -> None:
         """From now on `progress`, which the caller keeps up to date, is part of each heartbeat."""

@@ -5,7 +5,8 @@ from pathlib import Path
 from pydantic import Field
 
 from steadytune.bounded import Message
-from steadytune.protocol import Event, Launch, Outcome, Progress
+from steadytune.events import Event
+from steadytune.protocol import Launch, Outcome, Progress, WorkerPhase
 from steadytune.records import Record
 from steadytune.status.checkpoints import CheckpointStatus
 from steadytune.status.job import Failure, PassSize, Trouble
@@ -16,7 +17,7 @@ from steadytune_trainer.runtime.history import History
 
 HEARTBEAT_SECONDS = 0.25
 # These phases run long library calls, so the agent takes I/O and changes in memory as their progress.
-OPAQUE_PHASES = ("starting", "preparing", "loading", "exporting")
+OPAQUE_PHASES = (WorkerPhase.STARTING, WorkerPhase.PREPARING, WorkerPhase.LOADING, WorkerPhase.EXPORTING)
 
 
 class Assignment(Record):
@@ -51,7 +52,7 @@ class Command(Record):
 
 
 class Heartbeat(Record):
-    phase: str = "starting"
+    phase: WorkerPhase = WorkerPhase.STARTING
     activity: Message = ""
     step: int = 0
     ticks: int = 0

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from steadytune.protocol import Event
+from steadytune.events import Event, EventType
 from steadytune.status.checkpoints import CheckpointStatus, SaveTimings
 from steadytune.store import checkpoints, files, logs, retention
 from steadytune.store.attempts import Superseded
@@ -70,9 +70,7 @@ class Commit:
         if error and not self.state.superseded:
             step = self._checkpoint.step
             message = self.state.error = f"The save of step {step} failed and will be tried again. {error}"
-            self._on_event(
-                Event(time=time.time(), type="saveFailed", message=message, details={"step": step}), None
-            )
+            self._on_event(Event.now(EventType.SAVE_FAILED, message, step=step), None)
 
     def _run(self) -> None:
         try:
@@ -194,9 +192,7 @@ class Commit:
         if self._spec.checkpoint.enabled:
             took = f"{show_bytes(status.bytes)} in {show_seconds(manifest.timings.commit_seconds)}"
             message = f"Saved step {status.step}: {took}."
-            self._on_event(
-                Event(time=time.time(), type="commit", message=message, details=status.plain()), status
-            )
+            self._on_event(Event.now(EventType.COMMIT, message, **status.plain()), status)
             policy = self._spec.checkpoint.model_copy(update={"keep_best": self._spec.keep_best})
             ranking = [score.step for score in best_first(manifest.loop.scores)]
             retention.prune(claim, checkpoint, policy, self._advance, ranking, manifest.loop.health.bad_steps)

@@ -67,16 +67,6 @@ class Note(Record):
     """Of frozen weights: what they were made from."""
 
 
-class LogMark(Record):
-    """Tells a restart from memory that `metrics.jsonl` is intact up to a step, so that it parses no line."""
-
-    bytes: Whole
-    xxh3: Name
-    last_line: str
-    highest_step: Whole
-    """Of any attempt so far."""
-
-
 class Contents(Record):
     """What a snapshot holds besides tensors. It travels with the first shard, as JSON that no agent parses
     before a commit."""
@@ -85,7 +75,6 @@ class Contents(Record):
     """Without its files and timings."""
     metrics: str = ""
     """The lines of `metrics.jsonl` since the last commit."""
-    log: LogMark | None = None
     must_save: SnapshotId | None = None
     """The snapshot that was on its way to the volume, which may be this one."""
 

@@ -7,7 +7,7 @@ import time
 
 import xxhash
 
-from steadytune.protocol import Event
+from steadytune.events import Event, EventType
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.client import Unreachable
@@ -173,4 +173,4 @@ def damage_event(shard: m.ShardId, node: int, damage: str) -> Event:
     message = (
         f"Shard {shard.rank} of step {step} in the memory of node {node} is damaged and is skipped: {damage}."
     )
-    return Event(time=time.time(), type="damaged", message=message, details={"step": step, "tier": "memory"})
+    return Event.now(EventType.DAMAGED, message, step=step, tier="memory")

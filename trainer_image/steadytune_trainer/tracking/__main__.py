@@ -1,7 +1,7 @@
 """The process of W&B or MLflow. It ends at its first error, and the agent starts another."""
 
-import importlib
 import os
+import pkgutil
 import queue
 import re
 import socket
@@ -18,10 +18,11 @@ from steadytune.store.attempts import Superseded
 from steadytune.store.logs import Line
 from steadytune.text import shorten
 from steadytune_trainer.tracking.feed import Feed
-from steadytune_trainer.tracking.protocol import Answer, Ending, TrackerOrder
+from steadytune_trainer.tracking.protocol import Answer, RunEnding, TrackerOrder
 
 ROUND_SECONDS = 2
 BATCH_LINES = 100
+_RUNS = {"wandb": f"{__package__}.wandb_run:WandbRun", "mlflow": f"{__package__}.mlflow_run:MlflowRun"}
 
 
 class Tracker(Protocol):
@@ -30,7 +31,7 @@ class Tracker(Protocol):
     def send(self, lines: list[Line]) -> None:
         """Leaves out the steps that the tracker has. Even without lines, it raises if it has given up."""
 
-    def end(self, ending: Ending) -> None: ...
+    def end(self, ending: RunEnding) -> None: ...
 
 
 def follow(
@@ -103,7 +104,7 @@ def main() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     try:
-        follow(importlib.import_module(f"steadytune_trainer.tracking.{name}_run").Run, orders, answer)
+        follow(pkgutil.resolve_name(_RUNS[name]), orders, answer)
     except BaseException as error:
         answer(Answer(problem=describe(error)))
     finally:

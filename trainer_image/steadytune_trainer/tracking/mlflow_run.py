@@ -10,14 +10,14 @@ from mlflow.entities import Metric, Param, RunTag
 from steadytune.errors import BadInput
 from steadytune.store.logs import Line
 from steadytune_trainer.tracking.feed import samples, unseen
-from steadytune_trainer.tracking.protocol import Ending, TrackerOrder
+from steadytune_trainer.tracking.protocol import RunEnding, TrackerOrder
 
 ID_TAG = "steadytune.run"
 TAG_CHARACTERS = 5000
-_STATUS = {Ending.FINISHED: "FINISHED", Ending.STOPPED: "KILLED", Ending.FAILED: "FAILED"}
+_STATUS = {RunEnding.FINISHED: "FINISHED", RunEnding.STOPPED: "KILLED", RunEnding.FAILED: "FAILED"}
 
 
-class Run:
+class MlflowRun:
     def __init__(self, order: TrackerOrder) -> None:
         settings = order.spec.tracking.mlflow
         assert settings
@@ -68,7 +68,7 @@ class Run:
         tags = [RunTag("samples", text[:TAG_CHARACTERS]) for text in filter(None, map(samples, lines))]
         self._client.log_batch(self._id, metrics, tags=tags[-1:], synchronous=True)
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: RunEnding) -> None:
         self._client.set_terminated(self._id, _STATUS[ending])
 
 

@@ -8,12 +8,12 @@ from steadytune.bounded import Message
 from steadytune.records import Record, digest
 from steadytune.spec import JobSpec
 from steadytune.status.snapshots import SnapshotId
-from steadytune.store import logs
+from steadytune.store import attempts, logs
 from steadytune.store.attempts import Claim
 from steadytune.store.folder import RunFolder
 
 
-class Ending(StrEnum):
+class RunEnding(StrEnum):
     FINISHED = "finished"
     STOPPED = "stopped"
     FAILED = "failed"
@@ -35,7 +35,7 @@ class TrackerOrder(Record):
     start: StartedAttempt
     claimed: int
     """The agent's latest attempt, which may not be training yet."""
-    ending: Ending | None = None
+    ending: RunEnding | None = None
 
     @property
     def claim(self) -> Claim:
@@ -48,7 +48,8 @@ class TrackerOrder(Record):
 
     def run_id(self) -> str:
         """From the folder's first claim, so it outlives pods, jobs and moves, and needs no write."""
-        return digest(logs.earlier_lines(self.claim, Path("claim.json"), self.claimed)[0])
+        claims = (self.claim.folder.attempt(n) / "claim.json" for n in attempts.numbers(self.claim.folder))
+        return digest(next(line for each in claims for line in logs.read_log(each, bool).lines))
 
     def config(self) -> dict[str, Any]:
         """The spec with its defaults, and without the parts that may hold or point to credentials."""

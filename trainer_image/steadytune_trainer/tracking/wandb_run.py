@@ -12,14 +12,14 @@ import wandb
 from steadytune.errors import BadInput
 from steadytune.store.logs import Line
 from steadytune_trainer.tracking.feed import samples, values
-from steadytune_trainer.tracking.protocol import Ending, TrackerOrder
+from steadytune_trainer.tracking.protocol import RunEnding, TrackerOrder
 
 # 255 is what W&B's own client sends for Ctrl-C.
-_EXIT_CODES = {Ending.FINISHED: 0, Ending.FAILED: 1, Ending.STOPPED: 255}
+_EXIT_CODES = {RunEnding.FINISHED: 0, RunEnding.FAILED: 1, RunEnding.STOPPED: 255}
 CONFIRM_SECONDS = 5
 
 
-class Run:
+class WandbRun:
     def __init__(self, order: TrackerOrder) -> None:
         settings = order.spec.tracking.wandb
         assert settings
@@ -83,12 +83,12 @@ class Run:
             )
             self._next_step = line["step"] + 1
 
-    def end(self, ending: Ending) -> None:
-        if self._held and ending is not Ending.STOPPED:
+    def end(self, ending: RunEnding) -> None:
+        if self._held and ending is not RunEnding.STOPPED:
             self._log(self._held)
         path, offline = self._run.path, self._run.offline
         self._run.finish(_EXIT_CODES[ending])
-        if ending is Ending.FINISHED and not offline:
+        if ending is RunEnding.FINISHED and not offline:
             self._confirm(path)
 
     def _confirm(self, path: str) -> None:

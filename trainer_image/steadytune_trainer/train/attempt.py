@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from steadytune.protocol import Outcome
+from steadytune.protocol import Outcome, WorkerPhase
 from steadytune.store.checkpoints import Checkpoint
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.saving.checkpointer import Checkpointer
@@ -63,7 +63,7 @@ def run_attempt(assignment: Assignment, link: Link) -> Outcome:
 
 
 def _connect(assignment: Assignment, link: Link) -> Context:
-    link.enter("connecting", "Connecting the ranks.")
+    link.enter(WorkerPhase.CONNECTING, "Connecting the ranks.")
     if assignment.launch.spec.training.deterministic:
         torch.use_deterministic_algorithms(True)
     device = choose_device(assignment)

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from steadytune.events import EventType
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Score, best_first
 from steadytune.text import counted
@@ -27,7 +28,7 @@ def finish(
     if step < job.batches.total_steps:
         best, patience = best_first(scores)[0], context.spec.evaluation.early_stop_patience or 0
         link.event(
-            "earlyStop",
+            EventType.EARLY_STOP,
             f"Stopped early at step {step}: {counted(patience, 'evaluation')} in a row did not improve on "
             f"{best.loss:.4f} at step {best.step}.",
             step=step,
@@ -40,4 +41,4 @@ def finish(
         if int(scratch.parent.name) <= claim.number:
             shutil.rmtree(scratch, ignore_errors=True)
     link.clock.charge(None)
-    link.event("finish", f"Finished at step {step}.", step=step, **memory_peaks(context.group.device))
+    link.event(EventType.FINISH, f"Finished at step {step}.", step=step, **memory_peaks(context.group.device))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from steadytune.protocol import Progress
+from steadytune.events import EventType
+from steadytune.protocol import Progress, WorkerPhase
 from steadytune.store.logs import Line
 from steadytune.store.manifest import Score, best_first
 from steadytune.text import printable
@@ -86,7 +87,7 @@ class Loop:
         """Returns the step's metrics, and whether any rank wants a stop."""
         link, progress, began = self.link, self.progress, time.monotonic()
         link.clock.charge("redone" if step <= self.metrics.highest_step else "training")
-        link.enter("forward", "Training.", step)
+        link.enter(WorkerPhase.FORWARD, "Training.", step)
         found = None if self.bad_steps.is_left_out(step) else self.trainer.accumulate(self.tokens, step)
         scale = self.trainer.loss_scale
         with link.clock.charging("blocked"):
@@ -136,7 +137,7 @@ class Loop:
         """None if a stop cut it short."""
         assert self.held_out is not None
         with self.link.clock.charging("evaluating"):
-            self.link.enter("evaluating", "Evaluating.")
+            self.link.enter(WorkerPhase.EVALUATING, "Evaluating.")
             found = self.trainer.evaluate(self.held_out, self.held_out_sizes)
             samples = self.sampler.answer() if found else None
         if found is None or samples is None:
@@ -150,10 +151,12 @@ class Loop:
             message = f"Evaluation loss at step {step}: {loss:.4f}, the best {standing}."
             facts = {"bestStep": best.step}
         if self.group.is_leader:
-            self.link.event("evaluation", message + _further(found), step=step, loss=loss, **facts)
+            self.link.event(EventType.EVALUATION, message + _further(found), step=step, loss=loss, **facts)
             for each in samples:
                 prompt, response = (printable(text, SHOWN_CHARACTERS) for text in each.values())
-                self.link.event("sample", f"To «{prompt}», step {step} answers «{response}».", step=step)
+                self.link.event(
+                    EventType.SAMPLE, f"To «{prompt}», step {step} answers «{response}».", step=step
+                )
         return found | ({"samples": samples} if samples else {})
 
 

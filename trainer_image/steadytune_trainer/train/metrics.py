@@ -1,62 +1,39 @@
 """The leader's `metrics.jsonl`, and the recent lines that each snapshot carries."""
 
 import json
-import os
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
-
-import xxhash
 
 from steadytune.status.snapshots import Source
-from steadytune.store import files, logs, salvage
-from steadytune.store.attempts import Claim
-from steadytune_trainer.checkpoint.restoring.origin import InMemory, Origin
-from steadytune_trainer.tiers.messages import LogMark
+from steadytune.store import logs, salvage
+from steadytune.store.manifest import LogMark
+from steadytune_trainer.checkpoint.restoring.origin import Origin
+from steadytune_trainer.runtime.context import Context
 
 # Older lines have long left the leader's cache.
 MOST_CARRIED_LINES = 10_000
-_BLOCK_BYTES = 1 << 20
-
-
-@dataclass
-class _Written:
-    """What the file holds, up to the step that the run is at."""
-
-    bytes: int = 0
-    hasher: xxhash.xxh3_64 = field(default_factory=xxhash.xxh3_64)
-    last_line: str = ""
-
-    def add(self, text: str) -> None:
-        self.hasher.update(encoded := text.encode())
-        self.bytes += len(encoded)
-        self.last_line = text[text.rfind("\n", 0, -1) + 1 :] or self.last_line
 
 
 class Metrics:
-    def __init__(self, claim: Claim, origin: Origin | None, write: bool, warn: Callable[[str], None]) -> None:
-        self._claim, self._warn = claim, warn
+    def __init__(self, context: Context, origin: Origin | None) -> None:
+        claim = self._claim = context.claim
+        self._path, self._warn = claim.folder.metrics, context.link.warn
         self._recent: deque[tuple[int, str]] = deque(maxlen=MOST_CARRIED_LINES)
-        self._written = _Written()
         self._log: logs.Log | None = None
-        self.highest_step = 0
+        self._resumed_line: logs.Line = {}
+        last_steps = []
+        if context.group.is_leader:
+            own = logs.metrics_files(claim.folder, claim.number - 1)
+            last_lines = (logs.last_metrics(each) for each in own if each.name == self._path.name)
+            last_steps = [line["step"] for line in last_lines if line]
+            self._log = (
+                self._resume(origin) if origin else logs.Log.rebuild(claim, self._path, [], self._warn)
+            )
+            self._resumed_line = logs.last_metrics(self._path)
+        self.highest_step: int = max(last_steps, default=0)
         """Steps up to this one have been taken before."""
-        self.previous_step = 0
+        self.previous_step: int = last_steps[-1] if last_steps else 0
         """The last that an earlier attempt logged."""
-        if write:
-            memory = origin.memory if origin else None
-            carried = memory.metrics.splitlines(keepends=True) if memory else []
-            self._recent.extend((json.loads(text)["step"], text) for text in carried)
-            if not (memory and self._go_on(memory)):
-                self._rebuild(_history(claim, origin, list(map(json.loads, carried)), warn) if origin else [])
-                steps = [
-                    line["step"]
-                    for line in filter(logs.is_metrics, logs.earlier_lines(claim, claim.folder.metrics))
-                ]
-                self.highest_step, self.previous_step = max(steps, default=0), steps[-1] if steps else 0
-        self._resumed_line: logs.Line = json.loads(self._written.last_line or "{}")
         self.resumed_loss: float | None = self._resumed_line.get("loss")
 
     def write(self, step: int, **values: object) -> None:
@@ -67,7 +44,10 @@ class Metrics:
     def amend_resumed_line(self, evaluation: logs.Line) -> None:
         if self._log and self._resumed_line:
             self._log.close()
-            self._rebuild(logs.read_log(self._claim.folder.metrics, logs.is_metrics).lines[:-1])
+            earlier = logs.read_log(self._path, logs.is_metrics).lines[:-1]
+            self._log = logs.Log.rebuild(self._claim, self._path, earlier, self._warn)
+            if self._recent:
+                self._recent.pop()
             self._append(self._resumed_line | evaluation)
 
     def since(self, committed_step: int) -> str:
@@ -76,12 +56,8 @@ class Metrics:
             self._recent.popleft()
         return "".join(text for _, text in self._recent)
 
-    def mark(self) -> LogMark:
-        written = self._written
-        xxh3 = written.hasher.hexdigest()
-        return LogMark(
-            bytes=written.bytes, xxh3=xxh3, last_line=written.last_line, highest_step=self.highest_step
-        )
+    def mark(self) -> LogMark | None:
+        return self._log.mark if self._log else None
 
     def sync(self) -> None:
         if self._log:
@@ -89,57 +65,23 @@ class Metrics:
 
     def _append(self, line: logs.Line) -> None:
         if self._log:
-            text = json.dumps(line) + "\n"
-            self._recent.append((line["step"], text))
-            self._written.add(text)
+            self._recent.append((line["step"], json.dumps(line) + "\n"))
             self._log.append(line)
 
-    def _rebuild(self, history: list[logs.Line]) -> None:
-        self._written = _Written()
-        self._written.add(logs.encode(history).decode())
-        self._log = logs.Log(self._claim, self._claim.folder.metrics, history, self._warn)
-
-    def _go_on(self, memory: InMemory) -> bool:
-        """Takes the file up where the snapshot left it, if it is intact so far. No old line is parsed."""
-        mark, path, carried = memory.log, self._claim.folder.metrics, memory.metrics.encode()
-        if not (mark and mark.last_line) or (durable := mark.bytes - len(carried)) < 0:
-            return False
-        hasher = xxhash.xxh3_64()
-        with suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
-            for start in range(0, durable, _BLOCK_BYTES):
-                hasher.update(file.read(min(_BLOCK_BYTES, durable - start)))
-            hasher.update(carried)
-            if hasher.hexdigest() != mark.xxh3:
-                return False
-            later = [mark.last_line.encode(), *file.read()[len(carried) :].splitlines(keepends=True)]
-            self.previous_step = json.loads(next(each for each in reversed(later) if each.endswith(b"\n")))[
-                "step"
-            ]
-            self._claim.check()
-            if memory.source is Source.MEMORY:  # The leader before was on this node, so it is dead.
-                os.truncate(path, durable)
-                with path.open("ab") as same:
-                    same.write(carried)
-            else:
-                file.seek(0)
-                files.publish(path, file.read(durable) + carried)
-            self.highest_step = max(mark.highest_step, self.previous_step)
-            self._written = _Written(mark.bytes, hasher, mark.last_line)
-            self._log = logs.Log(self._claim, path, None, self._warn)
-        return self._log is not None
-
-
-def _history(
-    claim: Claim, origin: Origin, carried: list[logs.Line], warn: Callable[[str], None]
-) -> list[logs.Line]:
-    """Puts it together from every log that the run has."""
-    attempt, step = origin.snapshot.order
-    found, repair = salvage.metrics_until(claim, attempt, step)
-    if repair:
-        warn(repair)
-    known = {line["step"]: line | {"time": 0} for line in found}
-    newest = {line["step"]: line for line in carried}.values()
-    if lost := [line for line in newest if known.get(line["step"]) != line | {"time": 0}]:
-        logs.carry(claim.folder, attempt, "".join(json.dumps(line) + "\n" for line in lost))
-        return logs.metrics_until(claim, attempt, step)
-    return found
+    def _resume(self, origin: Origin) -> logs.Log:
+        """It parses the old lines only where a log has lost some."""
+        claim, mark, (attempt, step) = self._claim, origin.manifest.log, origin.snapshot.order
+        carried = origin.memory.metrics if origin.memory else ""
+        self._recent.extend((json.loads(text)["step"], text) for text in carried.splitlines(keepends=True))
+        logs.carry(claim.folder, attempt, carried)  # The worker that logged them may not have written them.
+        stored_bytes = sum(each.stat().st_size for each in logs.metrics_files(claim.folder, attempt))
+        if mark and stored_bytes >= mark.bytes:
+            in_place = origin.source is Source.MEMORY
+            if log := logs.Log.resume(
+                claim, self._path, mark, carried.encode(), self._warn, in_place=in_place
+            ):
+                return log
+        lines, repair = salvage.metrics_until(claim, attempt, step)
+        if repair:
+            self._warn(repair)
+        return logs.Log.rebuild(claim, self._path, lines, self._warn)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from steadytune.protocol import WorkerPhase
 from steadytune.records import digest
 from steadytune.spec import JobSpec
 from steadytune.store.manifest import LossScale
@@ -115,9 +116,9 @@ class Trainer:
         for number, examples in enumerate(micro_batches):
             torch.manual_seed(int(digest([self._spec.training.seed, step, self._share, number]), 16))
             self.model.data_parallel.before_pass(last=number == len(micro_batches) - 1)
-            self._link.enter("forward")
+            self._link.enter(WorkerPhase.FORWARD)
             sums = self._sums(self._objective, examples, weight)
-            self._link.enter("backward")
+            self._link.enter(WorkerPhase.BACKWARD)
             sums[0].backward(torch.full_like(sums[0], weight))
             total += sums.detach()
         self.model.complete_gradients()
@@ -153,7 +154,7 @@ class Trainer:
 
     def update(self, step: int, gradient_norm: float) -> float:
         """Changes the state, so any snapshot must be complete. Returns the learning rate that it used."""
-        self._link.enter("optimizing")
+        self._link.enter(WorkerPhase.OPTIMIZING)
         rate = learning_rate(self._spec, step, self.batches.total_steps)
         self._optimizer.step(rate, gradient_norm, self._scale)
         if self.loss_scale:

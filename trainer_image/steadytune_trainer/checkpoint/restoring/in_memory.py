@@ -32,7 +32,6 @@ def open_snapshot(snapshot: SnapshotId, agents: Agents, folder: RunFolder, spec:
         copies=copies,
         source=Source.MEMORY if in_place else Source.PEER,
         metrics=contents.metrics,
-        log=contents.log,
         saved=checkpoint.is_committed(),
         writing=must_save,
         replicated=next(older, None) if in_place else snapshot,

@@ -8,7 +8,7 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Manifest
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.restoring.sources import PeerShard, ShardFile, ShardSource
-from steadytune_trainer.tiers.messages import Copy, LogMark
+from steadytune_trainer.tiers.messages import Copy
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,6 @@ class InMemory:
     """For each shard, the node to read it from."""
     source: Source
     metrics: str
-    log: LogMark | None
     saved: bool
     """Whether it is a checkpoint too."""
     writing: SnapshotId | None

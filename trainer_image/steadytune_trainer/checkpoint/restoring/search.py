@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from steadytune.errors import BadInput
+from steadytune.events import EventType
 from steadytune.status.job import Trouble
 from steadytune.status.snapshots import SnapshotId
 from steadytune.store import checkpoints, files, ordering
@@ -128,7 +129,7 @@ class Search:
         else:
             self._skipped.add(candidate)
             if not isinstance(damage, _Needless):
-                self._link.event("warning", f"The snapshot of step {candidate.step} is skipped: {damage}.")
+                self._link.warn(f"The snapshot of step {candidate.step} is skipped: {damage}.")
 
     def _reject_checkpoint(self, checkpoint: Checkpoint, damage: Damaged) -> None:
         self._rejected[checkpoint] = damage
@@ -137,4 +138,6 @@ class Search:
         self._claim.check()
         checkpoint.note_damage(reason)
         self._link.set_trouble(Trouble.CHECKPOINT_DAMAGED, message)
-        self._link.event("damaged", message, step=checkpoint.step, path=f"checkpoints/{checkpoint.path.name}")
+        self._link.event(
+            EventType.DAMAGED, message, step=checkpoint.step, path=f"checkpoints/{checkpoint.path.name}"
+        )

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from steadytune.protocol import WorkerPhase
 from steadytune.store.manifest import Damaged
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.restoring.origin import InMemory, Origin
@@ -49,7 +50,7 @@ def choose_together(
         else:
             checking = _VERIFIER.submit(_check_share, origin, group, link)
         meanwhile(origin)
-        link.enter("loading", f"Verifying {origin.describe()}.")
+        link.enter(WorkerPhase.LOADING, f"Verifying {origin.describe()}.")
         return next(filter(None, group.gather(checking.result())), None)
 
     def lead() -> T:

@@ -21,6 +21,8 @@ from enum import StrEnum
 
 import torch
 
+from steadytune.events import EventType
+from steadytune.protocol import WorkerPhase
 from steadytune.status.checkpoints import SaveTimings
 from steadytune.status.snapshots import SnapshotId
 from steadytune.store.checkpoints import Checkpoint
@@ -192,7 +194,7 @@ class Checkpointer:
         """Returns whether every rank has a snapshot of it. The agents see that it does not go with a pod."""
         transfers, ledger = self.transfers, self.ledger
         if ledger.tiers.keeps:
-            self._link.enter("saving", f"Taking a snapshot of step {step}.")
+            self._link.enter(WorkerPhase.SAVING, f"Taking a snapshot of step {step}.")
             transfers.wait_until_taken()
             if not (ledger.whole and ledger.whole.step == step):
                 transfers.make_room()
@@ -247,11 +249,14 @@ class Checkpointer:
     ) -> None:
         self._link.save_requested &= not save
         written = self.transfers.written
-        manifest = self._draft.model_copy(update={"step": step, "loop": self._state.document()})
-        lines, mark = self._log.since(written.step if written else 0), self._log.mark()
+        facts = {"step": step, "loop": self._state.document(), "log": self._log.mark()}
+        manifest, lines = (
+            self._draft.model_copy(update=facts),
+            self._log.since(written.step if written else 0),
+        )
 
         def contents(saving: SnapshotId | None) -> Contents:
-            return Contents(manifest=manifest, metrics=lines, log=mark, must_save=saving)
+            return Contents(manifest=manifest, metrics=lines, must_save=saving)
 
         must_keep = (save or queued) and self._state.must_keep(step)
         self.transfers.take(
@@ -289,12 +294,12 @@ class Checkpointer:
     def _await_write(self, activity: str, *, stopping: bool) -> bool:
         """It gives way to a stop that memory can serve. Returns False then, and if the write is stuck."""
         if self.ledger.writing:
-            self._link.enter("saving", activity)
+            self._link.enter(WorkerPhase.SAVING, activity)
         may_give_way = self.ledger.tiers.keeps and not stopping
         return self.transfers.wait_until_written(lambda: may_give_way and self._link.stop.requested)
 
     def _await_volume(self, step: int) -> None:
-        self._link.enter("saving", f"Waiting for the volume, to save step {step}.")
+        self._link.enter(WorkerPhase.SAVING, f"Waiting for the volume, to save step {step}.")
         self._link.pause(RETRY_SECONDS)
 
     def _stops(self) -> bool:
@@ -306,7 +311,7 @@ class Checkpointer:
         syncing.join(LOG_SECONDS if stopping and self.ledger.tiers.keeps else None)
         if self._group.is_leader and stopping:
             saved = fate is not _Fate.NOT_SAVED
-            self._link.event("stop", f"Stopped at step {step}, which {fate}.", step=step, saved=saved)
+            self._link.event(EventType.STOP, f"Stopped at step {step}, which {fate}.", step=step, saved=saved)
         # Once one rank says that it has stopped, all are killed. So the event must be out first.
         self._group.barrier()
         return not stopping

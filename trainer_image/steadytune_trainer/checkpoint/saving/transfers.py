@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from steadytune.protocol import WorkerPhase
 from steadytune.status.checkpoints import CheckpointStatus
 from steadytune.status.job import Trouble
 from steadytune.status.snapshots import Kept, SnapshotId
@@ -123,7 +124,7 @@ class Transfers:
     def wait_for_copy(self) -> None:
         if (take := self._take) and not take.released.is_set():
             take.wanted_at = time.monotonic()
-            self._link.enter("saving")
+            self._link.enter(WorkerPhase.SAVING)
             while not take.released.wait(HEARTBEAT_SECONDS):
                 if take.streaming:  # That has a deadline of its own, so it is no hang.
                     self._link.tick()

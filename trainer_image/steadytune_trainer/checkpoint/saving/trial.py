@@ -5,6 +5,7 @@ import shutil
 from itertools import islice
 
 from steadytune.errors import BadInput
+from steadytune.protocol import WorkerPhase
 from steadytune.store import files
 from steadytune_trainer.checkpoint.saving.snapshot import ShardLayout, Snapshot
 from steadytune_trainer.checkpoint.state import State
@@ -19,7 +20,7 @@ def try_saving(context: Context, state: State) -> None:
         ShardLayout(state.tensors, state.saved_by(group.rank)),
         context.spec.checkpoint.enabled,
     )
-    link.enter("trying", "Trying the save path.")
+    link.enter(WorkerPhase.TRYING, "Trying the save path.")
     items, expected = (
         group.sum(layout.items)[0],
         sum(math.prod(each.shape) for each in layout.tensors.values()),

@@ -10,7 +10,7 @@ from steadytune.errors import BadInput, did_you_mean
 from steadytune_trainer.data.chat import probes
 from steadytune_trainer.data.chat.dialect import Dialect
 from steadytune_trainer.data.chat.endings import Endings
-from steadytune_trainer.data.chat.probes import Probe
+from steadytune_trainer.data.chat.probes import RenderProbe
 from steadytune_trainer.data.chat.templates import Args, RefusedRow, Template
 from steadytune_trainer.data.chat.thinking import SWITCH_VARIABLES, Thinking
 from steadytune_trainer.data.rows.tools import Tool
@@ -71,7 +71,7 @@ class ChatFormat:
         marked = (end for end in ends if any(token in end for token in self.added_tokens))
         return sorted(marked, key=lambda end: (-len(end), end))
 
-    def _probe_in(self, dialect: Dialect) -> Probe:
+    def _probe_in(self, dialect: Dialect) -> RenderProbe:
         def probe(*messages: Message, args: Args | None = None, prompt: bool = False) -> str:
             tools = probes.TOOLS if any("tool_calls" in each for each in messages) else []
             usual = {name: value for name, value in self.args.items() if name not in SWITCH_VARIABLES}

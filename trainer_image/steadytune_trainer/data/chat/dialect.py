@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from steadytune_trainer.data.chat import probes
-from steadytune_trainer.data.chat.probes import Probe
+from steadytune_trainer.data.chat.probes import RenderProbe
 from steadytune_trainer.data.rows.messages import JsonText
 from steadytune_trainer.data.rows.turns import Message
 
@@ -23,7 +23,7 @@ class Dialect:
     list_results: ResultForm = "text"
 
     @staticmethod
-    def learn(probe_in: Callable[["Dialect"], Probe]) -> "Dialect":
+    def learn(probe_in: Callable[["Dialect"], RenderProbe]) -> "Dialect":
         dialect = Dialect()
 
         def choose(field: str, options: list[Any], word: str, *messages: Message) -> Dialect:

@@ -9,7 +9,7 @@ from typing import Self
 from transformers import PreTrainedTokenizerBase
 
 from steadytune_trainer.data.chat import probes
-from steadytune_trainer.data.chat.probes import Probe, shared_length
+from steadytune_trainer.data.chat.probes import RenderProbe, shared_length
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class Endings:
     """The stop of a call that its result follows, if the template prints one there."""
 
     @classmethod
-    def learn(cls, probe: Probe, tokenizer: PreTrainedTokenizerBase, stop_tokens: Collection[int]) -> Self:
+    def learn(
+        cls, probe: RenderProbe, tokenizer: PreTrainedTokenizerBase, stop_tokens: Collection[int]
+    ) -> Self:
         """`stop_tokens` are those of the model's generation settings."""
         last = probe(probes.QUESTION, probes.ANSWER).partition(probes.ANSWERED)[2]
         history = probe(probes.QUESTION, probes.ANSWER, probes.NEXT_QUESTION, prompt=True)

@@ -30,7 +30,7 @@ TOOLS: list[Tool] = [
 ]
 
 
-class Probe(Protocol):
+class RenderProbe(Protocol):
     def __call__(self, *messages: Message, args: Args | None = None, prompt: bool = False) -> str:
         """Renders them, with the tool if one of them calls it. It is empty if the template refuses."""
         ...

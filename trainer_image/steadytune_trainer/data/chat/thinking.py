@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from steadytune_trainer.data.chat import probes
-from steadytune_trainer.data.chat.probes import Probe
+from steadytune_trainer.data.chat.probes import RenderProbe
 from steadytune_trainer.data.chat.templates import Args
 from steadytune_trainer.data.rows.turns import Message
 
@@ -48,7 +48,7 @@ class Thinking:
     """Whether the template prints reasoning only where it is part of a message's text."""
 
     @classmethod
-    def learn(cls, probe: Probe, variables: Collection[str]) -> Self:
+    def learn(cls, probe: RenderProbe, variables: Collection[str]) -> Self:
         switch, usual = _switch_of(probe, variables), probe(probes.QUESTION, prompt=True)
         on, off = ({switch.variable: value} for value in switch[1:]) if switch else ({}, {})
         prompts = {
@@ -127,7 +127,7 @@ def reasons(message: Message) -> bool:
     return False
 
 
-def _switch_of(probe: Probe, variables: Collection[str]) -> Switch | None:
+def _switch_of(probe: RenderProbe, variables: Collection[str]) -> Switch | None:
     for switch in (each for each in (*_FLAGS, _EFFORT) if each.variable in variables):
         on, off = (probe(probes.QUESTION, args={switch.variable: each}, prompt=True) for each in switch[1:])
         if on and off and on != off and (switch != _EFFORT or off == probe(probes.QUESTION, prompt=True)):

@@ -16,7 +16,7 @@ from steadytune_trainer.data.rows.items import OnProgress, read_items, reported
 from steadytune_trainer.data.rows.messages import Conversation
 from steadytune_trainer.data.rows.pairs import Pair
 from steadytune_trainer.data.rows.shapes import Content
-from steadytune_trainer.data.sources.request import Source
+from steadytune_trainer.data.sources.request import FoundSource
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Holdout:
     @classmethod
     def choose(
         cls,
-        sources: Sequence[Source],
+        sources: Sequence[FoundSource],
         data: spec.Data,
         variables: frozenset[str],
         seed: int,
@@ -58,7 +58,7 @@ class Holdout:
         return bool(place < len(self.hashes) and self.hashes[place] == value)
 
 
-def _lowest(hashes: NDArray[np.uint64], fraction: float, source: Source) -> NDArray[np.uint64]:
+def _lowest(hashes: NDArray[np.uint64], fraction: float, source: FoundSource) -> NDArray[np.uint64]:
     if not len(hashes):
         return hashes
     hashes.sort()

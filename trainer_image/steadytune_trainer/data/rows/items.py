@@ -14,7 +14,7 @@ from steadytune_trainer.data.readers.values import bad_row, brief, folded, measu
 from steadytune_trainer.data.rows.detection import choose_shape, names_to_look_for
 from steadytune_trainer.data.rows.layouts import Row, in_usual_layout
 from steadytune_trainer.data.rows.shapes import Shape
-from steadytune_trainer.data.sources.request import Request, Source
+from steadytune_trainer.data.sources.request import FoundSource, Request
 
 OnProgress = Callable[[str], None]
 
@@ -53,7 +53,7 @@ def _bad_row(request: Request, path: object, place: str, problem: BadInput) -> B
 
 
 def read_items(
-    source: Source, data: spec.Data, on_progress: OnProgress, variables: frozenset[str] = frozenset()
+    source: FoundSource, data: spec.Data, on_progress: OnProgress, variables: frozenset[str] = frozenset()
 ) -> Iterator[Item]:
     """The rows that the split asks for, read as they are needed. `variables` are the chat template's."""
     request = source.request

@@ -12,7 +12,7 @@ from pathlib import Path
 from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.text import printable
-from steadytune_trainer.data.sources.request import FORMATS, Request, Source, suffix_of, unreadable
+from steadytune_trainer.data.sources.request import FORMATS, FoundSource, Request, suffix_of, unreadable
 from steadytune_trainer.data.sources.splits import TRAIN, is_plain_split, split_of
 from steadytune_trainer.hub import buckets
 
@@ -40,7 +40,7 @@ def find(
     request: Request,
     commit: str | None = None,
     on_download: Callable[[str], None] = lambda _: None,
-) -> Source:
+) -> FoundSource:
     """Relative names start at `root`. A hub data set is downloaded, at `commit` if that is given."""
     if hub_name := request.hub:
         from steadytune_trainer.data.sources import hub  # It imports `datasets`, which takes a second or two.
@@ -95,7 +95,7 @@ def _identity(path: Path, data: spec.Data) -> Path:
     return bucket_cache.identity(path)
 
 
-def _find_local(root: Path, data: spec.Data, request: Request, top: Path) -> Source:
+def _find_local(root: Path, data: spec.Data, request: Request, top: Path) -> FoundSource:
     """The request's name starts at `top`."""
     path, field = top / request.name, request.field
     if path.is_dir():
@@ -104,7 +104,7 @@ def _find_local(root: Path, data: spec.Data, request: Request, top: Path) -> Sou
         if not (suffix_of(path) and path.is_file()):
             raise BadInput(f"{field}: the format of {path} is not supported. Save it as {FORMATS}.")
         path.open("rb").close()
-        return Source(request, str(path), [(each, [path]) for each in request.slices([TRAIN])])
+        return FoundSource(request, str(path), [(each, [path]) for each in request.slices([TRAIN])])
     elif not (names := _matches(base := top, request.name)):
         raise _missing(top, request)
 
@@ -132,7 +132,7 @@ def _find_local(root: Path, data: spec.Data, request: Request, top: Path) -> Sou
     by_name = [name for name in unused if base / name in others and not (request.split or request.for_eval)]
     trained = [name for name in names if base / name in used]
     question = _ask_about_formats(request, unused) or _ask_about_splits(request, by_name, trained)
-    return Source(request, str(path), parts, unused, other_split_files=by_name, question=question)
+    return FoundSource(request, str(path), parts, unused, other_split_files=by_name, question=question)
 
 
 def _ask_about_formats(request: Request, unused: list[str]) -> str | None:

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from steadytune.errors import BadInput, did_you_mean
 from steadytune.text import printable
-from steadytune_trainer.data.sources.request import FORMATS, HubName, Request, Source, suffix_of
+from steadytune_trainer.data.sources.request import FORMATS, FoundSource, HubName, Request, suffix_of
 from steadytune_trainer.data.sources.splits import TRAIN
 from steadytune_trainer.hub.data_sets import HubDataSet
 
 
 def download(
     request: Request, name: HubName, pinned: str | None, on_progress: Callable[[str], None]
-) -> Source:
+) -> FoundSource:
     data_set = HubDataSet(name.repository, name.revision, pinned, request.field, on_progress)
     if name.path:
         splits = {TRAIN: _named_files(request, name, data_set.files)}
@@ -38,7 +38,7 @@ def download(
             )
     folder = data_set.fill(files)
     parts = [(each, [folder / file for file in splits[each.split]]) for each in slices]
-    return Source(request, request.name, parts, commit=data_set.commit)
+    return FoundSource(request, request.name, parts, commit=data_set.commit)
 
 
 def _named_files(request: Request, name: HubName, files: list[str]) -> list[str]:

@@ -94,7 +94,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Source:
+class FoundSource:
     """The files of a request, all on this machine."""
 
     request: Request

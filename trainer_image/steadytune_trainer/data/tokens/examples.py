@@ -22,7 +22,7 @@ from steadytune_trainer.data.rows.items import File, Item
 from steadytune_trainer.data.rows.messages import Conversation
 from steadytune_trainer.data.rows.pairs import Pair
 from steadytune_trainer.data.rows.shapes import Content
-from steadytune_trainer.data.sources.request import Source
+from steadytune_trainer.data.sources.request import FoundSource
 from steadytune_trainer.data.tokens.oddities import SpecialTokens
 from steadytune_trainer.data.tokens.tally import Tally
 
@@ -117,7 +117,7 @@ class ExampleMaker:
         fields, origin = json.dumps(extra, default=str) if extra else "", f"{item.file.name}\0{item.place}"
         return held_out, [replace(each, fields=fields, origin=origin) for each in examples]
 
-    def summarize(self, tally: Tally, *sources: Source) -> DataSummary:
+    def summarize(self, tally: Tally, *sources: FoundSource) -> DataSummary:
         templated = any(map(self._is_templated, tally.files.values()))
         return DataSummary(
             **tally.summarize(),

@@ -11,7 +11,7 @@ from steadytune.errors import BadInput
 from steadytune.status.data import DataSummary
 from steadytune_trainer.data.rows.holdout import Holdout
 from steadytune_trainer.data.rows.items import Item, OnProgress, read_items
-from steadytune_trainer.data.sources.request import Source
+from steadytune_trainer.data.sources.request import FoundSource
 from steadytune_trainer.data.tokens.arrow_file import Block
 from steadytune_trainer.data.tokens.examples import Example, ExampleMaker
 from steadytune_trainer.data.tokens.pool import ordered_map
@@ -30,7 +30,7 @@ class _Chunk:
 
 
 def with_holdout(
-    maker: ExampleMaker, sources: Sequence[Source], seed: int, on_progress: OnProgress
+    maker: ExampleMaker, sources: Sequence[FoundSource], seed: int, on_progress: OnProgress
 ) -> ExampleMaker:
     return replace(
         maker, holdout=Holdout.choose(sources, maker.data, maker.form.variables, seed, on_progress)
@@ -43,7 +43,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    sources: Sequence[Source],
+    sources: Sequence[FoundSource],
     maker: ExampleMaker,
     sinks: Sequence[Callable[[Block], None]],
     on_progress: OnProgress,
@@ -64,7 +64,7 @@ def prepare(
 
 
 def _prepare_one(
-    source: Source,
+    source: FoundSource,
     maker: ExampleMaker,
     sinks: Sequence[Callable[[Block], None]],
     on_progress: OnProgress,
@@ -93,7 +93,7 @@ def _prepare_one(
     return tallies
 
 
-def read_examples(source: Source, maker: ExampleMaker, tally: Tally) -> Iterator[Example]:
+def read_examples(source: FoundSource, maker: ExampleMaker, tally: Tally) -> Iterator[Example]:
     """The examples that are not held out, made as they are asked for. `tally` covers the rows so far."""
     for item in read_items(source, maker.data, lambda _: None, maker.form.variables):
         held_out, examples = maker.make(item, (tally, Tally()))

@@ -11,7 +11,7 @@ from steadytune.status.data import LISTED_NAMES, LISTED_ROWS, Lengths, LongRow, 
 from steadytune.text import counted
 from steadytune_trainer.data.readers.values import brief
 from steadytune_trainer.data.rows.items import File, Item
-from steadytune_trainer.data.sources.request import Source
+from steadytune_trainer.data.sources.request import FoundSource
 from steadytune_trainer.data.tokens.oddities import Oddities
 
 _NOT_SUMMARIZED = ("responses", "beyond_model")
@@ -78,7 +78,7 @@ class Tally:
         reached = accumulate(self.lengths[length] for length in lengths)
         return next((length for length, count in zip(lengths, reached, strict=True) if count >= wanted), 0)
 
-    def require_room(self, source: Source, most_tokens: int | None) -> None:
+    def require_room(self, source: FoundSource, most_tokens: int | None) -> None:
         """Rows that the model cannot take are an error, unless the job says what to do with them."""
         if most_tokens and (count := self.counts["beyond_model"]):
             raise BadInput(
@@ -88,7 +88,7 @@ class Tally:
             )
 
     def require_examples(
-        self, source: Source, data: spec.Data, limit: int | None, *, held_out: bool = False
+        self, source: FoundSource, data: spec.Data, limit: int | None, *, held_out: bool = False
     ) -> None:
         """Nothing left is an error, with its cause. `limit` is where rows were cut or dropped."""
         if self.lengths:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, PreTrainedModel
 
-from steadytune_trainer.model.kernels import cpu_attention, example_attention
+from steadytune_trainer.model.kernels import attention_operator, example_attention
 from steadytune_trainer.model.kernels.example_attention import Attention
 
 SDPA, EAGER = "example_sdpa", "example_eager"
@@ -74,10 +74,7 @@ def _attend(
     plain = bool(options.get("softcap")) == eager and getattr(layer, "is_causal", True)
     if not plain or any(torch.is_tensor(each) for name, each in options.items() if name != "position_ids"):
         raise NotImplementedError("its attention has features of its own")
-    if cpu_attention.suits(query, value, options):
-        output, _ = cpu_attention.attend(query, key, value, spans.host_edges, options.get("scaling"))
-        return output.transpose(1, 2), None
-    return example_attention.in_one_operator(query, key, value, spans.host_edges, **options), None
+    return attention_operator.attend(query, key, value, spans.host_edges, **options), None
 
 
 def has_kernel(query: torch.Tensor, value: torch.Tensor) -> bool:

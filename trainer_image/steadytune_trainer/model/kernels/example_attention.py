@@ -1,22 +1,14 @@
-"""Attention with one call for each example, where no kernel takes the whole row.
+"""Attention with one call for each example, where no kernel takes the whole row."""
 
-A compiled graph cannot hold a loop over the examples, so there it is one operator.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward as capped_attention_forward
 
 Attention = Callable[..., tuple[Tensor, Any]]
-_AUTOGRAD = torch.DispatchKeySet(torch.DispatchKey.AutogradFunctionality).add(
-    torch.DispatchKey.ADInplaceOrView
-)
 
 
 def attend(
@@ -78,88 +70,3 @@ def _mask(query: Tensor, window: int | None, additive: bool) -> Tensor | None:
     )
     mask = query.new_zeros(seen.shape).masked_fill_(~seen, torch.finfo(query.dtype).min) if additive else seen
     return mask[None, None]
-
-
-def in_one_operator(query: Tensor, key: Tensor, value: Tensor, edges: Tensor, **options: Any) -> Tensor:
-    """`edges` are on the host. The backward pass computes the attention again, with the same dropout."""
-    dropout = options.get("dropout") or 0.0
-    seed = torch.randint(2**31, (), device="cpu") if dropout else None
-    settings = (options.get(name) for name in ("sliding_window", "scaling", "softcap"))
-    output: Tensor = _forward(query, key, value, edges, seed, dropout, *settings)
-    return output
-
-
-def _replay(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    edges: Tensor,
-    seed: Tensor | None,
-    dropout: float,
-    window: int | None,
-    scale: float | None,
-    cap: float | None,
-) -> Tensor:
-    layer = SimpleNamespace(
-        num_key_value_groups=query.shape[1] // key.shape[1], head_dim=query.shape[-1], training=True
-    )
-    options = {"dropout": dropout, "sliding_window": window, "scaling": scale, "softcap": cap}
-    with torch.random.fork_rng([query.device] if query.is_cuda else [], enabled=seed is not None):
-        if seed is not None:
-            torch.manual_seed(int(seed))
-        eager = capped_attention_forward if cap else None
-        return attend(layer, eager, query, key, value, edges.diff().tolist(), **options).contiguous()
-
-
-@contextmanager
-def _with_autograd() -> Iterator[None]:
-    """Inside an operator, torch has turned it off."""
-    included, excluded = (
-        torch._C._dispatch_tls_local_include_set(),
-        torch._C._dispatch_tls_local_exclude_set(),
-    )
-    # No enclosing recomputation may take these tensors for its own.
-    own = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: each)
-    with torch._C._ForceDispatchKeyGuard(included, excluded - _AUTOGRAD), torch.enable_grad(), own:
-        yield
-
-
-def _gradients(gradient: Tensor, *arguments: Any) -> list[Tensor]:
-    with _with_autograd():
-        inputs = [each.detach().requires_grad_() for each in arguments[:3]]
-        found = torch.autograd.grad(_replay(*inputs, *arguments[3:]), inputs, gradient)
-    return [each.transpose(1, 2).contiguous().transpose(1, 2) for each in found]
-
-
-_INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor edges, Tensor? seed, "
-    "float dropout, int? window, float? scale, float? cap"
-)
-_forward = torch.library.custom_op(
-    "steadytune::attend", _replay, mutates_args=(), schema=f"({_INPUTS}) -> Tensor"
-)
-_backward = torch.library.custom_op(
-    "steadytune::attend_backward",
-    _gradients,
-    mutates_args=(),
-    schema=f"(Tensor gradient, {_INPUTS}) -> Tensor[]",
-)
-
-
-def _by_token(tensor: Tensor, width: int) -> Tensor:
-    return tensor.new_empty(1, tensor.shape[2], tensor.shape[1], width)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.settings = inputs[5:]
-
-
-_forward.register_fake(lambda query, _, value, *__: _by_token(query, value.shape[-1]))
-_backward.register_fake(
-    lambda _, *inputs: [_by_token(each, each.shape[-1]).transpose(1, 2) for each in inputs[:3]]
-)
-_forward.register_autograd(
-    lambda ctx, gradient: (*_backward(gradient, *ctx.saved_tensors, *ctx.settings), *[None] * 6),
-    setup_context=_remember,
-)

@@ -17,7 +17,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from steadytune_trainer.model.layers import features
-from steadytune_trainer.model.parallel.tensor_linear import Exchange, add
+from steadytune_trainer.model.parallel.tensor_linear import TensorExchange, add
 
 BLOCK = 64
 WHOLE = slice(None), slice(None)
@@ -82,7 +82,7 @@ def _product_like(
 class Nf4Linear(nn.Module):
     """Stands in for `layer`, or with an `exchange` for this rank's part of it."""
 
-    def __init__(self, layer: nn.Module, exchange: Exchange | None = None) -> None:
+    def __init__(self, layer: nn.Module, exchange: TensorExchange | None = None) -> None:
         super().__init__()
         inputs, outputs = features(layer)
         self._transposed, self.exchange = isinstance(layer, Conv1D), exchange

@@ -35,7 +35,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class TensorExchange:
     """The collectives around a split layer."""
 
     split: Split
@@ -110,7 +110,7 @@ class SplitLinear(nn.Module):
     weight: torch.Tensor
     bias: torch.Tensor | None
 
-    def __init__(self, layer: nn.Module, exchange: Exchange) -> None:
+    def __init__(self, layer: nn.Module, exchange: TensorExchange) -> None:
         super().__init__()
         self.exchange, self._transposed = exchange, isinstance(layer, Conv1D)
         for name in ("weight", "bias"):

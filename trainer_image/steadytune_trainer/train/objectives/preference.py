@@ -14,7 +14,7 @@ _ALMOST_CERTAIN = -1e-7
 
 
 @dataclass(frozen=True)
-class Preference:
+class PreferenceObjective:
     settings: spec.Preference
 
     def margin(self, pair: PairLogProbs) -> torch.Tensor:

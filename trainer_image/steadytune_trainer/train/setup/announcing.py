@@ -1,12 +1,11 @@
 """The `start` event, which tells where an attempt begins and what it runs on."""
 
 import os
-import time
-from functools import partial
 
 import torch
 
-from steadytune.protocol import Event, Progress
+from steadytune.events import Event, EventType
+from steadytune.protocol import Progress
 from steadytune.store.record import RunRecord
 from steadytune.text import step_range
 from steadytune_trainer.checkpoint.agents import Agents
@@ -28,9 +27,9 @@ def begin(
     **details: object,
 ) -> tuple[Metrics, Progress]:
     """Records the run and announces the attempt, once every check has passed. All ranks must call it."""
-    group, link, own, record = context.group, context.link, start.own, job.record
+    group, own, record = context.group, start.own, job.record
     commit_record(context, job, start)
-    metrics = Metrics(context.claim, own, group.is_leader, partial(link.event, "warning"))
+    metrics = Metrics(context, own)
     progress = Progress(first_step=start.step, step=start.step, total_steps=job.batches.total_steps)
     progress.source, progress.first_loss = own.source if own else None, metrics.resumed_loss
     reached = max(metrics.previous_step, context.assignment.launch.reached_step)
@@ -52,7 +51,7 @@ def _mention_new_length(context: Context, job: ResolvedJob) -> None:
         and (before := Batches(len(job.tokens), stored.spec, job.record.train.sizes).total_steps) != now
     ):
         message = f"The length changed from {before} to {now} steps; the schedule follows the new length."
-        context.link.event("length", message, before=before, totalSteps=now)
+        context.link.event(EventType.LENGTH, message, before=before, totalSteps=now)
 
 
 def _announce(
@@ -92,12 +91,12 @@ def _announce(
     }
     message = f"Attempt {assignment.attempt} {begins} of {total}{place}, on {ranks}."
     link.send(
-        event=Event(time=time.time(), type="start", message=message, details=facts),
+        event=Event.now(EventType.START, message, **facts),
         checkpoint=own.checkpoint.status(own.manifest) if own and not own.memory else None,
         origin=own and own.snapshot,
     )
     if last := progress.lost_until_step:
         message = f"The job has lost {step_range(step + 1, last)}, and repeats that work."
-        link.event("stepsLost", message, firstStep=step + 1, lastStep=last)
+        link.event(EventType.STEPS_LOST, message, firstStep=step + 1, lastStep=last)
     if warning:
-        link.event("warning", warning)
+        link.warn(warning)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
+from steadytune.protocol import WorkerPhase
 from steadytune.spec import JobSpec
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.frozen import FrozenWeights
@@ -40,7 +41,7 @@ class ModelBuilder:
 
     @cached_property
     def base(self) -> Path:
-        context, tell = self._context, partial(self._context.link.enter, "loading")
+        context, tell = self._context, partial(self._context.link.enter, WorkerPhase.LOADING)
         return source.fetch_again(
             context.spec.model, context.assignment.root, self._job.record.model, True, tell
         )[0]
@@ -59,14 +60,14 @@ class ModelBuilder:
         if self._built:
             return self._built
         context, job, link = self._context, self._job, self._context.link
-        link.enter("loading", "Loading the base model.", step=step)
+        link.enter(WorkerPhase.LOADING, "Loading the base model.", step=step)
         stored = job.inputs.stored if context.group.is_leader else None
         choices = checks.check(
             context, self.skeleton, job.all_tokens, job.record, job.batches, stored, fresh=is_fresh
         )
         job.record.passes, spec = choices.passes, with_passes(context.spec, choices.passes)
         flops = Flops.of(self.skeleton)  # While its weights are whole and not packed.
-        show = link.show_progress("loading", "Loading the base model")
+        show = link.show_progress(WorkerPhase.LOADING, "Loading the base model")
         cache = (
             FrozenWeights(context, self._agents, job.record.fingerprints.recipe)
             if choices.tiers.base

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 import psutil
 import torch
 
+from steadytune.events import EventType
+from steadytune.protocol import WorkerPhase
 from steadytune.text import counted
 from steadytune.units import show_seconds
 from steadytune_trainer.model.compiler import Compiler
@@ -39,7 +41,7 @@ def import_compiler() -> None:
 def compile_step(trainer: Trainer, context: Context) -> None:
     """All ranks must call it."""
     claim, group, link = context.claim, context.group, context.link
-    link.enter("compiling", "Compiling the model.")
+    link.enter(WorkerPhase.COMPILING, "Compiling the model.")
     began, model, on_cpu = time.monotonic(), trainer.model, group.device.type == "cpu"
     key = kernel_cache.key_of(group.device, group.rank if model.grid.tensor > 1 else None)
     with kernel_cache.restored(claim, key, group, link) as found, _settings(found):
@@ -52,12 +54,12 @@ def compile_step(trainer: Trainer, context: Context) -> None:
     if not group.is_leader:
         return
     for part, why in compiler.obstacles.items():
-        link.event("warning", f"spec.training.compile: the job goes on without compiling the {part}. {why}")
+        link.warn(f"spec.training.compile: the job goes on without compiling the {part}. {why}")
     counts, took = torch._dynamo.utils.counters, time.monotonic() - began
     graphs, reused = counts["stats"]["unique_graphs"], counts["aot_autograd"]["autograd_cache_hit"]
     prepared = f"Prepared {counted(graphs, 'compiled graph')} in {show_seconds(took)}"
     message = f"{prepared}, {reused} of them from an earlier start."
-    link.event("compile", message, graphs=graphs, reused=reused, seconds=took)
+    link.event(EventType.COMPILE, message, graphs=graphs, reused=reused, seconds=took)
 
 
 @contextmanager

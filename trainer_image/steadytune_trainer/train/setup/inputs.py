@@ -7,6 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from steadytune.errors import BadInput
+from steadytune.events import EventType
+from steadytune.protocol import WorkerPhase
 from steadytune.store.contents import FileId, TokenizedData
 from steadytune.store.record import (
     BaseModelId,
@@ -47,7 +49,7 @@ class Inputs:
         if stored:
             own = JobTokenizer(self._folder, spec.model, model.chat_template_text, model.inherited)
         else:
-            tell = partial(self._link.enter, "preparing")
+            tell = partial(self._link.enter, WorkerPhase.PREPARING)
             own = first_tokenizer(spec, self._root, self._folder, model.chat_template_text, tell)
             own.check_length(spec.data)
         tokens, held_out = Tokenizing(self._assignment, own, self._link).prepare(stored)
@@ -89,7 +91,7 @@ class Inputs:
                 "for it, so this job could not learn to stop. Name its export in spec.startFrom.adapter."
             )
         message = f"The base model has never learnt {names}, so its rows are trained beside the adapter."
-        self._link.event("tokenRows", message, tokens=unlearnt)
+        self._link.event(EventType.TOKEN_ROWS, message, tokens=unlearnt)
         return sorted([*rows, *unlearnt])
 
     def _identify_model(self) -> BaseModelId:
@@ -99,8 +101,11 @@ class Inputs:
             spec.name,
             spec.revision,
         )
-        self._link.enter("preparing", f"Fetching {spec.name}.")
-        template, tell = source.locate_template(spec, self._root), partial(self._link.enter, "preparing")
+        self._link.enter(WorkerPhase.PREPARING, f"Fetching {spec.name}.")
+        template, tell = (
+            source.locate_template(spec, self._root),
+            partial(self._link.enter, WorkerPhase.PREPARING),
+        )
         # A hub's template is pinned by its text, so a restart does not ask for it.
         pinned = stored and not template and stored.spec.model.chat_template == spec.chat_template
         text = known.chat_template_text if pinned else tokenizer.fetch_template(spec, self._root, tell)
@@ -117,7 +122,7 @@ class Inputs:
         if commit and commit == known.commit and same_trust:  # The cache may have gained files of it since.
             paths = [path for path in paths if path.name in known.files]
         place = self._folder.resolve()
-        self._link.enter("preparing", "Fingerprinting the base model.")
+        self._link.enter(WorkerPhase.PREPARING, "Fingerprinting the base model.")
         model = BaseModelId(
             commit=commit,
             files={path.name: FileId.of(path, known.files.get(path.name), self._link.tick) for path in paths},

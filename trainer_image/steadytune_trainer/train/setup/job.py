@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from steadytune.protocol import WorkerPhase
 from steadytune.store.contents import TokenizedData
 from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint.restoring.verify import await_file
@@ -34,7 +35,7 @@ class ResolvedJob:
 def resolve(context: Context) -> ResolvedJob:
     """All ranks must call it."""
     spec, group, link = context.spec, context.group, context.link
-    link.enter("preparing")
+    link.enter(WorkerPhase.PREPARING)
     inputs = Inputs(context.assignment, link)
     own_loss = load_own_loss(spec, context.assignment.root, group.from_leader(inputs.stored_loss_code))
     record = group.from_leader(partial(inputs.prepare, own_loss.code_hash if own_loss else None))

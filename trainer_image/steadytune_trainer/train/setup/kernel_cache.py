@@ -63,9 +63,7 @@ def _unpack(archive: Path, folder: Path, link: Link) -> None:
                 raise zipfile.BadZipFile(f"{damaged} does not match its checksum")
             stored.extractall(folder)
     except (zipfile.BadZipFile, zlib.error) as error:
-        link.event(
-            "warning", f"kernels/{archive.name} is damaged, so the kernels are compiled again: {error}."
-        )
+        link.warn(f"kernels/{archive.name} is damaged, so the kernels are compiled again: {error}.")
 
 
 def _store(claim: Claim, archive: Path, folder: Path, paths: set[Path], link: Link) -> None:
@@ -78,4 +76,4 @@ def _store(claim: Claim, archive: Path, folder: Path, paths: set[Path], link: Li
         archive.parent.mkdir(exist_ok=True)
         files.publish(archive, content.getvalue())
     except OSError as error:
-        link.event("warning", f"The compiled kernels are not kept for the next start. {files.explain(error)}")
+        link.warn(f"The compiled kernels are not kept for the next start. {files.explain(error)}")

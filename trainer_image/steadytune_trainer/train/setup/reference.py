@@ -10,6 +10,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from steadytune.events import EventType
+from steadytune.protocol import WorkerPhase
 from steadytune.records import digest
 from steadytune.store import files
 from steadytune.store.record import RunRecord
@@ -45,7 +47,7 @@ class Reference:
     def complete(self, trainer: Trainer) -> None:
         """With the starting point's weights. The batches are the same wherever an attempt goes on."""
         began, before, offset, total = time.monotonic(), self._done, 0, len(self._values)
-        show = self._link.show_progress("reference", _ACTIVITY)
+        show = self._link.show_progress(WorkerPhase.REFERENCE, _ACTIVITY)
         for tokens in self._parts:
             for batch in trainer.in_batches(max(0, self._done - offset), len(tokens)):
                 self._values[offset + batch] = trainer.response_log_probs(tokens, batch)
@@ -58,7 +60,7 @@ class Reference:
         if self._group.is_leader:
             took, kept = time.monotonic() - began, f", after {before:,} from an earlier start" * bool(before)
             message = f"Computed the reference for {total - before:,} pairs in {show_seconds(took)}{kept}."
-            self._link.event("reference", message, pairs=total, kept=before, seconds=took)
+            self._link.event(EventType.REFERENCE, message, pairs=total, kept=before, seconds=took)
 
     def _read(self) -> NDArray[np.float32]:
         """Nothing, if the file is damaged or is for other weights or tokens."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from steadytune.protocol import WorkerPhase
 from steadytune.store.manifest import Health, LoopState
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.saving.trial import try_saving
@@ -33,7 +34,7 @@ def restore(
     """All ranks must call it."""
     start, first, reference = beginning.start, beginning.first, beginning.reference
     optimizer = Optimizer(built.model, built.spec, context.group)
-    context.link.enter("loading", step=start.step)
+    context.link.enter(WorkerPhase.LOADING, step=start.step)
     first.restore(context, agents, optimizer.state, built)
     trainer = _trainer(context, job, built, optimizer, beginning)
     schedule, health = Schedule(context.spec, job.batches, list(start.scores)), start.health
@@ -69,7 +70,7 @@ def _trainer(
 ) -> Trainer:
     record, model = job.record, built.model
     if record.rows is None or record.shortcuts is None:
-        context.link.enter("probing", "Checking which shortcuts this model allows.")
+        context.link.enter(WorkerPhase.PROBING, "Checking which shortcuts this model allows.")
         probe = Probe(model, int(job.tokens.lengths.max()), context.group)
         record.rows = record.rows or probe.rows()
         record.shortcuts = probe.shortcuts(record.rows)

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from steadytune.errors import BadInput
 from steadytune.store.contents import FileId, MixedSource, TokenizedData
 from steadytune.store.record import other_recipe
-from steadytune_trainer.data.sources.request import Source
+from steadytune_trainer.data.sources.request import FoundSource
 
 
-def identify(source: Source, was: MixedSource | TokenizedData | None, tick: Callable[[], None]) -> FileId:
+def identify(
+    source: FoundSource, was: MixedSource | TokenizedData | None, tick: Callable[[], None]
+) -> FileId:
     """Of the source's files, which must be what they were."""
     origin = FileId.of_all(source.files, was.source if was else None, tick)
     if was and origin.xxh3 != was.source.xxh3:

@@ -8,6 +8,8 @@ from typing import Self
 import torch
 
 from steadytune.errors import BadInput
+from steadytune.events import EventType
+from steadytune.protocol import WorkerPhase
 from steadytune.records import digest
 from steadytune.store import files, logs
 from steadytune.store.attempts import Claim
@@ -52,7 +54,7 @@ class StartingPoint:
 
         `meanwhile` is called while a state is being verified.
         """
-        context.link.enter("loading", "Looking for the newest checkpoint.")
+        context.link.enter(WorkerPhase.LOADING, "Looking for the newest checkpoint.")
 
         def is_last(manifest: Manifest) -> bool:
             return Schedule(context.spec, job.batches, manifest.loop.scores).ends_at(manifest.step)
@@ -76,15 +78,17 @@ class StartingPoint:
         if not (wanted := record.spec.start_from):
             return cls()
         if wanted.adapter:
-            link.enter("loading", "Reading the adapter to start from.")
+            link.enter(WorkerPhase.LOADING, "Reading the adapter to start from.")
             find = partial(PeftAdapter.find, record.spec, assignment.root, skeleton)
-            adapter = group.from_leader(lambda: find(partial(link.enter, "loading"), link.tick))
+            adapter = group.from_leader(lambda: find(partial(link.enter, WorkerPhase.LOADING), link.tick))
             if group.is_leader:
                 link.event(
-                    "startFrom", f"Starting from the adapter {wanted.adapter}.", adapter=wanted.adapter
+                    EventType.START_FROM,
+                    f"Starting from the adapter {wanted.adapter}.",
+                    adapter=wanted.adapter,
                 )
             return cls(adapter=adapter)
-        link.enter("loading", "Verifying the checkpoint to start from.")
+        link.enter(WorkerPhase.LOADING, "Verifying the checkpoint to start from.")
 
         def check(verify: Verify, checkpoint: Checkpoint) -> None:
             candidate = Origin(checkpoint, checkpoint.read_manifest())
@@ -108,7 +112,7 @@ class StartingPoint:
             what = f"step {origin.manifest.step} of {wanted.run}"
             message = f"Starting from {what} (restore: {wanted.restore})."
             link.event(
-                "startFrom",
+                EventType.START_FROM,
                 message,
                 run=wanted.run,
                 step=origin.manifest.step,
@@ -143,7 +147,7 @@ class StartingPoint:
         """Gives the trained weights their values, which they get nowhere else."""
         link, skeleton, seed = context.link, built.skeleton, context.spec.training.seed
         if source := self.source:
-            link.enter("loading", f"Loading {source.describe()}.")
+            link.enter(WorkerPhase.LOADING, f"Loading {source.describe()}.")
             wanted = [name for name in state if self.with_optimizer or not name.startswith(OPTIMIZER_PREFIX)]
             tensors = {name: state[name] for name in wanted}
             load_slices(
@@ -155,7 +159,9 @@ class StartingPoint:
                 link.tick,
             )
             return
-        fill_trained(skeleton, state, seed, link.show_progress("loading", "Loading the weights to train"))
+        fill_trained(
+            skeleton, state, seed, link.show_progress(WorkerPhase.LOADING, "Loading the weights to train")
+        )
         if self.adapter:
             await_file(self.adapter.path, link)
             weights = {name: each for name, each in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
@@ -191,7 +197,7 @@ def choose_beginning(context: Context, agents: Agents, job: ResolvedJob, builder
 
     if start.own and context.group.is_leader:
         path = context.claim.folder.reference
-        context.link.event("warning", f"{path} is missing or damaged, so it is computed again.")
+        context.link.warn(f"{path} is missing or damaged, so it is computed again.")
     first = StartingPoint.first(context, agents, job, builder.skeleton)
     if first.borrowed != job.record.started_from:
         if start.own:
@@ -209,7 +215,7 @@ def commit_record(context: Context, job: ResolvedJob, start: StartingPoint) -> N
     if not context.group.is_leader:
         return
     if start.own and not context.claim.folder.record.exists():
-        context.link.event("warning", "run.json is missing, and is written again for the same recipe.")
+        context.link.warn("run.json is missing, and is written again for the same recipe.")
     job.inputs.commit(job.record, spare=start.own.checkpoint.path if start.own else None)
 
 

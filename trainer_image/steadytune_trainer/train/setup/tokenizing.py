@@ -10,6 +10,8 @@ from transformers import PreTrainedTokenizerBase
 
 from steadytune import spec
 from steadytune.errors import BadInput
+from steadytune.events import EventType
+from steadytune.protocol import WorkerPhase
 from steadytune.status.data import DataSummary
 from steadytune.store import files
 from steadytune.store.contents import FileId, MixedSource, TokenizedData
@@ -18,7 +20,7 @@ from steadytune.text import printable
 from steadytune_trainer.data import mix
 from steadytune_trainer.data.chat.templates import built_in_template
 from steadytune_trainer.data.sources.files import find
-from steadytune_trainer.data.sources.request import Request, Source
+from steadytune_trainer.data.sources.request import FoundSource, Request
 from steadytune_trainer.data.tokens.arrow_file import Tokens, writing_tokens
 from steadytune_trainer.data.tokens.examples import Example, ExampleMaker
 from steadytune_trainer.data.tokens.preparation import prepare
@@ -33,7 +35,7 @@ Known = dict[str, TokenizedData | None]
 
 
 class _Input(NamedTuple):
-    source: Source | None
+    source: FoundSource | None
     """None for a hub data set that need not be read again."""
     origin: FileId
     commit: str | None
@@ -110,7 +112,7 @@ class Tokenizing:
                 file = FileId.of(self._claim.folder.path / known.path, known.file, self._link.tick)
                 if file.xxh3 == known.file.xxh3:
                     return known.model_copy(update={"file": file})
-            self._link.event("warning", f"{known.path} is missing or damaged, so it is made again.")
+            self._link.warn(f"{known.path} is missing or damaged, so it is made again.")
         return None
 
     def _make(self, inputs: list[_Input], known: Known, now: datetime) -> list[TokenizedData]:
@@ -163,17 +165,21 @@ class Tokenizing:
     def _show(self, first: Example, tokenizer: PreTrainedTokenizerBase, mixed: list[DataSummary]) -> None:
         if mixed:
             shares = mix.shares(self._spec.data, mixed)
-            self._link.event("mix", f"The mix is {'; '.join(map(mix.describe, shares))}.", sources=shares)
+            self._link.event(
+                EventType.MIX, f"The mix is {'; '.join(map(mix.describe, shares))}.", sources=shares
+            )
         shown = " Rejected: ".join(for_the_log(each, tokenizer) for each in first.sequences)
-        self._link.event("example", f"The first example, with {OPEN}trained{CLOSE} tokens: {shown}")
+        self._link.event(EventType.EXAMPLE, f"The first example, with {OPEN}trained{CLOSE} tokens: {shown}")
 
-    def _report(self, source: Source, name: str, summary: DataSummary) -> None:
+    def _report(self, source: FoundSource, name: str, summary: DataSummary) -> None:
         request = source.request
         label = f"{request.name} at {source.commit:.12}" if source.commit else PurePath(source.label).name
         field = request.field
         if name == "eval" and not request.for_eval:
             label, field = f"Held out of {label}", "spec.data.evalFraction"
-        self._link.event("data", f"{printable(label)}: {summary.describe()}", field=field, **summary.plain())
+        self._link.event(
+            EventType.DATA, f"{printable(label)}: {summary.describe()}", field=field, **summary.plain()
+        )
 
     def _say(self, activity: str) -> None:
-        self._link.enter("preparing", activity)
+        self._link.enter(WorkerPhase.PREPARING, activity)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from steadytune.events import EventType
 from steadytune.spec import JobSpec
 from steadytune.status.job import Trouble
 from steadytune.store.manifest import Alarm, Health
@@ -13,7 +14,7 @@ from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.train.watching import health
 
 NAMED_ROWS, RECORDED_ROWS = 6, 1024
-_EVENTS = {Trouble.LOSS_SPIKE: "lossSpike", Trouble.ZERO_GRADIENT: "zeroGradient"}
+_EVENTS = {Trouble.LOSS_SPIKE: EventType.LOSS_SPIKE, Trouble.ZERO_GRADIENT: EventType.ZERO_GRADIENT}
 
 
 class BadSteps:
@@ -41,7 +42,7 @@ class BadSteps:
         if step in self._named:
             if self._link and step not in self._logged:
                 message = f"Step {step} is skipped, as spec.training.skipSteps asks. It has {rows}."
-                self._link.event("skipped", message, **facts)
+                self._link.event(EventType.SKIPPED, message, **facts)
             return
         if step not in self._logged:
             if len(skipped) >= allowed:
@@ -54,7 +55,7 @@ class BadSteps:
             if self._link:
                 count = f"{len(skipped) + 1} of the {allowed} that spec.training.skipBadSteps allows"
                 message = f"Step {step} is not finite, and is skipped: {count}. It has {rows}."
-                self._link.event("skipped", message, **facts)
+                self._link.event(EventType.SKIPPED, message, **facts)
         skipped.append(step)
 
     def observe(self, step: int, loss: float, gradient_norm: float) -> None:

@@ -5,6 +5,8 @@ measured again on rows that it has seen, and has diverged only if it is now far 
 """
 
 from steadytune.errors import Diverged
+from steadytune.events import EventType
+from steadytune.protocol import WorkerPhase
 from steadytune.status.job import Trouble
 from steadytune.store import checkpoints
 from steadytune.store.record import start_from_lines
@@ -40,7 +42,7 @@ class Divergence:
         """Raises `Diverged`, or clears the suspicion. All ranks must call it."""
         if (first := self._health.first) is None:
             return
-        self._link.enter("evaluating", "Checking that the model has not diverged.")
+        self._link.enter(WorkerPhase.EVALUATING, "Checking that the model has not diverged.")
         since, losses = self._health.worse_since or step, []
         for seen in dict.fromkeys([first.step, max(first.step, since - 1), step]):
             losses.append(self._trainer.loss_on_rows_of(self._tokens, seen))
@@ -57,7 +59,7 @@ class Divergence:
             *self._group.from_leader(lambda: self._way_back(since)),
         ]
         if self._group.is_leader:
-            self._link.event("diverged", lines[0], step=step, since=since)
+            self._link.event(EventType.DIVERGED, lines[0], step=step, since=since)
         self._group.barrier()  # Once one rank fails, all are killed. So the event must be out first.
         raise Diverged(*lines)
 

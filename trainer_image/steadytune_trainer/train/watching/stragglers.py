@@ -26,7 +26,7 @@ COSTLY_SHARE = 0.1
 LASTING_WINDOWS = 3
 
 
-class Step(NamedTuple):
+class StepEffort(NamedTuple):
     seconds: list[float]
     """By rank, in the forward passes."""
     work: list[float]
@@ -46,7 +46,7 @@ class StragglerWatch:
         self._group, self._link = group, link
         self._spans: list[tuple[Any, Any]] = []
         self._began: Any = None
-        self._history: deque[Step] = deque(maxlen=WINDOW_STEPS)
+        self._history: deque[StepEffort] = deque(maxlen=WINDOW_STEPS)
         self._slow_ranks: deque[int | None] = deque([None] * LASTING_WINDOWS, maxlen=LASTING_WINDOWS)
         # Inside FSDP's own hooks, which hold the collectives.
         for block in model.blocks if group.size > 1 else []:
@@ -82,7 +82,7 @@ class StragglerWatch:
 
     def record(self, efforts: list[float], step_seconds: float) -> None:
         size = self._group.size
-        self._history.append(Step(efforts[:size], efforts[size:], step_seconds))
+        self._history.append(StepEffort(efforts[:size], efforts[size:], step_seconds))
         if self._group.is_leader and self._group.size > 1 and len(self._history) == WINDOW_STEPS:
             rank, message = find_slow_rank(list(self._history)) or (None, None)
             self._link.set_trouble(Trouble.SLOW_RANK, message)
@@ -92,7 +92,7 @@ class StragglerWatch:
             self._history.clear()
 
 
-def find_slow_rank(history: list[Step]) -> tuple[int, str] | None:
+def find_slow_rank(history: list[StepEffort]) -> tuple[int, str] | None:
     ranks = range(len(history[0].seconds))
     typical = [statistics.median(step.seconds[rank] for step in history) for rank in ranks]
     step_seconds = statistics.median(step.whole_seconds for step in history)
