@@ -24,13 +24,14 @@ from benchmarks.harness.work import LLAMAS, Work
 ON_GPU = ["saves", "snapshots", "throughput"]
 ON_CPU = ["saves", "slow", "recovery", "throughput", "goodput", "scale", "snapshots"]
 ON_CPU += ["tiers", "tiers_goodput", "overhead", "soak", "spares", "compiled_restart"]
+ON_CPU += ["large_slots", "long_run"]
 # Each measure is the module of its name in one of these packages, and has `measure` and `report`.
 PACKAGES = {
     "recovery": [
         *("recovery", "tiers", "goodput", "tiers_goodput", "spares"),
-        *("compiled_restart", "job", "cluster", "elastic"),
+        *("compiled_restart", "long_run", "job", "cluster", "elastic"),
     ],
-    "saving": ["saves", "slow", "snapshots", "overhead", "soak"],
+    "saving": ["saves", "slow", "snapshots", "overhead", "soak", "large_slots"],
     "speed": ["throughput", "preference"],
     "scale": ["scale"],
 }

@@ -17,6 +17,8 @@ from tests import tiny
 from tests.runs import COMMAND, Folder, free_port
 
 BENCHMARKS = Path(__file__).parents[1]
+_PATHS = [str(BENCHMARKS / "inside"), str(BENCHMARKS.parent), os.getenv("PYTHONPATH")]
+PYTHON_PATH = os.pathsep.join(filter(None, _PATHS))
 PATIENCE_SECONDS = 1800
 IDLE_CORES = 0.15
 # The threads of CUDA and NCCL poll even when there is nothing to do, so a GPU's trainer may never look idle.
@@ -36,10 +38,7 @@ class Contender:
         self.home, self.ranks, self.turns = home, ranks, turns.Turns(home)
         self.turns.allow(-held)
         self._kills = 0
-        path = os.pathsep.join(
-            filter(None, [str(BENCHMARKS / "inside"), str(BENCHMARKS.parent), os.getenv("PYTHONPATH")])
-        )
-        environment = os.environ | {turns.VARIABLE: str(home), "PYTHONPATH": path} | environment
+        environment = os.environ | {turns.VARIABLE: str(home), "PYTHONPATH": PYTHON_PATH} | environment
         with (home / "output").open("w") as output:
             self._process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
 
@@ -123,12 +122,7 @@ class Contender:
                 lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
                 sizes = {name: 1024 * int(size) for name, size, _ in map(str.split, lines[1:])}
                 total += sizes["Pss:"] - sizes["Pss_Shmem:"]
-            slots = {}  # One that is being sent or written is open twice.
-            for descriptor in Path(f"/proc/{agent.pid}/fd").iterdir():
-                with suppress(FileNotFoundError):
-                    if "memfd:" in str(descriptor.readlink()):
-                        slots[stat.st_ino] = 512 * (stat := descriptor.stat()).st_blocks
-            return total + sum(slots.values())
+            return total + slot_bytes(agent.pid)
 
         return [held(agent) for agent in self.agents()]
 
@@ -145,6 +139,15 @@ class Contender:
         )
         peaks = sum(int(field[1]) * 1024 for field in fields if field[0] == "VmHWM:")
         return peaks, sum(each.memory_full_info().pss for each in self.family() if each.pid not in ranks)
+
+
+def slot_bytes(agent_pid):
+    slots = {}  # One that is being sent or written is open twice.
+    for descriptor in Path(f"/proc/{agent_pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if "memfd:" in str(descriptor.readlink()):
+                slots[stat.st_ino] = 512 * (stat := descriptor.stat()).st_blocks
+    return sum(slots.values())
 
 
 def ours(home, spec, hook="stepwise", mount=None, held=False, **environment):

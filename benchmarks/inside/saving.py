@@ -36,7 +36,7 @@ class Schedule:
         return time.process_time() - time.thread_time() + agent
 
     def fill_slots(self):
-        """A slot's first snapshot allocates it."""
+        """So that no slot is being mapped while a save is timed."""
         saving = self.loop.checkpointer
         for _ in range(saving.ledger.tiers.slots):
             self.train()

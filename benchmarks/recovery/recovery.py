@@ -42,12 +42,12 @@ def in_turn(trainers, rounds):
         reached = dict.fromkeys(trainers.values(), step - 1)
         for who, each in figures.in_rotation(trainers.items(), step):
             for other in trainers.values():
-                _come_to_rest(other, reached[other])
-            yield who, _recover(each, step)
+                come_to_rest(other, reached[other])
+            yield who, recover(each, step)
             reached[each] = step
 
 
-def _come_to_rest(contender, step):
+def come_to_rest(contender, step):
     """The step is saved, and our standby workers are ready."""
     contender.all_ranks("waiting", step + 1)
     if (run := contender.home / "run").exists():
@@ -55,7 +55,7 @@ def _come_to_rest(contender, step):
     contender.settle()
 
 
-def _recover(contender, step):
+def recover(contender, step):
     *survivors, victim = (line["pid"] for line in contender.all_ranks("waiting", step))
     began = time.time()
     contender.kill(victim)

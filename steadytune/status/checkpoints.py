@@ -4,6 +4,7 @@ from pydantic import AwareDatetime
 
 from steadytune.bounded import Message, Whole
 from steadytune.records import Record
+from steadytune.status.snapshots import Ordered
 
 
 class SaveTimings(Record):
@@ -19,7 +20,7 @@ class SaveTimings(Record):
     """The rank whose shard took longest to write."""
 
 
-class CheckpointStatus(Record):
+class CheckpointStatus(Record, Ordered):
     """A committed checkpoint, as its manifest describes it."""
 
     step: Whole
@@ -35,8 +36,3 @@ class CheckpointStatus(Record):
     eval_loss: float | None = None
     """The evaluation loss, if that step was evaluated."""
     timings: SaveTimings
-
-    @property
-    def order(self) -> tuple[int, int]:
-        """Sorts oldest first. A later attempt's checkpoint is newer even at a lower step."""
-        return self.attempt, self.step

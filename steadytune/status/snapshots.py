@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from enum import StrEnum
+from typing import Any
 
 from pydantic import AwareDatetime, ConfigDict, Field
 
@@ -24,18 +25,25 @@ class Source(StrEnum):
         return {"memory": "memory", "peer": "a peer's memory", "volume": "the volume"}[self]
 
 
-class SnapshotId(Record):
+class Ordered:
+    """A snapshot or a checkpoint, which has an `attempt` and a `step`."""
+
+    @property
+    def order(self: Any) -> tuple[int, int]:
+        """Sorts oldest first, never by a clock. A later attempt's is newer even at a lower step."""
+        return self.attempt, self.step
+
+    def __lt__(self, other: "Ordered") -> bool:
+        return self.order < other.order
+
+
+class SnapshotId(Record, Ordered):
     """Shards belong together only if both numbers agree, so no restart can mix two histories."""
 
     model_config = ConfigDict(frozen=True)
 
     attempt: Whole
     step: Whole
-
-    @property
-    def order(self) -> tuple[int, int]:
-        """Sorts oldest first, as checkpoints do."""
-        return self.attempt, self.step
 
 
 class Holding(Record):
@@ -59,7 +67,7 @@ def covered(holdings: Iterable[Holding], copies: int = 1) -> list[SnapshotId]:
         for (snapshot, ranks), count in counts.items()
         if len(count) == ranks and min(count.values(), default=0) >= copies
     }
-    return sorted(whole, key=lambda each: each.order, reverse=True)
+    return sorted(whole, reverse=True)
 
 
 class Kept(Record):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from steadytune.status.checkpoints import CheckpointStatus
+from steadytune.status.snapshots import Ordered
 from steadytune.store import files, ordering
 from steadytune.store.attempts import Claim, last_number
 from steadytune.store.folder import RunFolder
@@ -18,9 +19,9 @@ SHARD_SUFFIX = ".safetensors"
 _NAME = re.compile(r"step-(\d{8,})-attempt-(\d{4,})")
 
 
-@dataclass(frozen=True, order=True)
-class Checkpoint:
-    """The place of a checkpoint, which may be uncommitted. Sorts oldest first, never by a clock."""
+@dataclass(frozen=True)
+class Checkpoint(Ordered):
+    """The place of a checkpoint, which may be uncommitted."""
 
     attempt: int
     step: int
@@ -43,7 +44,7 @@ class Checkpoint:
             manifest = Manifest.unseal((self.path / MANIFEST).read_bytes(), MANIFEST)
         except FileNotFoundError:
             raise Damaged(f"{MANIFEST} is missing") from None
-        if (manifest.attempt, manifest.step) != (self.attempt, self.step):
+        if (manifest.attempt, manifest.step) != self.order:
             raise Damaged(f"{MANIFEST} belongs to step {manifest.step} of attempt {manifest.attempt}")
         return manifest
 
@@ -133,7 +134,7 @@ def latest(folder: RunFolder, known: CheckpointStatus | None = None) -> Checkpoi
     def check(checkpoint: Checkpoint) -> CheckpointStatus:
         if damage := checkpoint.known_damage():
             raise Damaged(damage)
-        if known and known.order == (checkpoint.attempt, checkpoint.step) and checkpoint.is_committed():
+        if known and known.order == checkpoint.order and checkpoint.is_committed():
             return known
         return checkpoint.status(checkpoint.read_manifest())
 

@@ -11,7 +11,7 @@ from steadytune.store.manifest import Damaged, Score, best_first
 
 class Saved(Protocol):
     @property
-    def attempt(self) -> int: ...
+    def order(self) -> tuple[int, int]: ...
     @property
     def step(self) -> int: ...
 
@@ -21,11 +21,8 @@ T = TypeVar("T")
 
 
 def candidates(saved: Iterable[S], step: int | str = "last", scores: Iterable[Score] = ()) -> list[S]:
-    """Those that may stand for a step, `last` or `best`, the preferred one first.
-
-    A later attempt's checkpoint is newer even at a lower step, because that attempt has redone the rest.
-    """
-    newest_first = sorted(saved, key=lambda each: (each.attempt, each.step), reverse=True)
+    """Those that may stand for a step, `last` or `best`, the preferred one first."""
+    newest_first = sorted(saved, key=lambda each: each.order, reverse=True)
     ranking = [score.step for score in best_first(list(scores))] if step == "best" else [step]
     return [each for wanted in ranking for each in newest_first if wanted in (each.step, "last")]
 

@@ -35,7 +35,9 @@ def surplus(
     """
     # A step that was redone is there twice; one past `newest` is from an attempt that was left behind.
     by_step = {
-        each.step: each for each in sorted([*good, newest]) if each <= newest and each.step <= newest.step
+        each.step: each
+        for each in sorted([*good, newest])
+        if each.order <= newest.order and each.step <= newest.step
     }
     steps = sorted(by_step)
     kept = set(steps[-policy.keep_last :])

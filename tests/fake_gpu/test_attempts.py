@@ -12,6 +12,7 @@ from steadytune.records import digest
 from steadytune.status.job import PassSize
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import read_record
+from steadytune_trainer.checkpoint.saving import mapping, snapshot
 from steadytune_trainer.model.kernels import example_attention
 from steadytune_trainer.train.optimizer import Optimizer
 from tests import tiny
@@ -104,6 +105,22 @@ def test_a_job_trains_saves_and_resumes_without_needless_waits(new_job, parts, l
     assert job.waits("evaluating") == {("copy to the host", "Trainer._own_sums")}
     assert job.waits("take_0") == FOR_A_SNAPSHOT
     assert attention_kernels(job) == {VARLEN}
+
+
+def as_large_slots():
+    return patch.object(mapping, "SMALL_BYTES", 0)
+
+
+def pinned_in_parts():
+    return patch.object(snapshot, "PINNED_BYTES", 1 << 16)
+
+
+def test_large_slots_are_pinned_beside_training_and_in_parts(new_job):
+    job = new_job({"nodes": 2}, training(sharding="full")).run(planted=[as_large_slots, pinned_in_parts])
+
+    assert job.steps_saved() == [2]
+    assert job.waits(*STEP) == AFTER_THE_PASSES
+    assert job.waits("take_0") == FOR_A_SNAPSHOT
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

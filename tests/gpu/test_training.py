@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.checkpoint.restoring.load import WholeTensors
+from steadytune_trainer.checkpoint.saving import mapping, snapshot
 from steadytune_trainer.checkpoint.state import optimizer_key
 from steadytune_trainer.data.tokens.examples import Example
 from steadytune_trainer.model.forward import compute_loss
@@ -191,3 +192,17 @@ def test_a_pass_never_waits_for_the_device(tmp_path, device):
         torch.cuda.set_sync_debug_mode("default")
 
     assert loss.isfinite()
+
+
+def with_large_slots():
+    mapping.SMALL_BYTES, snapshot.PINNED_BYTES = 0, 1 << 16
+
+
+def test_slots_that_are_pinned_in_parts_beside_training_hold_the_state(new_job):
+    same = {"training": {"deterministic": True}, "checkpoint": {"memory": {"everySteps": 1}}}
+    whole, job = new_job("full-fsdp", **same).run(), new_job("full-fsdp", **same)
+
+    job.run({("forward", 3): "stop"}, with_large_slots, in_place=True).run(prepare=with_large_slots)
+
+    assert job.details("start", "step", "source") == [(0, None), (3, "memory")]
+    job.assert_same_result(whole)

@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 import torch
@@ -7,8 +8,11 @@ from safetensors.torch import load_file
 from steadytune.spec.jobfile import parse_spec
 from steadytune.status.checkpoints import SaveTimings
 from steadytune.store import files
+from steadytune_trainer.checkpoint.header import TYPE_NAMES
+from steadytune_trainer.checkpoint.restoring.load import SliceReader
+from steadytune_trainer.checkpoint.restoring.sources import ShardFile
 from steadytune_trainer.checkpoint.saving import snapshot
-from steadytune_trainer.checkpoint.saving.policy import Failures, SavePolicy, SnapshotPolicy
+from steadytune_trainer.checkpoint.saving.policy import Failures, ReplicaPolicy, SavePolicy, SnapshotPolicy
 from steadytune_trainer.checkpoint.saving.snapshot import NotFinite, ShardLayout, Snapshot
 from steadytune_trainer.runtime.history import History
 from steadytune_trainer.tiers.shard_file import write_shard
@@ -46,8 +50,33 @@ def test_a_reused_snapshot_is_written_as_a_safetensors_file(state, tmp_path, who
         )
 
 
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_state_of_every_type_comes_back_bit_for_bit(state, tmp_path, whole, monkeypatch):
+    monkeypatch.setattr(snapshot, "PINNED_BYTES", 4096)
+    device, generator = state["a"].device, torch.Generator().manual_seed(0)
+    values = torch.randint(0, 2, (3, 1001), generator=generator)
+    mixed = {str(dtype): values.to(dtype).to(device) for dtype in reversed(TYPE_NAMES)} | state
+    layout, slot = ShardLayout(mixed, owned=mixed), os.memfd_create("slot")
+    os.ftruncate(slot, layout.file_bytes)
+    buffer = Snapshot(layout, device, f"/proc/self/fd/{slot}" if whole else None)
+    os.close(slot)
+    if whole:
+        buffer.take()
+    write_shard(tmp_path / "shard", buffer.blocks(), lambda _: None)
+    buffer.release()
+
+    loaded = {name: torch.zeros_like(each) for name, each in mixed.items()}
+    SliceReader([ShardFile(tmp_path / "shard")]).fill({name: (t, [0] * t.ndim) for name, t in loaded.items()})
+    for name, tensor in mixed.items():
+        assert torch.equal(
+            loaded[name].reshape(-1).view(torch.uint8), tensor.reshape(-1).view(torch.uint8)
+        ), name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])
-def test_a_value_that_is_not_finite_is_named(state, value):
+def test_a_value_that_is_not_finite_is_named(state, value, dtype):
+    state["b"] = state["b"].to(dtype)
     state["b"][4000] = value
 
     with pytest.raises(NotFinite, match=r"^b is not finite"):
@@ -161,3 +190,21 @@ def test_what_is_saved_first_and_after_a_failure():
     assert not by_steps.is_time(1e9)
     by_steps.failed(100)
     assert by_steps.is_time(106)
+
+
+@pytest.mark.parametrize(("slowdown", "least", "most"), [(0, 0.7, 1), (0.05, 0.1, 0.25), (0.5, 0.01, 0.03)])
+def test_replicas_are_paced_by_the_step_time_that_they_cost(slowdown, least, most):
+    """A send lasts three steps, which differ in their work."""
+    pacing, rng, now, left, beside, lost = ReplicaPolicy(), random.Random(0), 0.0, 0, 0, 0.0
+    for _ in range(steps := 20_000):
+        work = rng.uniform(0.5, 1.5)
+        pacing.step(seconds := work * (1 + slowdown * bool(left)), work, sending=bool(left))
+        now, lost, beside = now + seconds, lost + seconds - work, beside + bool(left)
+        if left and not (left := left - 1):
+            pacing.ended()
+        if not left and pacing.is_time(now):
+            pacing.began(now)
+            left = 3
+
+    assert lost / now < 0.011
+    assert least < beside / steps <= most

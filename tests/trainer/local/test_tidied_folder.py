@@ -1,4 +1,7 @@
-"""Whatever is deleted or damaged in a run folder is repaired with an event, or refused by its name."""
+"""Whatever is deleted or damaged in a run folder is repaired with an event, or refused by its name.
+
+`tests/core/test_logs.py` harms each log in turn.
+"""
 
 import shutil
 
@@ -18,25 +21,28 @@ ALONE = RECIPES["lora"] | {"nodes": 1, "training": {"epochs": None}, "checkpoint
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 NEWEST = "checkpoints/step-00000008-attempt-0002"
 REPAIRED_LOGS = "The logs under attempts/ are missing or damaged"
-# An entry, and what is said once it is deleted, damaged, or has become a file or a folder. None: no loss.
-ENTRIES = {
-    "attempts": REPAIRED_LOGS,
-    "attempts/0001": REPAIRED_LOGS,
-    "attempts/0002": REPAIRED_LOGS,
-    "attempts/0001/metrics.jsonl": REPAIRED_LOGS,
-    "attempts/0002/metrics.jsonl": REPAIRED_LOGS,
-    "attempts/0002/events.jsonl": REPAIRED_LOGS,
-    "attempts/0001/claim.json": None,
-    "metrics.jsonl": "metrics.jsonl",
-    "events.jsonl": "events.jsonl",
-    "run.json": "run.json",
-    "tokens": "tokens",
-    "tokens/train-0001.arrow": "tokens/train-0001.arrow",
-    "checkpoints": "checkpoints",
-    NEWEST: "step 8 is damaged",
-    f"{NEWEST}/manifest.json": "step 8 is damaged",
-    "holders": None,
+# By an entry and its harm: what is said of the repair. None: nothing is lost.
+REPAIRS = {
+    ("attempts", "delete"): REPAIRED_LOGS,
+    ("attempts/0001", "delete"): REPAIRED_LOGS,
+    ("attempts/0002", "delete"): REPAIRED_LOGS,
+    ("attempts/0002/metrics.jsonl", "damage"): REPAIRED_LOGS,
+    ("attempts/0001/claim.json", "delete"): None,
+    ("attempts/0001/claim.json", "damage"): None,
+    ("metrics.jsonl", "damage"): "metrics.jsonl is missing or damaged",
+    ("events.jsonl", "delete"): "events.jsonl is missing or damaged",
+    ("run.json", "delete"): "run.json is missing",
+    ("tokens", "delete"): "tokens/train-0001.arrow is missing or damaged",
+    ("tokens/train-0001.arrow", "damage"): "tokens/train-0001.arrow is missing or damaged",
+    (NEWEST, "delete"): "step 8 is damaged",
+    (f"{NEWEST}/manifest.json", "delete"): "step 8 is damaged",
+    (f"{NEWEST}/manifest.json", "damage"): "step 8 is damaged",
+    ("holders", "delete"): None,
 }
+REFUSALS = [
+    *((entry, "damage") for entry in ("attempts", "attempts/0001", "attempts/0002", "run.json", "tokens")),
+    *(("checkpoints", "damage"), ("checkpoints", "delete"), ("holders", "damage"), (NEWEST, "damage")),
+]
 
 
 def delete(path):
@@ -63,7 +69,7 @@ def finished_twice(once, base_spec):
         run = Run(home, spec, environment=ONE_THREAD)
         for steps in (4, 8):
             run.start(training={"maxSteps": steps}).finish()
-        for path in run.path.glob("attempts/*/carried-*"):  # Only a run's last steps have this third copy.
+        for path in run.path.glob("attempts/*/carried-*"):  # A commit may have come before a line was logged.
             path.unlink()
         Forked(home / "whole", spec).run(training={"maxSteps": 10})
 
@@ -84,20 +90,30 @@ def resume(path, spec, steps):
     return f"{volume.repair} {(path / 'events.jsonl').read_text()[before:]}"
 
 
-@pytest.mark.parametrize("harm", [delete, damage])
-@pytest.mark.parametrize("entry", ENTRIES)
-def test_each_entry_in_turn(finished_twice, tmp_path, entry, harm):
-    home, spec = finished_twice
+def harmed_copy(home, tmp_path, entry, harm):
     run = Folder(shutil.copytree(home / "run", tmp_path / "run"))
-    harm(run.path / entry)
+    {"delete": delete, "damage": damage}[harm](run.path / entry)
+    return run
 
-    try:
-        said = resume(run.path, spec, 10)
-    except BadInput as refusal:
-        assert entry in str(refusal)  # noqa: PT017
-        assert entry.startswith("checkpoints") or len(run.checkpoints()) == 2
-        return
-    assert (ENTRIES[entry] or "None") in said
+
+@pytest.mark.parametrize(("entry", "harm"), REFUSALS)
+def test_what_cannot_be_repaired_is_refused_by_its_name(finished_twice, tmp_path, entry, harm):
+    home, spec = finished_twice
+    run = harmed_copy(home, tmp_path, entry, harm)
+
+    with pytest.raises(BadInput, match=entry):
+        resume(run.path, spec, 10)
+    assert entry.startswith("checkpoints") or len(run.checkpoints()) == 2
+
+
+@pytest.mark.parametrize(("entry", "harm"), REPAIRS)
+def test_all_else_is_repaired(finished_twice, tmp_path, entry, harm):
+    home, spec = finished_twice
+    run = harmed_copy(home, tmp_path, entry, harm)
+
+    said = resume(run.path, spec, 10)
+
+    assert (REPAIRS[entry, harm] or "None") in said
     assert [each["loss"] for each in run.metrics()] == [
         each["loss"] for each in Folder(home / "whole").metrics()
     ]

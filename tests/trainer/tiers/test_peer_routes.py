@@ -1,5 +1,7 @@
 """The peer routes refuse a caller without the secret, and bound what they take from one who has it."""
 
+import errno
+import socket
 from dataclasses import replace
 from datetime import UTC, datetime
 from http.client import HTTPConnection
@@ -111,3 +113,17 @@ def test_a_replica_that_does_not_match_its_hash_does_not_count(nodes):
 def test_a_refusal_names_the_agent_and_not_the_secret(nodes):
     with pytest.raises(Unreachable, match=r"^The agent at 127.0.0.1:\d+: the secret is missing or wrong\.$"):
         replace(nodes.peer(0), secret="other").inventory()
+
+
+def test_a_failed_accept_is_tried_again(nodes, monkeypatch):
+    accept, errors = socket.socket.accept, [OSError(errno.EMFILE, "Too many open files")] * 3
+
+    def accept_after_errors(listener):
+        if errors:
+            raise errors.pop()
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", accept_after_errors)
+
+    assert nodes.peer(0).inventory().copies[0].note == NOTE
+    assert errors == []

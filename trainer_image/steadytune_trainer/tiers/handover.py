@@ -50,7 +50,7 @@ def secure(node: Node, on_failure: Callable[[Flush], None]) -> bool:
         if tries == TRIES or not node.inventory().holdings:
             return bool(staying)
         whole = covered(_holdings(survey))
-        own = max((each.snapshot for each in node.inventory().holdings), key=lambda each: each.order)
+        own = max(each.snapshot for each in node.inventory().holdings)
         # A peer that is too slow to answer may have the rest of our own newest.
         newest = next(iter(whole), own)
         if any(each.saved and each.saved.order >= newest.order for each in survey.values()):

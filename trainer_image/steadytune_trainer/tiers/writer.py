@@ -52,7 +52,7 @@ class Writer:
     def snapshot(self) -> SnapshotId | None:
         """The last that it was asked to write."""
         with self._changed:
-            return max((shard.snapshot for shard in self._writes), key=lambda each: each.order, default=None)
+            return max((shard.snapshot for shard in self._writes), default=None)
 
     def write(self, request: m.Write) -> m.Receipts:
         """Begins each write once its shard is there. Answers when there is news, or else with progress."""
