@@ -177,13 +177,13 @@ def test_retention(good, broken, newest, keep_last, keep_every, keep_best, ranki
     policy = spec.Checkpointing(keepLast=keep_last, keepEverySteps=keep_every, keepBest=keep_best)
     kept = (good | broken) - set(retention.surplus(good | broken, good, newest, policy, ranking))
 
-    assert {each for each in good | broken if each >= newest} <= kept
-    steps = sorted({each.step for each in good if each <= newest and each.step <= newest.step})
+    assert {each for each in good | broken if each.order >= newest.order} <= kept
+    steps = sorted({each.step for each in good if each.order <= newest.order and each.step <= newest.step})
     wanted = {*steps[-keep_last:], *(step for step in steps if keep_every and step % keep_every == 0)}
     wanted |= set(sorted(set(steps) & set(ranking), key=ranking.index)[: keep_best or 0])
     further = {each for each in good if each.step > newest.step}
     assert further <= kept
-    older = [each for each in kept - further if each <= newest]
+    older = [each for each in kept - further if each.order <= newest.order]
     assert sorted(each.step for each in older) == sorted(wanted)
     assert set(older) <= good
 
