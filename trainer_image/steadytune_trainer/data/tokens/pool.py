@@ -1,12 +1,13 @@
 """Applies a function to a stream of tasks in several processes, and yields the results in order.
 
-The caller has threads and perhaps CUDA, so it cannot be forked. `multiprocessing`'s spawned pools
-outlive a killed parent and need shared memory. A helper here is a fresh interpreter with one socket,
-and it ends as soon as the pipe from its parent closes.
+The caller has threads and perhaps CUDA, so it cannot be forked. A spawned `ProcessPoolExecutor` waits for ever
+if a process is killed while it sends a result, and tells no exit status by which to know a lack of memory.
+A helper here is a fresh interpreter with one socket, and it ends as soon as the pipe from its parent closes.
 """
 
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -118,7 +119,7 @@ class _Helper:
             yield
         except (EOFError, OSError):
             status = self._process.wait()
-            if status == -9 and memory.oom_kills():
+            if status == -signal.SIGKILL and memory.oom_kills():
                 raise MemoryError("A tokenizing process was killed.") from None
             raise RuntimeError(f"A tokenizing process ended with status {status}.") from None
 
