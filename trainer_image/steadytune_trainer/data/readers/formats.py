@@ -24,13 +24,12 @@ _BATCH_ROWS = 64
 class FileReader:
     def __init__(self, path: Path, request: Request, data: spec.Data, column_names: set[str]) -> None:
         """A table's header is known by some of the `column_names`."""
-        self.path, self._field, self._data, self._column_names = path, request.field, data, column_names
+        self.path, self._request, self._data, self._column_names = path, request, data, column_names
         self._encoding = request.encoding or data.encoding or "utf-8"
-        self._encoding_field = request.option("encoding")
         self.title_rows = 0
 
     def __iter__(self) -> PlacedRows:
-        suffix = suffix_of(self.path)
+        field, suffix = self._request.field, suffix_of(self.path)
         try:
             if suffix == ".xlsx":
                 yield from self._table_rows(read_workbook(self.path, self._data, self._column_names))
@@ -39,16 +38,16 @@ class FileReader:
             else:
                 yield from self._text_rows(suffix)
         except UnicodeError:
-            raise BadInput(f"{self._field}: {self.path} {self._misread}") from None
+            raise BadInput(f"{field}: {self.path} {self._misread}") from None
         except BadRow as error:
-            raise bad_row(self._field, self.path, error.place, error.problem) from None
+            raise bad_row(field, self.path, error.place, error.problem) from None
         except MemoryError:
             raise
         except (OSError, EOFError, pa.ArrowException, ValueError, OverflowError) as error:
             if isinstance(error, OSError) and error.errno:
-                raise unreadable(self._field, self.path, error) from None
+                raise unreadable(field, self.path, error) from None
             raise BadInput(
-                f"{self._field}: {self.path} is damaged, or is not what its name says "
+                f"{field}: {self.path} is damaged, or is not what its name says "
                 f"({shorten(printable(str(error)), 200)}). Copy it again, or correct its name."
             ) from None
 
@@ -56,8 +55,8 @@ class FileReader:
     def _misread(self) -> str:
         return (
             f"is not {self._encoding.upper()} text. Save the file as UTF-8, or name its encoding in "
-            f"{self._encoding_field}: Excel writes cp1252 for CSV in Western Europe and the Americas, and "
-            "utf-16 for Unicode text."
+            f"{self._request.option('encoding')}: Excel writes cp1252 for CSV in Western Europe and the "
+            "Americas, and utf-16 for Unicode text."
         )
 
     def _open(self) -> IO[str]:
@@ -78,7 +77,7 @@ class FileReader:
 
     def _table_rows(self, table: Table) -> PlacedRows:
         self.title_rows = table.title_rows
-        return table.rows()
+        return table.rows(self._request.option("columns"))
 
     def _arrow_rows(self, suffix: str | None) -> PlacedRows:
         with pa.OSFile(str(self.path)) as file:

@@ -44,11 +44,11 @@ class Table:
         title_rows = sum(any(map(str.strip, cells)) for cells in titles)
         return cls(_records(text, above, dialect), wanted, title_rows, dialect["delimiter"])
 
-    def rows(self) -> PlacedRows:
+    def rows(self, columns_field: str) -> PlacedRows:
         place, cells = next(self.records, ("", []))
         header = [str(cell).strip() for cell in cells]
         if self.wanted.isdisjoint(map(folded, header)) and _looks_like_data(header):
-            raise BadRow(place, self._lacks_header(len(header)))
+            raise BadRow(place, self._lacks_header(len(header), columns_field))
         if name := next((name for name, times in Counter(header).items() if name and times > 1), None):
             raise BadRow(place, f"the header has two columns named {name:.60}. Rename or remove one of them.")
         width = max((number for number, name in enumerate(header, 1) if name), default=0)
@@ -73,7 +73,7 @@ class Table:
             named = enumerate(zip(header[:width], cells, strict=False), 1)
             yield place, {name or f"column {number}": cell for number, (name, cell) in named if name or cell}
 
-    def _lacks_header(self, width: int) -> str:
+    def _lacks_header(self, width: int, columns_field: str) -> str:
         names = (
             ["prompt", "completion", *(f"other{n}" for n in range(1, width - 1))] if width > 1 else ["text"]
         )
@@ -84,7 +84,7 @@ class Table:
             line = f"`{self.separator.join(names)}`"
         return (
             f"the header seems to be missing, as this row looks like data. Add a first line such as {line}. "
-            "If this row is the header, name its columns in spec.data.columns."
+            f"If this row is the header, name its columns in {columns_field}."
         )
 
 
@@ -92,16 +92,18 @@ def _records(text: TextFile, above: int, dialect: dict[str, Any]) -> Records:
     """Rows are numbered as in a spreadsheet. Line breaks in cells make that differ from the line."""
     reader = csv.reader(text, strict=True, **dialect)
     for number in count(above + 1):
-        line = text.line + 1
+        line, start = text.line + 1, text.characters
         place = f"row {number}" if number == line else f"row {number} (line {line})"
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            problem = (
+            if text.characters - start > MAX_ROW_CHARACTERS:
+                raise BadRow(place, TOO_LARGE) from None
+            raise BadRow(
+                place,
                 f"a quote is misplaced or not closed ({error}). Double each quote within a quoted cell; "
-                "or, if this file quotes no cells, set spec.data.quotedCells to false."
-            )
-            raise BadRow(place, TOO_LARGE if "limit" in str(error) else problem) from None
+                "or, if this file quotes no cells, set spec.data.quotedCells to false.",
+            ) from None
         if cells is None:
             return
         yield place, cells

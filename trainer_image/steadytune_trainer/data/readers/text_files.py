@@ -39,7 +39,7 @@ class TextFile:
     def __init__(self, beginning: IO[str], file: IO[str], misread: str) -> None:
         """The file is open twice, as a compressed one cannot be rewound. `misread` is said of a bad byte."""
         self.file, self.head, self.misread = file, beginning.read(_BLOCK), f"this {misread}"
-        self.line = 0
+        self.line = self.characters = 0
         if "\0" in self.head[:4]:
             raise BadRow("line 1", self.misread)
 
@@ -50,6 +50,7 @@ class TextFile:
     def __iter__(self) -> Iterator[str]:
         while line := self.file.readline(MAX_ROW_CHARACTERS + 1):
             self.line += 1
+            self.characters += len(line)
             if len(line) > MAX_ROW_CHARACTERS:
                 raise BadRow(self.place, TOO_LARGE)
             try:

@@ -11,6 +11,7 @@ from steadytune_trainer.data.readers.values import as_text, decoded, folded
 from steadytune_trainer.data.rows.layouts import Row
 from steadytune_trainer.data.rows.messages import begins_with_response, is_sharegpt, looks_like_turns
 from steadytune_trainer.data.rows.shapes import Fields, Kind, Shape, field_named, listed, offer
+from steadytune_trainer.data.sources.request import Request
 
 _CHATS = ("messages", "conversations")
 _USUAL_PAIRS = (("prompt", "completion"), ("question", "answer"), ("instruction", "output"))
@@ -35,34 +36,38 @@ def names_to_look_for(columns: spec.Columns | None) -> set[str]:
     return {*_CHATS, *_PROMPTS, *_COMPLETIONS, "input", "text", *(name for both in _SIDES for name in both)}
 
 
-def choose_shape(first: Row, columns: spec.Columns | None, pairs: bool = False) -> Shape:
+def choose_shape(first: Row, columns: spec.Columns | None, request: Request) -> Shape:
+    columns_field = request.option("columns")
     if columns:
         fields: Fields = columns.plain()
         for role, name in fields.items():
             if field_named(name, first) is None:
                 hint = did_you_mean(name, list(first)[:50]) if first else ""
-                raise BadInput(f"the row has no field {name}, which spec.data.columns.{role} names. {hint}")
-        return _shape(fields, first, detected=False)
+                raise BadInput(f"the row has no field {name}, which {columns_field}.{role} names. {hint}")
+    elif request.pairs:
+        fields = _pair_fields(first, columns_field)
+    else:
+        fields = _supervised_fields(first, columns_field)
+    detected = not columns
+    return Shape(_kind(fields, first, detected=detected), tuple(fields.items()), detected, columns_field)
 
-    if pairs:
-        return _shape(_pair_fields(first), first, detected=True)
-    _refuse_preferences(first)
+
+def _supervised_fields(first: Row, columns_field: str) -> Fields:
+    _refuse_preferences(first, columns_field)
     found = _candidates(first)
     if len(found) == 1:
-        return _shape(found[0], first, detected=True)
+        return found[0]
     if found:
-        raise BadInput(
-            f"the fields ({listed(first)}) can be read in more than one way. {_choice(first, found)}"
-        )
+        choice = _choice(first, found, columns_field)
+        raise BadInput(f"the fields ({listed(first)}) can be read in more than one way. {choice}")
     if len(first) == 1 and isinstance(rows := next(iter(first.values())), list) and rows[1:]:
         raise BadInput(
             f"the only field, {listed(first)}, is a list but not of messages. "
             "If it holds the rows, save them as the file's outermost array, or one on each line."
         )
-    fix = _choice(first, _guesses(first))
-    if not any(folded(name) in _COMPLETIONS and as_text(first[name]) for name in first) and (
-        place := next(_nested_answers(first), None)
-    ):
+    fix = _choice(first, _guesses(first), columns_field)
+    has_answer = any(folded(name) in _COMPLETIONS and as_text(first[name]) for name in first)
+    if not has_answer and (place := next(_nested_answers(first), None)):
         fix = (
             f"The answer seems to be in {printable(place, 100)}, but only a row's own fields can be read. "
             "Write one row for each answer, with the fields prompt and completion."
@@ -70,9 +75,9 @@ def choose_shape(first: Row, columns: spec.Columns | None, pairs: bool = False) 
     raise BadInput(f"the fields ({listed(first)}) are not a known shape. {fix}")
 
 
-def _choice(first: Row, candidates: list[Fields]) -> str:
+def _choice(first: Row, candidates: list[Fields], columns_field: str) -> str:
     if lines := offer(first, candidates):
-        return f"Choose in spec.data.columns, by writing {lines}"
+        return f"Choose in {columns_field}, by writing {lines}"
     return "Give each row a prompt and a completion as text, or a list of messages."
 
 
@@ -87,7 +92,7 @@ def _nested_answers(value: object, place: str = "", depth: int = 0) -> Iterator[
         yield from _nested_answers(inner, path, depth + 1)
 
 
-def _pair_fields(first: Row) -> Fields:
+def _pair_fields(first: Row, columns_field: str) -> Fields:
     actual = {folded(name): name for name in reversed(first)}
     sides = next(
         ({"chosen": actual[c], "rejected": actual[r]} for c, r in _SIDES if {c, r} <= actual.keys()), {}
@@ -95,7 +100,7 @@ def _pair_fields(first: Row) -> Fields:
     if not sides:
         raise BadInput(
             f"the fields ({listed(first)}) hold no chosen and rejected response, which spec.preference "
-            f"needs. Name their fields as chosen and rejected in spec.data.columns, and any prompt's."
+            f"needs. Name their fields as chosen and rejected in {columns_field}, and any prompt's."
         )
     chosen = decoded(first[sides["chosen"]])
     if isinstance(chosen, list) and looks_like_turns(chosen) and not begins_with_response(chosen):
@@ -106,7 +111,7 @@ def _pair_fields(first: Row) -> Fields:
     prompts += [{"prompt": actual[name]} for name in _PROMPTS if name in actual]
     prompts = prompts or [{"prompt": actual[name]} for name in ["input"] if name in actual]
     if prompts[1:]:
-        choice = _choice(first, [each | sides for each in prompts])
+        choice = _choice(first, [each | sides for each in prompts], columns_field)
         raise BadInput(f"the fields ({listed(first)}) hold more than one prompt. {choice}")
     return next(iter(prompts), {}) | sides
 
@@ -141,24 +146,23 @@ def _guesses(first: Row) -> list[Fields]:
     return [*pair, *({"text": name} for name in names[:1])]
 
 
-def _shape(fields: Fields, first: Row, *, detected: bool) -> Shape:
-    kind: Kind = "plain text"
+def _kind(fields: Fields, first: Row, *, detected: bool) -> Kind:
     if "chosen" in fields:
-        kind = "preference pairs"
-    elif "messages" in fields:
+        return "preference pairs"
+    if "messages" in fields:
         turns = decoded(first[field_named(fields["messages"], first) or ""])
-        kind = "ShareGPT" if is_sharegpt(turns) else "chat messages"
-    elif "prompt" in fields:
-        kind = "Alpaca" if detected and folded(fields["prompt"]) == "instruction" else "prompt/completion"
-    return Shape(kind, tuple(fields.items()), detected)
+        return "ShareGPT" if is_sharegpt(turns) else "chat messages"
+    if "prompt" in fields:
+        return "Alpaca" if detected and folded(fields["prompt"]) == "instruction" else "prompt/completion"
+    return "plain text"
 
 
-def _refuse_preferences(first: Row) -> None:
+def _refuse_preferences(first: Row, columns_field: str) -> None:
     names = {folded(name): value for name, value in first.items()}
     is_rated = "completion" in names and str(names.get("label")).lower() in ("true", "false")
     if not is_rated and not any(map(_PREFERENCE.fullmatch, names)):
         return
-    fix = "Keep only the good responses, and name their fields in spec.data.columns."
+    fix = f"Keep only the good responses, and name their fields in {columns_field}."
     if not is_rated and "kto_tag" not in names:
         fix = f"To train on the pairs, add `preference: {{}}` to the spec. Otherwise: {fix}"
     if chosen := field_named("chosen", first):
@@ -168,7 +172,7 @@ def _refuse_preferences(first: Row) -> None:
             fields = {"messages": chosen}
         fix = "To train on the pairs, add preference: {} to the spec."
         if line := offer(first, [fields]):
-            fix += f" To train on the chosen responses alone, set spec.data.columns, by writing {line}"
+            fix += f" To train on the chosen responses alone, set {columns_field}, by writing {line}"
     raise BadInput(
         f"the fields ({listed(first)}) are preference data, as for DPO or KTO, in a supervised job. {fix}"
     )

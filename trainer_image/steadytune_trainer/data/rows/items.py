@@ -43,13 +43,7 @@ class Item(NamedTuple):
     size: int
 
     def blame(self, problem: BadInput) -> BadInput:
-        return _bad_row(self.file.request, self.file.path, self.place, problem)
-
-
-def _bad_row(request: Request, path: object, place: str, problem: BadInput) -> BadInput:
-    """In a mix, advice on columns is for the source's own."""
-    advice = str(problem).replace("spec.data.columns", request.option("columns"))
-    return bad_row(request.field, path, place, advice)
+        return bad_row(self.file.request.field, self.file.path, self.place, problem)
 
 
 def read_items(
@@ -83,14 +77,14 @@ def read_items(
                     )
                 row = in_usual_layout(row, as_text)
                 if file is None or reader is not current:
-                    shape, current = choose_shape(row, columns, request.pairs), reader
+                    shape, current = choose_shape(row, columns, request), reader
                     shape = replace(shape, extra=extra, ignored=ignored, variables=variables)
                     name = os.path.relpath(reader.path, top)
                     file = File(request, str(reader.path), shape, shape.is_bare(row), reader.title_rows, name)
                     first = first or file
                     _check_shape(shape, first, data)
             except BadInput as error:
-                raise _bad_row(request, reader.path, place, error) from None
+                raise bad_row(field, reader.path, place, error) from None
             yield Item(file, place, row, size)
 
 

@@ -32,14 +32,14 @@ class Pair:
         return cls(*(replace(each, context=max(shared, each.context)) for each in (chosen, rejected)))
 
     @classmethod
-    def of_texts(cls, chosen: str, rejected: str) -> Self:
+    def of_texts(cls, chosen: str, rejected: str, columns_field: str) -> Self:
         """Whole texts, whose prompt is the words that they begin with. The last of those may be an answer."""
         shortest = min(len(chosen.rstrip()), len(rejected.rstrip()))
         shared = os.path.commonprefix([chosen, rejected])[:shortest]  # noqa: RUF071 (they are no paths)
         if not (words := _WHOLE_WORDS.match(shared)):
             raise BadInput(
                 "chosen and rejected begin differently, so they have no prompt. "
-                "Name the prompt's field in spec.data.columns."
+                f"Name the prompt's field in {columns_field}."
             )
 
         def exchange(text: str) -> Conversation:

@@ -54,6 +54,8 @@ class Shape:
     kind: Kind
     fields: tuple[tuple[str, str], ...]
     detected: bool
+    columns_field: str = "spec.data.columns"
+    """Where the job would name its fields. In a mix, each source has its own."""
     extra: tuple[str, ...] = ()
     """`spec.data.extraFields`."""
     ignored: frozenset[str] = frozenset()
@@ -82,7 +84,9 @@ class Shape:
             return replace(read, args=args) if args else read
 
         if found.keys() == {"chosen", "rejected"} and self.is_bare(row):
-            return Pair.of_texts(_text(row, found["chosen"]), _text(row, found["rejected"]))
+            return Pair.of_texts(
+                _text(row, found["chosen"]), _text(row, found["rejected"]), self.columns_field
+            )
         if "chosen" in found:
             return Pair.of(*(conversation(*_side(row, found, side)) for side in ("chosen", "rejected")))
         if "messages" in found:
@@ -150,7 +154,7 @@ class Shape:
         if role not in fields and (line := offer(row, [fields | {role: name}])):
             fix = f"To add it to the prompt, write {line}"
         if line := offer(row, [fields]):
-            fix += f"; or, to train without it, confirm that in spec.data.columns: {line}"
+            fix += f"; or, to train without it, confirm that in {self.columns_field}: {line}"
         return BadInput(f"the field {name} looks like part of the prompt, but would not be read. {fix}")
 
 
@@ -213,16 +217,16 @@ def _lay_out(shape: Shape, names: tuple[str, ...]) -> tuple[Fields, list[str]]:
         beside.append(("input", "input"))
     if shape.detected and "text" not in fields:
         beside += [("system", name) for name in SYSTEM_FIELDS]
-        beside += [("history", "history")] * ("prompt" in fields) + [("input", "context")] * is_alpaca
+        if "prompt" in fields:
+            beside.append(("history", "history"))
+        if is_alpaca:
+            beside.append(("input", "context"))
     beside += [(f"${name}", name) for name in sorted(shape.variables) if "text" not in fields]
     for role, name in beside:
         actual = field_named(name, names)
-        if (
-            actual
-            and folded(actual) not in shape.ignored
-            and role not in found | fields
-            and actual not in found.values()
-        ):
+        if not actual or folded(actual) in shape.ignored:
+            continue
+        if role not in found | fields and actual not in found.values():
             found[role] = actual
     used = {*found.values(), *(field_named(name, names) for name in shape.extra)}
     return found, [name for name in names if name not in used]
