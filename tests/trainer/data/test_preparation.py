@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 from datetime import UTC, datetime
+from functools import partial
 from itertools import count
 from operator import call
 from types import SimpleNamespace
@@ -216,6 +217,7 @@ def test_the_built_in_template_is_recorded_for_inference(leader, tmp_path):
 
 def test_helpers_give_the_same_tokens_and_the_same_first_error(tmp_path, monkeypatch):
     monkeypatch.setattr(preparation, "CHUNK_ROWS", 3)
+    monkeypatch.setattr(preparation, "ordered_map", partial(pool.ordered_map, processes=2))
     tokenizer, data = tiny.build_tokenizer(DATED), spec.Data(train="t.jsonl")
     path = write_rows(tmp_path / "t.jsonl", ROWS)
     path.write_text(path.read_text() + json.dumps({"prompt": "red"}) + "\n" + json.dumps(ROWS[0]) + "\n{\n")
@@ -223,7 +225,7 @@ def test_helpers_give_the_same_tokens_and_the_same_first_error(tmp_path, monkeyp
 
     first_error = pytest.raises(BadInput, match="line 41: the row has no field completion")
     with writing_tokens(tmp_path / "parallel") as writer, first_error:
-        preparation.prepare([source], maker, [writer.add], print, processes=2)
+        preparation.prepare([source], maker, [writer.add], print)
     assert writer.fingerprint == write_tokens(read(tmp_path, ROWS[:39], tokenizer), tmp_path / "alone")
 
 

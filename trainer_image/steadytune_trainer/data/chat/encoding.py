@@ -41,7 +41,7 @@ class Encoder:
         # This call also clears any truncation or padding that the tokenizer was saved with.
         self.bos = first_tokens(tokenizer)
         self._eos: int | None = tokenizer.eos_token_id
-        self.frame: tuple[str, list[str]] = tokenizer.bos_token or "", [tokenizer.eos_token or ""]
+        self.frame: tuple[str, str] = tokenizer.bos_token or "", tokenizer.eos_token or ""
         """The texts of BOS and EOS."""
 
     def chat(self, chat: Chat, limit: int | None) -> list[Encoded]:

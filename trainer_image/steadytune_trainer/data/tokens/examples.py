@@ -1,6 +1,7 @@
 """Makes of each row the examples that the model will see."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -10,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from steadytune import spec
 from steadytune.errors import BadInput
-from steadytune.status.data import LISTED_NAMES, DataSummary
+from steadytune.status.data import DataSummary
 from steadytune_trainer.data.chat.chat_format import ChatFormat
 from steadytune_trainer.data.chat.encoding import Encoded, Encoder
 from steadytune_trainer.data.chat.exchanges import Chat
@@ -23,7 +24,6 @@ from steadytune_trainer.data.rows.messages import Conversation
 from steadytune_trainer.data.rows.pairs import Pair
 from steadytune_trainer.data.rows.shapes import Content
 from steadytune_trainer.data.sources.request import FoundSource
-from steadytune_trainer.data.tokens.oddities import SpecialTokens
 from steadytune_trainer.data.tokens.tally import Tally
 
 TEXT_PIECE_TOKENS = 2048
@@ -75,9 +75,9 @@ class ExampleMaker:
         return Encoder(self.tokenizer, self.form, self.data)
 
     @cached_property
-    def _specials(self) -> SpecialTokens:
-        added = self.tokenizer.added_tokens_decoder.values()
-        return SpecialTokens(each.content for each in added if each.special)
+    def _special_token(self) -> re.Pattern[str]:
+        tokens = [each.content for each in self.tokenizer.added_tokens_decoder.values() if each.special]
+        return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
     def __getstate__(self) -> dict[str, object]:
         """A copy makes its own encoder, which sets up the parts of the tokenizer that are not pickled."""
@@ -108,9 +108,7 @@ class ExampleMaker:
         except BadInput as error:
             raise item.blame(error) from None
         tally.files[item.file.path] = item.file
-        tally.oddities.see(content, self._specials, *self._frame(item.file))
-        if len(tally.unused_fields) < LISTED_NAMES:
-            tally.unused_fields |= dict.fromkeys(item.file.shape.unused(item.row, content))
+        self._count_oddities(content, item, tally)
         for example in examples:
             tally.lengths[len(example.tokens)] += 1
             tally.counts["trained_tokens"] += example.trained.count(True)
@@ -126,11 +124,27 @@ class ExampleMaker:
             built_in_template=templated and not self._encoder.has_template,
         )
 
-    def _frame(self, file: File) -> tuple[str, list[str]]:
-        """What the trainer itself would put before a text, and after a response."""
-        if self._is_templated(file):
-            return "", [self.form.endings.of_answer.stop]
-        return self._encoder.frame
+    def _count_oddities(self, content: Content, item: Item, tally: Tally) -> None:
+        """Counts what a row holds that is seldom meant: unused fields, an empty prompt, special tokens.
+
+        A special token is no oddity where the trainer would have put it too.
+        """
+        bos, end = self._encoder.frame
+        if self._is_templated(item.file):
+            bos, end = "", self.form.endings.of_answer.stop
+        if isinstance(content, str):
+            texts = [content.removeprefix(bos).rstrip().removesuffix(end)]
+        else:
+            sides = [content.chosen, content.rejected] if isinstance(content, Pair) else [content]
+            tally.counts["empty_prompts"] += sides[0].has_empty_prompt
+            texts = [
+                message["content"].rstrip().removesuffix(end if message["role"] == "assistant" else "")
+                for side in sides
+                for message in side.messages
+            ]
+        special_tokens = [token for text in texts for token in self._special_token.findall(text)]
+        tally.counts["special_token_rows"] += bool(special_tokens)
+        tally.see_names(item.file.shape.unused(item.row, content), special_tokens)
 
     def _is_templated(self, file: File) -> bool:
         whole_texts = file.bare and "prompt" not in dict(file.shape.fields)

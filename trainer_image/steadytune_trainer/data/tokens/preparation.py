@@ -48,18 +48,15 @@ def prepare(
     sinks: Sequence[Callable[[Block], None]],
     on_progress: OnProgress,
     seed: int = 0,
-    processes: int | None = None,
 ) -> list[Prepared]:
     """Hands the examples in order to the first sink, and those that `seed` holds out to any second."""
-    if sinks[1:]:
+    if len(sinks) > 1:
         maker = with_holdout(maker, sources, seed, on_progress)
-    made = [_prepare_one(source, maker, sinks, on_progress, processes) for source in sources]
+    made = [_prepare_one(source, maker, sinks, on_progress) for source in sources]
     found = []
     for tallies in zip(*made, strict=True):
-        whole = Tally()
-        for each in tallies:
-            whole.add(each)
-        found.append(Prepared(maker.summarize(whole, *sources), list(map(maker.summarize, tallies, sources))))
+        summary = maker.summarize(Tally.total(tallies), *sources)
+        found.append(Prepared(summary, list(map(maker.summarize, tallies, sources))))
     return found
 
 
@@ -68,13 +65,12 @@ def _prepare_one(
     maker: ExampleMaker,
     sinks: Sequence[Callable[[Block], None]],
     on_progress: OnProgress,
-    processes: int | None,
 ) -> list[Tally]:
     tallies = [Tally() for _ in sinks]
     chunks = _chunks(read_items(source, maker.data, on_progress, maker.form.variables))
     began = reported = time.monotonic()
     on_progress(f"Tokenizing {source.request.field}.")
-    with closing(chunks), closing(ordered_map(partial(_encode, maker), chunks, processes)) as results:
+    with closing(chunks), closing(ordered_map(partial(_encode, maker), chunks)) as results:
         for result in results:
             for sink, total, (block, tally) in zip(sinks, tallies, result, strict=False):
                 sink(block)
@@ -84,10 +80,7 @@ def _prepare_one(
                 on_progress(
                     f"Tokenizing {source.request.field}: {rows:,} rows so far, {rows / (now - began):,.0f}/s."
                 )
-    whole = Tally()
-    for tally in tallies:
-        whole.add(tally)
-    whole.require_room(source, maker.most_tokens)
+    Tally.total(tallies).require_room(source, maker.most_tokens)
     for index, tally in enumerate(tallies):
         tally.require_examples(source, maker.data, maker.limit, held_out=index == 1)
     return tallies

@@ -1,9 +1,10 @@
 """Keeps count of what became of a source's rows, and says why if they give nothing to train on."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 from steadytune import spec
 from steadytune.errors import BadInput
@@ -12,7 +13,6 @@ from steadytune.text import counted
 from steadytune_trainer.data.readers.values import brief
 from steadytune_trainer.data.rows.items import File, Item
 from steadytune_trainer.data.sources.request import FoundSource
-from steadytune_trainer.data.tokens.oddities import Oddities
 
 _NOT_SUMMARIZED = ("responses", "beyond_model")
 
@@ -29,7 +29,14 @@ class Tally:
     files: dict[str, File] = field(default_factory=dict)
     unused_fields: dict[str, None] = field(default_factory=dict)
     switched: set[str] = field(default_factory=set)
-    oddities: Oddities = field(default_factory=Oddities)
+    special_tokens: dict[str, None] = field(default_factory=dict)
+
+    @classmethod
+    def total(cls, tallies: Iterable["Tally"]) -> Self:
+        total = cls()
+        for each in tallies:
+            total.add(each)
+        return total
 
     @property
     def longest(self) -> int:
@@ -50,9 +57,14 @@ class Tally:
         self._rank(other.longest_rows)
         self.files |= other.files
         self.switched |= other.switched
-        self.oddities.add(other.oddities)
+        self.see_names(other.unused_fields, other.special_tokens)
+
+    def see_names(self, unused_fields: Iterable[str], special_tokens: Iterable[str]) -> None:
+        """Keeps about as many of each as a summary lists."""
         if len(self.unused_fields) < LISTED_NAMES:
-            self.unused_fields |= other.unused_fields
+            self.unused_fields |= dict.fromkeys(unused_fields)
+        if len(self.special_tokens) < LISTED_NAMES:
+            self.special_tokens |= dict.fromkeys(special_tokens)
 
     def summarize(self) -> dict[str, Any]:
         """By the names of `DataSummary`'s fields."""
@@ -60,7 +72,7 @@ class Tally:
         least, median, p90, p99, most = map(self._percentile, (0, 50, 90, 99, 100))
         return {
             **{name: count for name, count in self.counts.items() if name not in _NOT_SUMMARIZED},
-            **self.oddities.summarize(),
+            "special_tokens": list(self.special_tokens),
             "shape": "; ".join(dict.fromkeys(file.shape.describe() for file in files)),
             "unused_fields": list(self.unused_fields),
             "files": len(files),
