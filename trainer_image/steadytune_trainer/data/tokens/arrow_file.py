@@ -8,7 +8,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
@@ -21,18 +21,6 @@ from steadytune_trainer.data.tokens.examples import Example
 
 BATCH_TOKENS = 2**18
 """Tokens per record batch, which bounds the writer's memory."""
-
-_SCHEMA = pa.schema(
-    [
-        ("length", pa.int64()),
-        ("trained_count", pa.int64()),
-        ("tokens", pa.large_list(pa.uint32())),
-        ("trained", pa.large_list(pa.bool_())),
-    ]
-)
-# A file has these columns only if its examples do.
-_CUTS, _FIELDS = pa.field("rejected_at", pa.int64()), pa.field("fields", pa.large_binary())
-_ORIGINS = pa.field("origin", pa.large_binary())
 
 
 class Block(NamedTuple):
@@ -63,6 +51,25 @@ class Block(NamedTuple):
             np.frombuffer(b"".join(origins), np.uint8),
         )
 
+    def as_batch(self) -> pa.RecordBatch:
+        rows, offsets = len(self.lengths), _offsets(self.lengths)
+        tokens = _array(pa.uint32(), len(self.tokens), self.tokens)
+        trained = _array(pa.bool_(), len(self.tokens), np.packbits(self.trained, bitorder="little"))
+        columns = {
+            "length": _array(pa.int64(), rows, self.lengths),
+            "trained_count": _array(pa.int64(), rows, self.trained_counts),
+            "tokens": _array(pa.large_list(pa.uint32()), rows, offsets, child=tokens),
+            "trained": _array(pa.large_list(pa.bool_()), rows, offsets, child=trained),
+        }
+        # A file has these columns only if its examples do.
+        if self.rejected_at.any():
+            columns["rejected_at"] = _array(pa.int64(), rows, self.rejected_at)
+        if len(self.fields):
+            columns["fields"] = _array(pa.large_binary(), rows, _offsets(self.field_lengths), self.fields)
+        if len(self.origins):
+            columns["origin"] = _array(pa.large_binary(), rows, _offsets(self.origin_lengths), self.origins)
+        return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+
 
 class TokenHasher:
     def __init__(self) -> None:
@@ -91,7 +98,8 @@ class TokenHasher:
 class TokenWriter(TokenHasher):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__()
-        self._file, self._writer = file, None
+        self._file = file
+        self._writer: Any = None
         self._waiting: list[Block] = []
         self._waiting_tokens = 0
 
@@ -104,40 +112,26 @@ class TokenWriter(TokenHasher):
             self._flush()
 
     def close(self) -> None:
-        if self._waiting:
+        if self._waiting or not self._writer:
             self._flush()
-        self._opened(_SCHEMA).close()
-
-    def _opened(self, schema: pa.Schema) -> Any:
-        self._writer = self._writer or pa.ipc.new_file(self._file, schema)
-        return self._writer
+        self._writer.close()
 
     def _flush(self) -> None:
-        block = Block(*map(np.concatenate, zip(*self._waiting, strict=True)))
+        blocks = self._waiting or [Block.of([])]
+        batch = Block(*map(np.concatenate, zip(*blocks, strict=True))).as_batch()
         self._waiting, self._waiting_tokens = [], 0
-        rows, offsets = len(block.lengths), np.concatenate([[0], np.cumsum(block.lengths)])
-        bits = np.packbits(block.trained, bitorder="little")
-        lists = [
-            _array(pa.large_list(type_), rows, offsets, _array(type_, len(block.tokens), values))
-            for type_, values in ((pa.uint32(), block.tokens), (pa.bool_(), bits))
-        ]
-        counts = [_array(pa.int64(), rows, values) for values in (block.lengths, block.trained_counts)]
-        columns, schema = counts + lists, _SCHEMA
-        if block.rejected_at.any():
-            columns, schema = [*columns, _array(pa.int64(), rows, block.rejected_at)], schema.append(_CUTS)
-        for column, lengths, content in (
-            (_FIELDS, block.field_lengths, block.fields),
-            (_ORIGINS, block.origin_lengths, block.origins),
-        ):
-            if len(content):
-                ends = np.concatenate([[0], np.cumsum(lengths)])
-                texts = pa.Array.from_buffers(column.type, rows, [None, *map(pa.py_buffer, (ends, content))])
-                columns, schema = [*columns, texts], schema.append(column)
-        self._opened(schema).write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
+        self._writer = self._writer or pa.ipc.new_file(self._file, batch.schema)
+        if batch.num_rows:
+            self._writer.write_batch(batch)
 
 
-def _array(type_: pa.DataType, length: int, values: NDArray[Any], *children: pa.Array) -> pa.Array:
-    return pa.Array.from_buffers(type_, length, [None, pa.py_buffer(values)], children=children or None)
+def _array(type_: pa.DataType, length: int, *buffers: NDArray[Any], child: pa.Array = None) -> pa.Array:
+    children = None if child is None else [child]
+    return pa.Array.from_buffers(type_, length, [None, *map(pa.py_buffer, buffers)], children=children)
+
+
+def _offsets(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.concatenate([[0], np.cumsum(lengths)])
 
 
 @contextmanager
@@ -159,21 +153,25 @@ class Tokens:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         reader = pa.ipc.open_file(pa.py_buffer(self._map))
         self._batches = []
-        names = ["length", "trained_count", *(each for each in reader.schema.names if each == _CUTS.name)]
-        counts = [np.empty((len(names), 0), np.int64)]
         for index in range(reader.num_record_batches):
-            self._batches.append(batch := reader.get_batch(index))
-            buffers = (batch[name].buffers()[1] for name in names)
-            counts.append(np.stack([np.frombuffer(each, np.int64, batch.num_rows) for each in buffers]))
+            self._batches.append(reader.get_batch(index))
             self._release_pages()
         self._starts = [0, *accumulate(batch.num_rows for batch in self._batches)]
-        self.lengths: NDArray[np.int64]
-        self.trained_counts: NDArray[np.int64]
-        self.lengths, self.trained_counts, *cuts = np.concatenate(counts, axis=1)
-        self.rejected_at: NDArray[np.int64] = cuts[0] if cuts else np.broadcast_to(np.int64(0), len(self))
+        self.lengths, self.trained_counts = self._numbers("length"), self._numbers("trained_count")
+        has_pairs = "rejected_at" in reader.schema.names
+        self.rejected_at = (
+            self._numbers("rejected_at") if has_pairs else np.broadcast_to(np.int64(0), len(self))
+        )
         self.reference: NDArray[np.float32] | None = None
         """For each pair, once the caller has it."""
-        self._has_fields = _FIELDS.name in reader.schema.names
+        self._has_fields = "fields" in reader.schema.names
+
+    def _numbers(self, column: str) -> NDArray[np.int64]:
+        numbers = np.empty(len(self), np.int64)
+        for batch, (start, stop) in zip(self._batches, pairwise(self._starts), strict=True):
+            numbers[start:stop] = np.frombuffer(batch[column].buffers()[1], np.int64, batch.num_rows)
+            self._release_pages()
+        return numbers
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -185,7 +183,7 @@ class Tokens:
         bits = np.frombuffer(batch["trained"].buffers()[3], np.uint8)[start // 8 : stop // 8 + 1]
         trained = np.unpackbits(bits, bitorder="little")[start % 8 :][: stop - start]
         ids = np.frombuffer(tokens, np.uint32, stop - start, 4 * start).tolist()
-        fields = batch[_FIELDS.name][row].as_py().decode() if self._has_fields else ""
+        fields = batch["fields"][row].as_py().decode() if self._has_fields else ""
         reference = None if self.reference is None else tuple(self.reference[index].tolist())
         self._release_pages()
         return Example(ids, trained.view(bool).tolist(), int(self.rejected_at[index]), fields, reference)
@@ -193,9 +191,9 @@ class Tokens:
     def origin(self, index: int) -> tuple[str, str]:
         """The file and the place in it. The tokens of an earlier release know only an example's number."""
         batch, row = self._place(index)
-        if _ORIGINS.name not in batch.schema.names:
+        if "origin" not in batch.schema.names:
             return "", f"example {index + 1}"
-        file, _, place = batch[_ORIGINS.name][row].as_py().decode().partition("\0")
+        file, _, place = batch["origin"][row].as_py().decode().partition("\0")
         return file, place
 
     def _place(self, index: int) -> tuple[pa.RecordBatch, int]:
@@ -205,10 +203,9 @@ class Tokens:
     def largest_token(self) -> int:
         """It reads the whole file."""
         largest = 0
-        for column in (batch["tokens"] for batch in self._batches):
-            largest = max(
-                largest, int(np.frombuffer(column.buffers()[3], np.uint32, len(column.values)).max())
-            )
+        for batch in self._batches:
+            tokens = np.frombuffer(batch["tokens"].buffers()[3], np.uint32, len(batch["tokens"].values))
+            largest = int(tokens.max(initial=largest))
             self._release_pages()
         return largest
 
