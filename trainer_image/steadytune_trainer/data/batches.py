@@ -72,10 +72,11 @@ def split(
     shares = _share_out(longest_first, length, ranks)
     packed = [_pack(share, length, 0 if rows == "single" else budget, rows == "padded") for share in shares]
     most = max(map(len, packed))
-    for rank, share in enumerate(shares if even and rows == "packed" else []):
-        evened = _share_out(share, length, most)
-        if all(len(batch) == 1 or sum(map(length.__getitem__, batch)) <= budget for batch in evened):
-            packed[rank] = evened
+    if even and rows == "packed":
+        for rank, share in enumerate(shares):
+            evened = _share_out(share, length, most)
+            if all(len(batch) == 1 or sum(length[each] for each in batch) <= budget for batch in evened):
+                packed[rank] = evened
     return [batches + [[] for _ in range(most - len(batches))] for batches in packed]
 
 

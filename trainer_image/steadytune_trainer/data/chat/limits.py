@@ -1,10 +1,10 @@
 """Bounds a template's time and memory. Jinja's sandbox keeps it from the system, but not from using it up."""
 
-import os
 import resource
 import signal
 import threading
 import time
+from pathlib import Path
 
 from steadytune.errors import BadInput
 
@@ -33,9 +33,9 @@ class Limits:
         assert threading.current_thread() is threading.main_thread()
         soft, hard = self._memory = resource.getrlimit(resource.RLIMIT_DATA)
         most = _data_bytes() + MOST_BYTES
-        resource.setrlimit(
-            resource.RLIMIT_DATA, (most if soft == resource.RLIM_INFINITY else min(soft, most), hard)
-        )
+        if soft != resource.RLIM_INFINITY:
+            most = min(most, soft)
+        resource.setrlimit(resource.RLIMIT_DATA, (most, hard))
         self._handler = signal.signal(signal.SIGVTALRM, self._check_time)
         signal.setitimer(signal.ITIMER_VIRTUAL, 1, 0.1)
 
@@ -45,14 +45,11 @@ class Limits:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             resource.setrlimit(resource.RLIMIT_DATA, self._memory)
             signal.signal(signal.SIGVTALRM, self._handler)
-        if isinstance(error, Runaway | MemoryError):
-            cause = (
-                error
-                if isinstance(error, Runaway)
-                else f"it takes more than {MOST_BYTES >> 20} MiB of memory"
-            )
+        if isinstance(error, MemoryError):
+            error = Runaway(f"it takes more than {MOST_BYTES >> 20} MiB of memory")
+        if isinstance(error, Runaway):
             raise BadInput(
-                f"the chat template does not come to an end: {cause}. Correct it, or set "
+                f"the chat template does not come to an end: {error}. Correct it, or set "
                 "spec.model.chatTemplate to a template that does."
             ) from None
 
@@ -62,8 +59,4 @@ class Limits:
 
 
 def _data_bytes() -> int:
-    descriptor = os.open("/proc/self/statm", os.O_RDONLY)
-    try:
-        return int(os.read(descriptor, 200).split()[5]) * resource.getpagesize()
-    finally:
-        os.close(descriptor)
+    return int(Path("/proc/self/statm").read_bytes().split()[5]) * resource.getpagesize()

@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from steadytune_trainer.data.chat.exchanges import Chat, Exchange
-from steadytune_trainer.data.chat.marks import Piece, Span
+from steadytune_trainer.data.chat.marks import Span
 from steadytune_trainer.data.chat.templates import RefusedRow
 
 
@@ -115,7 +115,8 @@ class _Host:
         spans = self._history.spans
         if not self._history.text.startswith(self._text):  # The marks have changed what the template does.
             return {}
-        runs = [(index, [spans[each] for each in run]) for index, run in groupby(spans, _message_of)]
+        by_message = groupby(spans, lambda piece: piece.message)
+        runs = [(index, [spans[each] for each in run]) for index, run in by_message]
         runs = [(-1, [Span(0, 0)]), *runs, (self._index + 1, [Span(len(self._text), len(self._text))])]
         found: dict[int, _Sighting | None] = {}
         for (before, earlier), (index, own), (after, later) in zip(runs, runs[1:], runs[2:], strict=False):
@@ -147,9 +148,7 @@ class _Host:
 
     @cached_property
     def _first_response(self) -> int:
-        return next(
-            i for i, each in enumerate(self._chat.conversation.messages) if each["role"] == "assistant"
-        )
+        return [each["role"] for each in self._chat.conversation.messages].index("assistant")
 
     def _end(self, index: int, sighting: _Sighting) -> int | None:
         """Behind the token at which generation stops, if that is plain to see."""
@@ -186,7 +185,3 @@ class _Host:
             if self._text.startswith(text):
                 return Span(len(exchange.prompt), len(text))
         return None
-
-
-def _message_of(piece: Piece) -> int:
-    return piece.message

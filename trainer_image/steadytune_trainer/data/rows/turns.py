@@ -40,12 +40,13 @@ def usual_turns(written: object) -> list[Message]:
         with_usual_keys({"role": "tool", "content": each.get("response")} | _without(each, "response"))
         for each in results
     ]
-    has_text = bool(turn.get("content"))
-    if not turn.keys() & {"tool_calls", CALL}:
-        return [*answers, *[turn] * has_text]
-    # Gemma's form has the calls, their results and the answer in one message.
-    answer: Message = {key: turn[key] for key in ("role", "content", "weight") if key in turn}
-    return [turn | {"content": ""}, *answers, *[answer] * has_text]
+    has_calls = bool(turn.keys() & {"tool_calls", CALL})
+    turns = [turn | {"content": ""}, *answers] if has_calls else answers
+    if not turn.get("content"):
+        return turns
+    if has_calls:  # Gemma's form has the calls, their results and the answer in one message.
+        turn = {key: turn[key] for key in ("role", "content", "weight")}
+    return [*turns, turn]
 
 
 def with_usual_keys(written: object) -> Message:
@@ -99,10 +100,7 @@ def _place_of(part: object) -> tuple[str, object] | None:
     """The key of a message under which a part belongs, and its value there. None for text."""
     if not isinstance(part, dict):
         return None
-    for layout in (_typed_part, _anthropic_block, _bedrock_block, _gemini_part):
-        if place := layout(part):
-            return place
-    return None
+    return _typed_part(part) or _anthropic_block(part) or _bedrock_block(part) or _gemini_part(part)
 
 
 def _typed_part(part: Message) -> tuple[str, object] | None:
