@@ -14,11 +14,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from steadytune.store.record import RunRecord
 from steadytune_trainer.data.chat.turn_ends import TurnEnds
-from steadytune_trainer.hub.selection import CONFIG, INDEX, PROCESSOR_NAMES
+from steadytune_trainer.hub import selection
+from steadytune_trainer.hub.selection import CONFIG, GENERATION, INDEX, PROCESSOR_NAMES, TOKENIZER_CONFIG
 from steadytune_trainer.model.base import source, tokenizer
-from steadytune_trainer.model.base.tokenizer import GENERATION, JobTokenizer
+from steadytune_trainer.model.base.tokenizer import JobTokenizer
 
-TEMPLATE, TOKENIZER = "chat_template.jinja", "tokenizer_config.json"
 MORE_TEMPLATES = "additional_chat_templates"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _TOKEN_TRAITS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
@@ -51,9 +51,9 @@ def write(record: RunRecord, base: Path, folder: Path, is_adapter: bool) -> list
             shutil.copyfile(path, folder / MORE_TEMPLATES / path.name)
     if trained.has_new_tokens:
         _add_tokens(folder, trained.loaded)
-    for name in (TOKENIZER, "special_tokens_map.json"):
+    for name in (TOKENIZER_CONFIG, selection.SPECIAL_TOKENS):
         with _edited(folder / name) as settings:
-            if settings or name == TOKENIZER:
+            if settings or name == TOKENIZER_CONFIG:
                 settings |= trained.inherited.special_tokens
     config = json.loads((base / CONFIG).read_bytes())
     stops = TurnEnds(record, trained.loaded, trained.stop_tokens).stops()
@@ -68,10 +68,10 @@ def write(record: RunRecord, base: Path, folder: Path, is_adapter: bool) -> list
 
 def _set_template(folder: Path, template: str) -> None:
     """In each place where some version of transformers, or a processor, looks first."""
-    (folder / TEMPLATE).write_text(template)
-    for name in (TOKENIZER, *PROCESSOR_NAMES):
+    (folder / selection.TEMPLATE).write_text(template)
+    for name in (TOKENIZER_CONFIG, *PROCESSOR_NAMES):
         with _edited(folder / name) as settings:
-            if name == TOKENIZER or "chat_template" in settings:
+            if name == TOKENIZER_CONFIG or "chat_template" in settings:
                 settings["chat_template"] = template
 
 
@@ -80,9 +80,9 @@ def _add_tokens(folder: Path, loaded: PreTrainedTokenizerBase) -> None:
         number: {name: getattr(token, name) for name in _TOKEN_TRAITS}
         for number, token in sorted(loaded.added_tokens_decoder.items())
     }
-    with _edited(folder / TOKENIZER) as settings:
+    with _edited(folder / TOKENIZER_CONFIG) as settings:
         settings["added_tokens_decoder"] = {str(number): each for number, each in added.items()}
-    with _edited(folder / "tokenizer.json") as whole:
+    with _edited(folder / selection.TOKENIZER) as whole:
         if whole:
             whole["added_tokens"] = [{"id": number, **each} for number, each in added.items()]
 

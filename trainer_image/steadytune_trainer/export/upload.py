@@ -9,8 +9,9 @@ from typing import Any, Protocol
 
 from steadytune.errors import BadInput
 from steadytune.units import show_bytes
-from steadytune_trainer.export.write import ENTRY_FILES, ORIGIN
+from steadytune_trainer.export.write import ENTRY_FILES
 from steadytune_trainer.hub import buckets
+from steadytune_trainer.hub.selection import ORIGIN
 
 UNFINISHED = ".steadytune-upload.json"
 """It marks a place as this run's from before the first file until after the last."""

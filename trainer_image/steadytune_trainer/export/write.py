@@ -19,15 +19,14 @@ from steadytune_trainer.checkpoint.restoring.load import WholeTensors
 from steadytune_trainer.checkpoint.state import check_fit
 from steadytune_trainer.export import companions, serving
 from steadytune_trainer.export.tensors import Adapter, WholeModel
-from steadytune_trainer.hub.selection import INDEX
+from steadytune_trainer.hub.selection import ADAPTER_CONFIG, CONFIG, INDEX, ORIGIN
 from steadytune_trainer.model.base.new_tokens import Vocabulary
 from steadytune_trainer.model.base.weights import Tensors
 from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime import memory
 
-ORIGIN = "steadytune.json"
-ENTRY_FILES = ("config.json", "adapter_config.json", ORIGIN)
+ENTRY_FILES = (CONFIG, ADAPTER_CONFIG, ORIGIN)
 """A loader that finds one of these takes the folder for a model."""
 FILE_BYTES = 5_000_000_000
 OnProgress = Callable[[float], None]

@@ -11,12 +11,27 @@ from steadytune.errors import BadInput
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-NAME_CODE = (CONFIG, "tokenizer_config.json")
+GENERATION = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+TEMPLATE = "chat_template.jinja"
+ADAPTER_CONFIG = "adapter_config.json"
+ORIGIN = "steadytune.json"
+"""What an export of ours says of itself."""
+NAME_CODE = (CONFIG, TOKENIZER_CONFIG)
+VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    "merges.txt",
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    "added_tokens.json",
+    TEMPLATE,
+)
 USUAL_NAMES = (
-    *(*NAME_CODE, "generation_config.json", "chat_template.jinja", WEIGHTS, INDEX),
-    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tiktoken.model", "spiece.model"),
-    *("sentencepiece.model", "sentencepiece.bpe.model", "spm.model", "spm_char.model"),
+    *(CONFIG, GENERATION, WEIGHTS, INDEX, *TOKENIZER_FILES),
+    *("tiktoken.model", "sentencepiece.model", "sentencepiece.bpe.model", "spm.model", "spm_char.model"),
 )
 """What transformers asks for by name. A hub that lists no files is asked for these."""
 PROCESSOR_NAMES = (
@@ -25,13 +40,8 @@ PROCESSOR_NAMES = (
 )
 """Only an export needs these, so they are no part of a model's fingerprint."""
 
-_VOCABULARIES = ["tokenizer.model*", "vocab.*", "merges.txt", "*.model"]
-_SMALL_FILES = [
-    *(CONFIG, "generation_config.json", "chat_template.jinja"),
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", *_VOCABULARIES),
-]
-_WEIGHTS = ["*.safetensors", INDEX]
-_CODE = ["*.py", "*.tiktoken"]
+_SLOW_VOCABULARIES = ["tokenizer.model*", "vocab.*", "merges.txt", "*.model"]
+_SMALL_FILES = [CONFIG, GENERATION, *TOKENIZER_FILES, "tokenizer*", *_SLOW_VOCABULARIES]
 # Repositories often hold the weights a second time, in their maker's own layout.
 _NOT = ["*/*", "consolidated*", "adapter*", ".*"]
 
@@ -49,7 +59,11 @@ class Selection:
     """The files that a run began with. It needs them again, whether or not the hub lists them."""
 
     def among(self, names: Iterable[str]) -> list[str]:
-        patterns = [*_SMALL_FILES, *PROCESSOR_NAMES, *_WEIGHTS * self.weights, *_CODE * self.code]
+        patterns = [*_SMALL_FILES, *PROCESSOR_NAMES]
+        if self.weights:
+            patterns += ["*.safetensors", INDEX]
+        if self.code:
+            patterns += ["*.py", "*.tiktoken"]
         return sorted(
             name for name in {*names, *self.recorded} if _matches(name, patterns) and not _matches(name, _NOT)
         )
@@ -65,8 +79,8 @@ class Selection:
         def is_read(name: str) -> bool:
             if name.endswith(".safetensors"):
                 return name == WEIGHTS or not (WEIGHTS in chosen or INDEX in chosen)
-            if _matches(name, _VOCABULARIES):
-                return self.code or "tokenizer.json" not in chosen
+            if _matches(name, _SLOW_VOCABULARIES):
+                return self.code or TOKENIZER not in chosen
             return (self.code and name not in PROCESSOR_NAMES) or name in USUAL_NAMES
 
         return {*shards, *self.among(()), *filter(is_read, chosen)}

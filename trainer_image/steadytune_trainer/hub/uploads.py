@@ -13,9 +13,10 @@ from steadytune.units import show_bytes
 from steadytune_trainer.hub.client import connected, status_of, unavailable
 from steadytune_trainer.hub.downloads import repeating
 from steadytune_trainer.hub.retries import Fault, Patience, Tell, configured_patience
+from steadytune_trainer.hub.selection import ADAPTER_CONFIG, CONFIG
 
 # Left from an earlier export, these would be loaded in place of the new files or beside them.
-_SUPERSEDED = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
+_SUPERSEDED = ("*.safetensors", "*.safetensors.index.json", CONFIG, ADAPTER_CONFIG)
 
 
 class Repository:

@@ -8,16 +8,12 @@ from typing import Any, Self
 
 from steadytune.errors import BadInput
 from steadytune.text import printable
+from steadytune_trainer.hub.selection import ADAPTER_CONFIG, ORIGIN, TOKENIZER_FILES
 from steadytune_trainer.model.base.source import HUB, HUB_ID
 
 FIELD = "spec.startFrom.adapter"
-CONFIG, WEIGHTS, ORIGIN = "adapter_config.json", "adapter_model.safetensors", "steadytune.json"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+WEIGHTS = "adapter_model.safetensors"
 MERGE = "Merge it into its base model with PEFT, and name that model in spec.model.name."
-_OF_THE_TOKENIZER = (
-    *(*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "chat_template.jinja", ORIGIN),
-)
 # Each of these changes what the tensors mean.
 _UNSUPPORTED = ("lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora")
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -34,7 +30,7 @@ class AdapterFiles:
     def find(cls, written: str, root: Path, tell: Callable[[str], None]) -> Self:
         folder = _fetch(written, root, tell)
         try:
-            config = json.loads((folder / CONFIG).read_bytes())
+            config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
             _check_kind(config)
             indices = config.get("trainable_token_indices") or {}
             by_layer = {"": indices} if isinstance(indices, list) else indices
@@ -58,9 +54,12 @@ def _fetch(written: str, root: Path, tell: Callable[[str], None]) -> Path:
         from steadytune_trainer.hub import adapters  # Its client is slow to import.
 
         not_here = f"{FIELD}: there is no folder {folder}"
-        return adapters.fetch(name, revision or "main", [CONFIG, WEIGHTS], _OF_THE_TOKENIZER, not_here, tell)
-    if not (folder / CONFIG).is_file():
-        raise BadInput(f"{FIELD}: {folder} is no folder with an {CONFIG}. Name the one that PEFT saved.")
+        needed, optional = [ADAPTER_CONFIG, WEIGHTS], [*TOKENIZER_FILES, ORIGIN]
+        return adapters.fetch(name, revision or "main", needed, optional, not_here, tell)
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise BadInput(
+            f"{FIELD}: {folder} is no folder with an {ADAPTER_CONFIG}. Name the one that PEFT saved."
+        )
     if not (folder / WEIGHTS).is_file():
         raise BadInput(f"{FIELD}: {folder} has no {WEIGHTS}. Load it with PEFT, and save it again.")
     return folder

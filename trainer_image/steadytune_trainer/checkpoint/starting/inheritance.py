@@ -12,6 +12,7 @@ from steadytune.store.record import Inherited, NewToken, RunRecord
 from steadytune.text import shorten
 from steadytune_trainer.checkpoint.starting import adapter_files, start_from
 from steadytune_trainer.checkpoint.starting.adapter_files import FIELD, AdapterFiles
+from steadytune_trainer.hub.selection import ORIGIN, TEMPLATE, VOCABULARIES
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.base import new_tokens, tokenizer
 from steadytune_trainer.model.base.tokenizer import JobTokenizer
@@ -50,8 +51,8 @@ def _of_adapter(adapter: AdapterFiles, spec: JobSpec, base: Path) -> tuple[str |
     folder, trust_code = adapter.folder, spec.model.trust_remote_code
     named_rows = sorted({token for own in adapter.token_indices.values() for token in own})
     inherited = Inherited(token_rows=named_rows, template_args=_template_args(folder))
-    if not any((folder / name).is_file() for name in adapter_files.VOCABULARIES):
-        path = folder / "chat_template.jinja"
+    if not any((folder / name).is_file() for name in VOCABULARIES):
+        path = folder / TEMPLATE
         return tokenizer.read_template(path) if path.is_file() else None, inherited
 
     ours, theirs = tokenizer.load(base, trust_code), _load(folder, base, trust_code)
@@ -99,7 +100,7 @@ def _load(folder: Path, base: Path, trust_code: bool) -> PreTrainedTokenizerBase
 def _template_args(folder: Path) -> dict[str, object]:
     """An export of ours has recorded them."""
     try:
-        return dict(json.loads((folder / adapter_files.ORIGIN).read_bytes()).get("chatTemplateArgs", {}))
+        return dict(json.loads((folder / ORIGIN).read_bytes()).get("chatTemplateArgs", {}))
     except FileNotFoundError:
         return {}
     except (ValueError, AttributeError, TypeError) as error:

@@ -14,9 +14,8 @@ from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.store.record import Inherited, RunRecord
 from steadytune.text import shorten
+from steadytune_trainer.hub.selection import GENERATION
 from steadytune_trainer.model.base import new_tokens, source
-
-GENERATION = "generation_config.json"
 
 
 def unusable(part: str, error: Exception) -> BadInput:

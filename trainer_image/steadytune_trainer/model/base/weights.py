@@ -23,7 +23,7 @@ from transformers.core_model_loading import (
 )
 
 from steadytune.errors import BadInput
-from steadytune_trainer.hub.selection import INDEX
+from steadytune_trainer.hub.selection import INDEX, WEIGHTS
 from steadytune_trainer.model.base import new_tokens
 from steadytune_trainer.model.base.source import model_files
 from steadytune_trainer.model.base.tokenizer import unusable
@@ -161,7 +161,7 @@ def _list_tensors(folder: Path) -> list[_Stored]:
     paths = [path for path in model_files(folder) if path.suffix == ".safetensors"]
     found = []
     try:
-        if (whole := folder / "model.safetensors") in paths:
+        if (whole := folder / WEIGHTS) in paths:
             paths = [whole]
         elif (folder / INDEX).exists():
             paths = sorted(
