@@ -1,7 +1,8 @@
 """The HTTP client under the hub's libraries. It retries what may pass, and says so.
 
 The libraries retry only some requests, and sleep without a word. With this client they never see a passing
-fault, so their own retries stay idle.
+fault, so their own retries stay idle. Their `http_backoff` cannot take its place: it counts tries and not
+time, and its waits can be neither shown nor interrupted.
 """
 
 import re
@@ -127,8 +128,10 @@ class _Client(httpx.Client):
         """Some of the libraries' requests have no time-out, and a caller in a hurry cannot afford theirs."""
         given = request.extensions["timeout"]
         limits = {part: limit or constants.HF_HUB_ETAG_TIMEOUT for part, limit in given.items()}
-        hurried = list(limits) if not self._patience.seconds else [] if self._known_hub else ["connect"]
-        limits |= {part: min(limits[part], SHORTEST_TIMEOUT_SECONDS) for part in hurried}
+        if not self._patience.seconds:
+            limits = {part: min(limit, SHORTEST_TIMEOUT_SECONDS) for part, limit in limits.items()}
+        elif not self._known_hub:
+            limits["connect"] = min(limits["connect"], SHORTEST_TIMEOUT_SECONDS)
         request.extensions["timeout"] = limits
 
     def _persist(self, request: httpx.Request, backoff: Backoff, **options: Any) -> httpx.Response:

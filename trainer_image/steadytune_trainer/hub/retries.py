@@ -134,5 +134,6 @@ class Backoff:
             problem += f", and asked for a wait of {show_duration(min(asked, 1e7))}"
         patience.wait(seconds, problem, again)
         if not again:
-            waited = f"; gave up after {show_duration(time.monotonic() - self._since)}"
-            raise patience.end(Fault(problem + waited * bool(patience.seconds), passing=True)) from None
+            if patience.seconds:
+                problem += f"; gave up after {show_duration(time.monotonic() - self._since)}"
+            raise patience.end(Fault(problem, passing=True)) from None

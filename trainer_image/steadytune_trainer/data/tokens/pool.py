@@ -1,7 +1,7 @@
 """Applies a function to a stream of tasks in several processes, and yields the results in order.
 
-The caller has threads and perhaps CUDA, so it cannot be forked. A spawned `ProcessPoolExecutor` waits for ever
-if a process is killed while it sends a result, and tells no exit status by which to know a lack of memory.
+The caller has threads and perhaps CUDA, so it cannot be forked. A spawned `ProcessPoolExecutor` hangs if a
+process is killed while it sends a result, and tells no exit status by which to know a lack of memory.
 A helper here is a fresh interpreter with one socket, and it ends as soon as the pipe from its parent closes.
 """
 
