@@ -94,8 +94,7 @@ def _stop_at(
     own = config.get("text_config", {}) | config
     with _edited(folder / GENERATION) as settings:
         ids = settings or {name: own[name] for name in _TOKEN_IDS if own.get(name) is not None}
-        stops = ids.get("eos_token_id")
-        stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+        stops = tokenizer.as_token_list(ids.get("eos_token_id"))
         for mark in ends:
             last = (tokens := loaded.encode(mark, add_special_tokens=False))[-1]
             if last in stops:

@@ -1,4 +1,14 @@
-"""What is raised when the fault is the hub's or S3's. Workers and commands import it at no cost."""
+"""The errors of fetching a model or a data set. Workers and commands import them at no cost."""
+
+from steadytune.errors import BadInput
+
+
+class BadModel(BadInput):
+    """A model cannot be had or loaded. It keeps the `problem` for those who name a model in another field."""
+
+    def __init__(self, problem: str, field: str = "spec.model.name") -> None:
+        super().__init__(f"{field}: {problem}")
+        self.problem = problem
 
 
 class Unavailable(OSError):

@@ -16,12 +16,12 @@ from huggingface_hub.errors import (
 )
 
 from steadytune import spec
-from steadytune.errors import BadInput
 from steadytune.store import files
 from steadytune_trainer.hub import cache
 from steadytune_trainer.hub.cache import CachedCommit, HubListing, Sizes
 from steadytune_trainer.hub.client import connected, status_of, unavailable
 from steadytune_trainer.hub.downloads import Downloads
+from steadytune_trainer.hub.errors import BadModel
 from steadytune_trainer.hub.remote import Remote, commit_of
 from steadytune_trainer.hub.retries import Fault, Patience, Tell, configured_patience
 from steadytune_trainer.hub.selection import (
@@ -62,8 +62,8 @@ class HubModel:
                 raise self._lacking(fault) from None
             problem = f"{self._not_here}, and the hub did not supply it"
             if fault.passing:
-                raise unavailable(problem, fault, _OTHER_WAY) from None
-            raise BadInput(
+                raise unavailable(f"spec.model.name: {problem}", fault, _OTHER_WAY) from None
+            raise BadModel(
                 f"{problem} ({fault}). Check the name, set HF_ENDPOINT to a hub that has it, or {_OTHER_WAY}."
             ) from None
         cache.remember_commit(name, revision, commit)
@@ -171,26 +171,26 @@ class HubModel:
         problem = f"The cache lacks files of {self._model.name}, and the hub did not supply them"
         return unavailable(problem, fault, _OTHER_WAY)
 
-    def _explain(self, error: Exception) -> BadInput | None:
+    def _explain(self, error: Exception) -> BadModel | None:
         name, status = self._model.name, status_of(error)
         if isinstance(error, RevisionNotFoundError):
-            return BadInput(f"spec.model.revision: {name} has no revision {self._model.revision}.")
+            return BadModel(f"{name} has no revision {self._model.revision}.", "spec.model.revision")
         if isinstance(error, GatedRepoError):
             problem = "the token given has no access to it" if get_token() else "no token is given"
-            return BadInput(
-                f"spec.model.name: {name} is gated, and {problem}. Accept its terms on the hub, "
+            return BadModel(
+                f"{name} is gated, and {problem}. Accept its terms on the hub, "
                 f"and give a token of that account in {_TOKEN}."
             )
         if isinstance(error, RepositoryNotFoundError):
-            return BadInput(
+            return BadModel(
                 f"{self._not_here}, and the hub shows no such model. Check the name. "
                 f"A private model needs a token that may read it, in {_TOKEN}."
             )
         if isinstance(error, RemoteEntryNotFoundError) and error.response.url.path.endswith(f"/{CONFIG}"):
             return no_config(name)
         if status in (401, 403):
-            return BadInput(
-                f"spec.model.name: the hub refuses access to {name} (status {status}). "
+            return BadModel(
+                f"the hub refuses access to {name} (status {status}). "
                 f"Give a valid token that may read it in {_TOKEN}."
             )
         return None

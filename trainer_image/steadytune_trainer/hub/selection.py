@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from steadytune.errors import BadInput
+from steadytune_trainer.hub.errors import BadModel
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -92,10 +92,9 @@ class Selection:
 EVERYTHING = Selection(weights=True, code=True)
 
 
-def no_config(name: str) -> BadInput:
-    return BadInput(
-        f"spec.model.name: {name} has no {CONFIG}. Name a whole transformers model, "
-        "not an adapter or the folder above one."
+def no_config(name: str) -> BadModel:
+    return BadModel(
+        f"{name} has no {CONFIG}. Name a whole transformers model, not an adapter or the folder above one."
     )
 
 

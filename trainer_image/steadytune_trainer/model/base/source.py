@@ -8,6 +8,7 @@ from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.store.record import BaseModelId
 from steadytune_trainer.hub import buckets
+from steadytune_trainer.hub.errors import BadModel
 from steadytune_trainer.hub.selection import (
     CONFIG,
     EVERYTHING,
@@ -26,23 +27,20 @@ def locate(model: spec.Model, root: Path, weights: bool = True) -> Path | None:
     if model.name.startswith(buckets.SCHEME):
         buckets.Place.of("spec.model.name", model.name)
         if model.revision != "main":
-            raise BadInput("spec.model.revision: a folder in S3 has no revisions. Remove the field.")
+            raise BadModel("a folder in S3 has no revisions. Remove the field.", "spec.model.revision")
         return None
     if "://" in model.name:
         scheme = model.name.partition("://")[0]
-        raise BadInput(
-            f"spec.model.name: {scheme}:// is not read. Name a folder, a hub id or s3://bucket/path."
-        )
+        raise BadModel(f"{scheme}:// is not read. Name a folder, a hub id or s3://bucket/path.")
     folder = root / model.name
     if folder.is_dir():
         if model.revision != "main":
-            raise BadInput(
-                f"spec.model.revision: {folder} is a folder, which has no revisions. Remove the field."
-            )
+            problem = f"{folder} is a folder, which has no revisions. Remove the field."
+            raise BadModel(problem, "spec.model.revision")
         _check_files(folder, model.name, weights)
         return folder
     if not HUB_ID.fullmatch(model.name) or folder.exists():
-        raise BadInput(f"spec.model.name: {folder} is not a folder. Name a model's folder, or a hub id.")
+        raise BadModel(f"{folder} is not a folder. Name a model's folder, or a hub id.")
     return None
 
 
@@ -81,7 +79,7 @@ def _fetch(
         return _copy_from_s3(model, selection, tell), None
     from steadytune_trainer.hub.models import HubModel  # Its client is slow to import.
 
-    on_hub = HubModel(model, selection, tell, f"spec.model.name: there is no folder {root / model.name}")
+    on_hub = HubModel(model, selection, tell, f"there is no folder {root / model.name}")
     pinned = commit or on_hub.pin()
     folder = on_hub.fill(pinned)
     _check_files(folder, model.name, selection.weights)
@@ -108,8 +106,8 @@ def _check_files(folder: Path, name: str, weights: bool) -> None:
     if CONFIG not in names:
         raise no_config(name)
     if weights and not any(each.endswith(".safetensors") for each in names):
-        raise BadInput(
-            f"spec.model.name: {name} has no .safetensors weights. "
+        raise BadModel(
+            f"{name} has no .safetensors weights. "
             "Load the model with transformers and write it again with save_pretrained."
         )
 

@@ -1,7 +1,6 @@
 """The base model's tokenizer, configuration and longest input."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,18 +13,19 @@ from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.store.record import Inherited, RunRecord
 from steadytune.text import shorten
+from steadytune_trainer.hub.errors import BadModel
 from steadytune_trainer.hub.selection import GENERATION
 from steadytune_trainer.model.base import new_tokens, source
 
 
-def unusable(part: str, error: Exception) -> BadInput:
+def unusable(part: str, error: Exception) -> BadModel:
     reason = " ".join(str(error).split())
-    if "trust_remote_code" in reason:
-        return BadInput(
-            f"spec.model.name: its {part} needs Python code that comes with the model. Read that code, and "
-            "if you trust it, set spec.model.trustRemoteCode to true."
+    if "trust_remote_code" in reason:  # transformers has no error class for it.
+        return BadModel(
+            f"its {part} needs Python code that comes with the model. Read that code, and if you trust it, "
+            "set spec.model.trustRemoteCode to true."
         )
-    return BadInput(f"spec.model.name: transformers cannot load its {part}: {shorten(reason, 400)}")
+    return BadModel(f"transformers cannot load its {part}: {shorten(reason, 400)}")
 
 
 def load_config(folder: Path, trust_code: bool = False) -> PreTrainedConfig:
@@ -45,7 +45,7 @@ def load(folder: Path, trust_code: bool = False) -> PreTrainedTokenizerBase:
     except (OSError, ValueError, ImportError) as error:
         raise unusable("tokenizer", error) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise BadInput(f"spec.model.name: {folder} has no tokenizer. Save the model's tokenizer there too.")
+        raise BadModel(f"{folder} has no tokenizer. Save the model's tokenizer there too.")
     return tokenizer
 
 
@@ -96,10 +96,10 @@ class JobTokenizer:
                 stops = json.loads(path.read_bytes()).get("eos_token_id", stops)
             except (ValueError, AttributeError) as error:
                 raise unusable(GENERATION, error) from None
-        return [] if stops is None else stops if isinstance(stops, list) else [stops]
+        return as_token_list(stops)
 
     def check_length(self, data: spec.Data) -> None:
-        if data.max_length and data.max_length > (self.most_tokens or data.max_length):
+        if data.max_length and self.most_tokens and data.max_length > self.most_tokens:
             raise BadInput(
                 f"spec.data.maxLength: the model takes at most {self.most_tokens} tokens. "
                 "Lower it to that or less."
@@ -123,6 +123,13 @@ class JobTokenizer:
         return tokenizer, pieces | new_tokens.add(tokenizer, new_tokens.of_texts(self.model.add_tokens))
 
 
+def as_token_list(setting: int | list[int] | None) -> list[int]:
+    """An `eos_token_id` may be one token, several or none."""
+    if setting is None:
+        return []
+    return setting if isinstance(setting, list) else [setting]
+
+
 def fetch_template(model: spec.Model, root: Path, tell: Callable[[str], None]) -> str | None:
     """The text of `spec.model.chatTemplate`."""
     if path := source.locate_template(model, root):
@@ -136,8 +143,8 @@ def fetch_template(model: spec.Model, root: Path, tell: Callable[[str], None]) -
     try:
         folder, _ = source.fetch(spec.Model(name=name, revision=revision or "main"), root, None, False, tell)
         other = load(folder)
-    except BadInput as error:
-        raise BadInput(re.sub(r"^spec\.model\.\w+", option, str(error))) from None
+    except BadModel as error:
+        raise BadModel(error.problem, option) from None
     if not other.chat_template:
         raise BadInput(f"{option}: {name} has no chat template. Name an instruction-tuned model.")
     return other.get_chat_template()

@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from steadytune.errors import BadInput
+from steadytune_trainer.hub.errors import BadModel
 from steadytune_trainer.hub.selection import INDEX, WEIGHTS
 from steadytune_trainer.model.base import new_tokens
 from steadytune_trainer.model.base.source import model_files
@@ -72,16 +72,15 @@ class BaseWeights:
             for name, outline in self._convert(first, outline=True).items():
                 self._first[name] = first
                 if outline.shape != wanted[name].shape:
-                    raise BadInput(
-                        f"spec.model.name: {name} is {list(outline.shape)} in its files, but config.json "
-                        f"makes it {list(wanted[name].shape)}. Use the configuration that belongs to these "
-                        "weights."
+                    raise BadModel(
+                        f"{name} is {list(outline.shape)} in its files, but config.json makes it "
+                        f"{list(wanted[name].shape)}. Use the configuration that belongs to these weights."
                     )
         self._aliases = self._follow_ties()
         if missing := sorted(wanted.keys() - self._first.keys() - self._aliases.keys()):
-            raise BadInput(
-                f"spec.model.name: its files lack {len(missing)} of the model's weights, such as "
-                f"{missing[0]}. Name a whole causal language model."
+            raise BadModel(
+                f"its files lack {len(missing)} of the model's weights, such as {missing[0]}. "
+                "Name a whole causal language model."
             )
         self._pieces, self._per_token = pieces, new_tokens.layers_of(model) if pieces else []
         new_tokens.grow(model, pieces or {})
@@ -151,9 +150,8 @@ def untie(model: PreTrainedModel) -> None:
         for name in others:
             layer, _, attribute = name.rpartition(".")
             weight = model.get_parameter(name)
-            setattr(
-                model.get_submodule(layer), attribute, torch.nn.Parameter(weight.data, weight.requires_grad)
-            )
+            own = torch.nn.Parameter(weight.data, weight.requires_grad)
+            setattr(model.get_submodule(layer), attribute, own)
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
@@ -164,9 +162,8 @@ def _list_tensors(folder: Path) -> list[_Stored]:
         if (whole := folder / WEIGHTS) in paths:
             paths = [whole]
         elif (folder / INDEX).exists():
-            paths = sorted(
-                {folder / name for name in json.loads((folder / INDEX).read_bytes())["weight_map"].values()}
-            )
+            index = json.loads((folder / INDEX).read_bytes())
+            paths = sorted({folder / name for name in index["weight_map"].values()})
         for path in paths:
             with safe_open(path, "pt") as file:
                 found += [_Stored(path, key, file.get_slice(key).get_shape()) for key in file.keys()]  # noqa: SIM118
