@@ -2,20 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 from steadytune.errors import BadInput
-from steadytune.units import show_bytes
 from steadytune_trainer.export.write import ENTRY_FILES
-from steadytune_trainer.hub import buckets
+from steadytune_trainer.hub import Tell, buckets
 from steadytune_trainer.hub.selection import ORIGIN
 
 UNFINISHED = ".steadytune-upload.json"
 """It marks a place as this run's from before the first file until after the last."""
-Tell = Callable[[str], None]
 
 
 class Destination(Protocol):
@@ -81,13 +78,7 @@ class _Bucket:
         with suppress(BadInput):  # That takes rights which the upload does not.
             place.abort_uploads()
         missing = [name for name in paths if not (same and there.get(name) == sizes[name])]
-        done, total = 0, sum(sizes[name] for name in missing)
-
-        def show(more: int) -> None:
-            nonlocal done
-            done += more
-            tell(f"Uploading to {place}: {show_bytes(done)} of {show_bytes(total)}.")
-
+        show = buckets.byte_counter(f"Uploading to {place}", sum(sizes[name] for name in missing), tell)
         for name in sorted(missing, key=lambda each: (each in ENTRY_FILES, each == ORIGIN)):
             place.upload(name, paths[name], show)
         place.delete(UNFINISHED)

@@ -5,18 +5,17 @@ from pathlib import Path
 
 from huggingface_hub.errors import (
     GatedRepoError,
-    HfHubHTTPError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
 
 from steadytune.errors import BadInput
-from steadytune_trainer.hub import cache
-from steadytune_trainer.hub.client import connected, status_of, unavailable
+from steadytune_trainer.hub import Tell, cache
+from steadytune_trainer.hub.client import connected, unavailable
 from steadytune_trainer.hub.downloads import Downloads
-from steadytune_trainer.hub.remote import commit_of, look_up
-from steadytune_trainer.hub.retries import Fault, Patience, Tell, configured_patience
+from steadytune_trainer.hub.remote import commit_of, look_up_optional
+from steadytune_trainer.hub.retries import Fault, Patience, configured_patience
 
 _OTHER_WAY = "copy the adapter into a folder and name that"
 
@@ -42,10 +41,11 @@ def fetch(
 
     wanted, known = cache.Sizes.fromkeys(files), cache.cached_commit(name, revision)
     usable = known and not cache.CachedCommit(name, known).missing(wanted)
+    patience = Patience(name, 0 if usable else configured_patience(), tell)
     try:
-        with connected(Patience(name, 0 if usable else configured_patience(), tell), explain, False):
+        with connected(patience, explain, known_hub=False):
             commit = commit_of(name, revision, files[0])
-            wanted |= cache.Sizes.fromkeys(each for each in optional if _exists(name, revision, each))
+            wanted |= {each: None for each in optional if look_up_optional(name, revision, each)}
         if (cached := cache.CachedCommit(name, commit)).missing(wanted):
             downloads = Downloads(cached, tell)
             with downloads.turn(lambda: wanted):
@@ -61,13 +61,3 @@ def fetch(
         raise BadInput(f"{problem} ({fault}). Check the name, or {_OTHER_WAY}.") from None
     cache.remember_commit(name, revision, commit)
     return cached.path
-
-
-def _exists(name: str, revision: str, file: str) -> bool:
-    try:
-        look_up(name, revision, file)
-    except HfHubHTTPError as error:
-        if status_of(error) not in (403, 404):  # An object store answers 403 for what it lacks.
-            raise
-        return False
-    return True

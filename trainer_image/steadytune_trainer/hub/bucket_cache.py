@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,12 +9,11 @@ from huggingface_hub import constants
 
 from steadytune.records import digest
 from steadytune.store import files
-from steadytune.units import show_bytes
-from steadytune_trainer.hub.buckets import Place, Stored
+from steadytune_trainer.hub import Tell
+from steadytune_trainer.hub.buckets import Place, Stored, byte_counter
 from steadytune_trainer.hub.errors import Unavailable
 
 Listing = dict[str, Stored]
-Tell = Callable[[str], None]
 
 
 def _home() -> Path:
@@ -47,13 +45,7 @@ def fill(place: Place, state: Listing, wanted: list[str], tell: Tell) -> Path:
     """Returns the folder that stands for the bucket. `state` is all of the source, and has the `wanted`."""
     folder = _home_of(place) / digest(state) / place.bucket
     missing = [key for key in wanted if not _has(folder / key, state[key])]
-    done, total = 0, sum(state[key].size for key in missing)
-
-    def show(more: int) -> None:
-        nonlocal done
-        done += more
-        tell(f"Downloading {place}: {show_bytes(done)} of {show_bytes(total)}.")
-
+    show = byte_counter(f"Downloading {place}", sum(state[key].size for key in missing), tell)
     for key in missing:
         (folder / key).parent.mkdir(parents=True, exist_ok=True)
         place.download(key, folder / key, show)

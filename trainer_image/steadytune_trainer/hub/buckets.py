@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from steadytune.errors import BadInput
+from steadytune.units import show_bytes
+from steadytune_trainer.hub import Tell
 from steadytune_trainer.hub.errors import Unavailable
 
 SCHEME = "s3://"
@@ -18,6 +20,18 @@ _CREDENTIALS = (
     "Give credentials in spec.s3.secretName, in the environment, or through the pod's service account."
 )
 OnBytes = Callable[[int], None]
+
+
+def byte_counter(doing: str, total: int, tell: Tell) -> OnBytes:
+    """Adds up what boto3 has transferred, and tells how far that is."""
+    done = 0
+
+    def count(more: int) -> None:
+        nonlocal done
+        done += more
+        tell(f"{doing}: {show_bytes(done)} of {show_bytes(total)}.")
+
+    return count
 
 
 class Stored(NamedTuple):
@@ -122,7 +136,6 @@ class Place:
     def abort_uploads(self) -> None:
         """The parts that a killed upload has left are unseen, and cost money."""
         with self._asking("list the uploads to") as client:
-            for each in client.list_multipart_uploads(Bucket=self.bucket, Prefix=self.prefix).get(
-                "Uploads", []
-            ):
+            unfinished = client.list_multipart_uploads(Bucket=self.bucket, Prefix=self.prefix)
+            for each in unfinished.get("Uploads", []):
                 client.abort_multipart_upload(Bucket=self.bucket, Key=each["Key"], UploadId=each["UploadId"])

@@ -11,10 +11,11 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from steadytune.errors import BadInput, did_you_mean
 from steadytune.text import printable
+from steadytune_trainer.hub import Tell
 from steadytune_trainer.hub.cache import CachedCommit, Sizes
 from steadytune_trainer.hub.client import connected, unavailable
 from steadytune_trainer.hub.downloads import Downloads
-from steadytune_trainer.hub.retries import Fault, Patience, Tell, configured_patience
+from steadytune_trainer.hub.retries import Fault, Patience, configured_patience
 
 _TOKEN = "HF_TOKEN (in a cluster, spec.model.tokenSecret)"
 _OTHER_WAY = "copy its files to the volume and name those"

@@ -11,10 +11,10 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from steadytune.store import files
 from steadytune.units import show_bytes
-from steadytune_trainer.hub import cache
+from steadytune_trainer.hub import Tell, cache
 from steadytune_trainer.hub.cache import LOOK_SECONDS, CachedCommit, HubListing, Sizes
 from steadytune_trainer.hub.client import describe, in_parallel
-from steadytune_trainer.hub.retries import Backoff, Patience, Tell
+from steadytune_trainer.hub.retries import Backoff, Patience
 
 
 class Downloads:

@@ -17,13 +17,13 @@ from huggingface_hub.errors import (
 
 from steadytune import spec
 from steadytune.store import files
-from steadytune_trainer.hub import cache
+from steadytune_trainer.hub import Tell, cache
 from steadytune_trainer.hub.cache import CachedCommit, HubListing, Sizes
 from steadytune_trainer.hub.client import connected, status_of, unavailable
 from steadytune_trainer.hub.downloads import Downloads
 from steadytune_trainer.hub.errors import BadModel
 from steadytune_trainer.hub.remote import Remote, commit_of
-from steadytune_trainer.hub.retries import Fault, Patience, Tell, configured_patience
+from steadytune_trainer.hub.retries import Fault, Patience, configured_patience
 from steadytune_trainer.hub.selection import (
     CONFIG,
     EVERYTHING,

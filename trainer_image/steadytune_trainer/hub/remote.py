@@ -22,6 +22,17 @@ def look_up(name: str, revision: str, file: str = CONFIG) -> HfFileMetadata:
     return get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
 
 
+def look_up_optional(name: str, revision: str, file: str) -> HfFileMetadata | None:
+    """None if the hub lacks the file. Another one must have shown that we have access."""
+    try:
+        return look_up(name, revision, file)
+    except HfHubHTTPError as error:
+        # An object store answers 403 for what it lacks.
+        if isinstance(error, RepositoryNotFoundError) or status_of(error) not in (403, 404):
+            raise
+        return None
+
+
 def commit_of(name: str, revision: str, file: str = CONFIG) -> str:
     commit = look_up(name, revision, file).commit_hash
     if not (commit and is_commit(commit)):
@@ -56,12 +67,7 @@ class Remote:
         found: Sizes = {}
 
         def ask(name: str) -> None:
-            try:
-                file = look_up(self._model.name, self.revision, name)
-            except HfHubHTTPError as error:
-                # An object store answers 403 for what it lacks. The configuration has shown our access.
-                if isinstance(error, RepositoryNotFoundError) or status_of(error) not in (403, 404):
-                    raise
+            if not (file := look_up_optional(self._model.name, self.revision, name)):
                 return
             if file.commit_hash != self._commit:
                 raise Fault(f"it has {name} of another commit than {self._commit:.12}", passing=False)

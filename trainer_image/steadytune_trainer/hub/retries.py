@@ -5,7 +5,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -14,9 +14,7 @@ from huggingface_hub.utils import parse_ratelimit_headers
 
 from steadytune.errors import BadInput
 from steadytune.units import show_duration
-
-Tell = Callable[[str], None]
-"""Takes a sentence for the status, from any thread. Each call counts as progress."""
+from steadytune_trainer.hub import Tell
 
 PATIENCE_VARIABLE = "STEADYTUNE_HUB_RETRY_SECONDS"
 DEFAULT_PATIENCE_SECONDS = 300  # The window of the hub's rate limits.

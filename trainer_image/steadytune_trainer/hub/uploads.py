@@ -10,13 +10,15 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from steadytune.errors import BadInput
 from steadytune.units import show_bytes
+from steadytune_trainer.hub import Tell
 from steadytune_trainer.hub.client import connected, status_of, unavailable
 from steadytune_trainer.hub.downloads import repeating
-from steadytune_trainer.hub.retries import Fault, Patience, Tell, configured_patience
+from steadytune_trainer.hub.retries import Fault, Patience, configured_patience
 from steadytune_trainer.hub.selection import ADAPTER_CONFIG, CONFIG
 
 # Left from an earlier export, these would be loaded in place of the new files or beside them.
 _SUPERSEDED = ("*.safetensors", "*.safetensors.index.json", CONFIG, ADAPTER_CONFIG)
+_COMMIT_MESSAGE = "Upload an export of steadytune"
 
 
 class Repository:
@@ -33,15 +35,10 @@ class Repository:
         paths = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
         with self._asking(tell) as hub, repeating(self._progress(tell)):
             old = [name for name in hub.list_repo_files(self._name) if name not in paths and "/" not in name]
-            changes: list[CommitOperationAdd | CommitOperationDelete] = [
-                *(
-                    CommitOperationDelete(name)
-                    for name in old
-                    if any(fnmatchcase(name, n) for n in _SUPERSEDED)
-                ),
-                *(CommitOperationAdd(name, path) for name, path in paths.items()),
-            ]
-            hub.create_commit(self._name, changes, commit_message="Upload an export of steadytune")
+            superseded = [name for name in old if any(fnmatchcase(name, each) for each in _SUPERSEDED)]
+            deletions = [CommitOperationDelete(name) for name in superseded]
+            additions = [CommitOperationAdd(name, path) for name, path in paths.items()]
+            hub.create_commit(self._name, deletions + additions, commit_message=_COMMIT_MESSAGE)
 
     def _progress(self, tell: Tell) -> Callable[[], None]:
         """The library tells nothing, but it reads the files as it hashes and sends them."""

@@ -1,13 +1,13 @@
 """Finds the files of `spec.startFrom.adapter`, and refuses a kind of adapter that we cannot train."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from steadytune.errors import BadInput
 from steadytune.text import printable
+from steadytune_trainer.hub import Tell
 from steadytune_trainer.hub.selection import ADAPTER_CONFIG, ORIGIN, TOKENIZER_FILES
 from steadytune_trainer.model.base.source import HUB, HUB_ID
 
@@ -27,7 +27,7 @@ class AdapterFiles:
     """The tokens whose rows it has trained, by the ending of a layer's name. The empty one fits any."""
 
     @classmethod
-    def find(cls, written: str, root: Path, tell: Callable[[str], None]) -> Self:
+    def find(cls, written: str, root: Path, tell: Tell) -> Self:
         folder = _fetch(written, root, tell)
         try:
             config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
@@ -48,7 +48,7 @@ def unsupported(config: dict[str, Any], name: str) -> BadInput:
     return BadInput(f"{FIELD}: steadytune cannot train an adapter with {setting}. {MERGE}")
 
 
-def _fetch(written: str, root: Path, tell: Callable[[str], None]) -> Path:
+def _fetch(written: str, root: Path, tell: Tell) -> Path:
     folder, (name, _, revision) = root / written, written.removeprefix(HUB).partition("@")
     if not folder.exists() and HUB_ID.fullmatch(name):
         from steadytune_trainer.hub import adapters  # Its client is slow to import.

@@ -1,7 +1,6 @@
 """A job that starts from a run or an adapter goes on with its tokenizer and its chat template."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -12,6 +11,7 @@ from steadytune.store.record import Inherited, NewToken, RunRecord
 from steadytune.text import shorten
 from steadytune_trainer.checkpoint.starting import adapter_files, start_from
 from steadytune_trainer.checkpoint.starting.adapter_files import FIELD, AdapterFiles
+from steadytune_trainer.hub import Tell
 from steadytune_trainer.hub.selection import ORIGIN, TEMPLATE, VOCABULARIES
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.base import new_tokens, tokenizer
@@ -21,9 +21,7 @@ from steadytune_trainer.model.skeleton import bare_model
 _ROLES = ("bos_token", "eos_token", "pad_token")
 
 
-def first_tokenizer(
-    spec: JobSpec, root: Path, base: Path, template: str | None, tell: Callable[[str], None]
-) -> JobTokenizer:
+def first_tokenizer(spec: JobSpec, root: Path, base: Path, template: str | None, tell: Tell) -> JobTokenizer:
     """Of a run that has not begun. `template` is the job's own, which wins."""
     if not spec.start_from:
         return JobTokenizer(base, spec.model, template)

@@ -22,6 +22,7 @@ from steadytune_trainer.checkpoint.starting.adapter_files import (
     damaged,
     unsupported,
 )
+from steadytune_trainer.hub import Tell
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.base import new_tokens, wrapper
 from steadytune_trainer.model.base.weights import tied_names
@@ -52,7 +53,7 @@ class PeftAdapter:
         spec: JobSpec,
         root: Path,
         skeleton: Skeleton,
-        tell: Callable[[str], None],
+        tell: Tell,
         tick: Callable[[], None],
     ) -> Self:
         assert spec.start_from

@@ -4,7 +4,6 @@ import difflib
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,7 +13,7 @@ from steadytune.errors import BadInput
 from steadytune.text import printable
 from steadytune_trainer.data.sources.request import FORMATS, FoundSource, Request, suffix_of, unreadable
 from steadytune_trainer.data.sources.splits import TRAIN, is_plain_split, split_of
-from steadytune_trainer.hub import buckets
+from steadytune_trainer.hub import Tell, buckets
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_infos?|dataset_dict|state)\.json|~\$.*", re.I)
 _OTHER_DATA = re.compile(
@@ -39,7 +38,7 @@ def find(
     data: spec.Data,
     request: Request,
     commit: str | None = None,
-    on_download: Callable[[str], None] = lambda _: None,
+    on_download: Tell = lambda _: None,
 ) -> FoundSource:
     """Relative names start at `root`. A hub data set is downloaded, at `commit` if that is given."""
     if hub_name := request.hub:
@@ -62,7 +61,7 @@ def find(
         raise unreadable(request.field, error.filename or root / request.name, error) from None
 
 
-def _copy_from_s3(request: Request, tell: Callable[[str], None]) -> tuple[Path, str, list[str]]:
+def _copy_from_s3(request: Request, tell: Tell) -> tuple[Path, str, list[str]]:
     """A folder that stands for the bucket, with the files that the request may mean; its name there; and the
     files that are not copied.
     """

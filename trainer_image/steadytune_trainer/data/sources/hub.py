@@ -5,19 +5,17 @@ since its own loaders would retype cells.
 """
 
 import fnmatch
-from collections.abc import Callable
 from pathlib import Path
 
 from steadytune.errors import BadInput, did_you_mean
 from steadytune.text import printable
 from steadytune_trainer.data.sources.request import FORMATS, FoundSource, HubName, Request, suffix_of
 from steadytune_trainer.data.sources.splits import TRAIN
+from steadytune_trainer.hub import Tell
 from steadytune_trainer.hub.data_sets import HubDataSet
 
 
-def download(
-    request: Request, name: HubName, pinned: str | None, on_progress: Callable[[str], None]
-) -> FoundSource:
+def download(request: Request, name: HubName, pinned: str | None, on_progress: Tell) -> FoundSource:
     data_set = HubDataSet(name.repository, name.revision, pinned, request.field, on_progress)
     if name.path:
         splits = {TRAIN: _named_files(request, name, data_set.files)}

@@ -1,6 +1,5 @@
 """Goes through a job's data as the trainer would, but keeps only the lengths."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from steadytune_trainer.data.tokens.arrow_file import Block, TokenHasher, Tokens
 from steadytune_trainer.data.tokens.examples import Example, ExampleMaker
 from steadytune_trainer.data.tokens.preparation import prepare, read_examples
 from steadytune_trainer.data.tokens.tally import Tally
+from steadytune_trainer.hub import Tell
 
 _BARS = 8
 _BAR_WIDTH = 30
@@ -48,8 +48,8 @@ def survey(
     root: Path,
     job: spec.JobSpec,
     maker: ExampleMaker,
-    on_progress: Callable[[str], None],
-    on_download: Callable[[str], None] = lambda _: None,
+    on_progress: Tell,
+    on_download: Tell = lambda _: None,
 ) -> tuple[Survey, Survey | None]:
     """Of the training data and of the evaluation data. Nothing is written, except to the hub's cache."""
     data, pairs = job.data, bool(job.preference)

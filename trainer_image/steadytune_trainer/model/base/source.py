@@ -1,13 +1,12 @@
 """Finds the base model's files, in a folder or on the Hugging Face hub."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.store.record import BaseModelId
-from steadytune_trainer.hub import buckets
+from steadytune_trainer.hub import Tell, buckets
 from steadytune_trainer.hub.errors import BadModel
 from steadytune_trainer.hub.selection import (
     CONFIG,
@@ -49,7 +48,7 @@ def fetch(
     root: Path,
     commit: str | None,
     weights: bool = True,
-    on_progress: Callable[[str], None] = lambda _: None,
+    on_progress: Tell = lambda _: None,
 ) -> tuple[Path, str | None]:
     """The model's folder and, for a hub model, its commit. With a commit, a full cache needs no network.
 
@@ -59,7 +58,7 @@ def fetch(
 
 
 def fetch_again(
-    model: spec.Model, root: Path, known: BaseModelId, weights: bool, on_progress: Callable[[str], None]
+    model: spec.Model, root: Path, known: BaseModelId, weights: bool, on_progress: Tell
 ) -> tuple[Path, str | None]:
     """Like `fetch`, with every file that a run began with, even if the hub no longer lists its files."""
     selection = Selection(weights, model.trust_remote_code, frozenset(known.files))
@@ -71,7 +70,7 @@ def fetch_again(
 
 
 def _fetch(
-    model: spec.Model, root: Path, commit: str | None, selection: Selection, tell: Callable[[str], None]
+    model: spec.Model, root: Path, commit: str | None, selection: Selection, tell: Tell
 ) -> tuple[Path, str | None]:
     if folder := locate(model, root, selection.weights):
         return folder, None
@@ -86,7 +85,7 @@ def _fetch(
     return folder, pinned
 
 
-def _copy_from_s3(model: spec.Model, selection: Selection, tell: Callable[[str], None]) -> Path:
+def _copy_from_s3(model: spec.Model, selection: Selection, tell: Tell) -> Path:
     from steadytune_trainer.hub import bucket_cache
 
     place = buckets.Place.of("spec.model.name", model.name)

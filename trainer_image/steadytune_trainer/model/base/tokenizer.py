@@ -1,7 +1,6 @@
 """The base model's tokenizer, configuration and longest input."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +12,7 @@ from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.store.record import Inherited, RunRecord
 from steadytune.text import shorten
+from steadytune_trainer.hub import Tell
 from steadytune_trainer.hub.errors import BadModel
 from steadytune_trainer.hub.selection import GENERATION
 from steadytune_trainer.model.base import new_tokens, source
@@ -130,7 +130,7 @@ def as_token_list(setting: int | list[int] | None) -> list[int]:
     return setting if isinstance(setting, list) else [setting]
 
 
-def fetch_template(model: spec.Model, root: Path, tell: Callable[[str], None]) -> str | None:
+def fetch_template(model: spec.Model, root: Path, tell: Tell) -> str | None:
     """The text of `spec.model.chatTemplate`."""
     if path := source.locate_template(model, root):
         return read_template(path)
