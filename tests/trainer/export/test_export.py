@@ -86,15 +86,16 @@ def test_other_files_are_not_overwritten_and_other_weights_not_merged(project, t
 
 
 def test_experts_are_exported_as_the_base_model_stores_them_in_files_of_bounded_size(
-    new_job, model_of, tmp_path
+    new_job, model_of, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr("steadytune_trainer.export.write.FILE_BYTES", 100_000)
     base = Path(model_of("mixtral"))
     run = new_job(model={"name": str(base)}, training={"precision": "bf16"}).run()
     folder = RunFolder(run.path)
     export = ExportRequest(
         read_record(folder), checkpoints.committed(folder)[-1], merge=False, precision="auto"
     )
-    export.write(tmp_path / "split", base, lambda _: None, file_bytes=100_000)
+    export.write(tmp_path / "split", base, lambda _: None)
 
     parts = {path.name: load_file(path) for path in (tmp_path / "split").glob("*.safetensors")}
     index = json.loads((tmp_path / "split/model.safetensors.index.json").read_text())

@@ -37,10 +37,8 @@ def _edited(path: Path) -> Iterator[Json]:
 def write(record: RunRecord, base: Path, folder: Path, is_adapter: bool) -> list[str]:
     """All but the changes to `config.json`. Returns what the one who serves it must know."""
     for path in [*source.model_files(base, code=True), *(base / name for name in PROCESSOR_NAMES)]:
-        of_weights = (
-            path.suffix == ".safetensors" or path.name == INDEX or (is_adapter and path.name == CONFIG)
-        )
-        if path.is_file() and not of_weights:
+        is_weights = path.suffix == ".safetensors" or path.name == INDEX
+        if path.is_file() and not is_weights and not (is_adapter and path.name == CONFIG):
             shutil.copyfile(path, folder / path.name)
     trained = JobTokenizer.of_run(base, record)
     if trained.template:
@@ -121,13 +119,14 @@ def update_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype, trus
         for part in parts:
             # transformers 4 reads the first of these names, and so do later ones if it is alone.
             names = [name for name in ("torch_dtype", "dtype") if name in part]
-            part |= dict.fromkeys(
-                names or ["torch_dtype"] * (part is config), str(dtype).removeprefix("torch.")
-            )
+            if not names and part is config:
+                names = ["torch_dtype"]
+            part |= dict.fromkeys(names, str(dtype).removeprefix("torch."))
         text = config.get("text_config", config)
         if (size := now.get_text_config().vocab_size) != before.get_text_config().vocab_size:
-            for part in [text, *[config] * ("vocab_size" in config)]:
-                part["vocab_size"] = size
+            text["vocab_size"] = size
+            if "vocab_size" in config:
+                config["vocab_size"] = size
         if _ties(before) and not _ties(now):
             config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
         if type(before) is type(now) and type(model).__name__ not in (config.get("architectures") or []):

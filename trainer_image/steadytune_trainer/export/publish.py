@@ -53,14 +53,11 @@ def publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: P
             link.set_trouble(Trouble.SAVE_FAILING, None)
             break
     if place := check_destination(record):
-        folder = (
-            assignment.claim.folder.merged if record.spec.export.merge else assignment.claim.folder.export
-        )
-        assignment.claim.check()
+        claim, settings = assignment.claim, record.spec.export
+        folder = claim.folder.merged if settings.merge else claim.folder.export
+        claim.check()
         place.upload(folder, partial(link.enter, WorkerPhase.EXPORTING))
-        link.event(
-            EventType.PUBLISH, f"Uploaded {folder.name}/ to {record.spec.export.publish}.", path=folder.name
-        )
+        link.event(EventType.PUBLISH, f"Uploaded {folder.name}/ to {settings.publish}.", path=folder.name)
 
 
 def check_destination(record: RunRecord) -> upload.Destination | None:
@@ -82,7 +79,8 @@ def _publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: 
             "Set spec.export.select to last, or use `steadytune export` with --step",
         )
     scratch = claim.folder.scratch(claim.number)
-    for target in (claim.folder.export, claim.folder.merged)[: 1 + spec.export.merge]:
+    targets = [claim.folder.export, claim.folder.merged] if spec.export.merge else [claim.folder.export]
+    for target in targets:
         export = ExportRequest(record, checkpoint, target == claim.folder.merged, spec.export.precision)
         if export.is_at(target):
             if not (damage := export.damage_at(target, link.tick)):

@@ -11,7 +11,7 @@ from torch import nn
 from steadytune_trainer.checkpoint.restoring.load import WholeTensors
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.base import wrapper
-from steadytune_trainer.model.base.weights import BaseWeights, Tensors, tied_names, untie
+from steadytune_trainer.model.base.weights import Tensors, tied_names, untie
 from steadytune_trainer.model.kernels import nf4, token_rows
 from steadytune_trainer.model.layers import stored_name
 from steadytune_trainer.model.lora import peft_name
@@ -65,17 +65,15 @@ class Adapter:
         (name,) = group
         if name in self._sources:
             return self._named(name, self._trained.read([self._sources[name]])[self._sources[name]])
-        assert self._skeleton.weights
-        return self._named(name, self._skeleton.weights.read(name))
+        return self._named(name, self._skeleton.files.read(name))
 
 
 class WholeModel:
     """With any adapter merged in. A quantized layer has the values that training saw, not the original's."""
 
     def __init__(self, skeleton: Skeleton, trained: WholeTensors, dtype: torch.dtype) -> None:
-        assert skeleton.weights
         self._skeleton, self._trained, self._dtype = skeleton, trained, dtype
-        self._base: BaseWeights = skeleton.weights
+        self._base = skeleton.files
         model = self._base.model
         self._adapters = {
             f"{layers.plain_name(path)}.{getattr(layer, 'parameter_name', 'weight')}": (path, layer)
@@ -124,9 +122,8 @@ class WholeModel:
             if name.startswith("lora_")
         }
         found = self._trained.read(list(names.values()))
-        layer.load_state_dict(
-            {name: found[stored] for name, stored in names.items()}, strict=False, assign=True
-        )
+        state = {name: found[stored] for name, stored in names.items()}
+        layer.load_state_dict(state, strict=False, assign=True)
         base = layer.get_base_layer()
         setattr(base, attribute, nn.Parameter(value.to(torch.float32, copy=True), requires_grad=False))
         layer.merge()

@@ -52,8 +52,9 @@ class ExportRequest:
 
     @cached_property
     def dtype_name(self) -> str:
-        auto = self.checkpoint.read_manifest().loop.precision
-        return "fp32" if self.is_adapter else auto if self.precision == "auto" else self.precision
+        if self.is_adapter:
+            return "fp32"
+        return self.checkpoint.read_manifest().loop.precision if self.precision == "auto" else self.precision
 
     def origin(self) -> bytes:
         """Tells this export from any other."""
@@ -82,13 +83,7 @@ class ExportRequest:
                 return f"{name} is damaged"
         return None
 
-    def write(
-        self,
-        folder: Path,
-        base: Path,
-        on_progress: OnProgress,
-        file_bytes: int = FILE_BYTES,
-    ) -> list[str]:
+    def write(self, folder: Path, base: Path, on_progress: OnProgress) -> list[str]:
         """Returns once all is durable, with any advice on serving it. What was in `folder` is removed."""
         memory.return_large_blocks()
         shutil.rmtree(folder, ignore_errors=True)
@@ -106,12 +101,10 @@ class ExportRequest:
             config.save_pretrained(str(folder))
             notes += serving.vllm_notes(config, has_merged=spec.export.merge)
         else:
-            model = WholeModel(skeleton, trained, DTYPES[self.dtype_name])
-            hashes = _write_files(model, folder, "model{suffix}.safetensors", file_bytes, on_progress)
-            assert skeleton.weights
-            companions.update_config(
-                folder, skeleton.weights.model, DTYPES[self.dtype_name], skeleton.trust_code
-            )
+            dtype = DTYPES[self.dtype_name]
+            model = WholeModel(skeleton, trained, dtype)
+            hashes = _write_files(model, folder, "model{suffix}.safetensors", FILE_BYTES, on_progress)
+            companions.update_config(folder, skeleton.files.model, dtype, skeleton.trust_code)
         listing = {name: hashes.get(name) for name in files.list_names(folder) if (folder / name).is_file()}
         (folder / ORIGIN).write_text(json.dumps(json.loads(self.origin()) | {"files": listing}))
         for path in folder.rglob("*"):

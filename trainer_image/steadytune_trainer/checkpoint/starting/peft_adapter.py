@@ -151,9 +151,8 @@ def _misfit(lora: Lora, config: dict[str, Any], has: Shapes, skeleton: Skeleton)
     """How the adapter differs from the skeleton's, as the end of a sentence. None if it does not."""
     ours = {"rank": lora.rank, "alpha": lora.alpha_or_default}
     ours |= {name: True for name in ("rslora", "dora") if getattr(lora, name)}
-    if _settings(config) != ours or any(
-        (config.get(n) or {}) != getattr(skeleton.adapter, n) for n in _PATTERNS
-    ):
+    same_patterns = all((config.get(name) or {}) == getattr(skeleton.adapter, name) for name in _PATTERNS)
+    if _settings(config) != ours or not same_patterns:
         return ""
     model = skeleton.module
     needs = {peft_name(name): list(each.shape) for name, each in skeleton.trainable.items()}
@@ -168,12 +167,12 @@ def _misfit(lora: Lora, config: dict[str, Any], has: Shapes, skeleton: Skeleton)
     def fits(key: str) -> bool:
         if key.endswith(token_rows.SUFFIX):
             return key in whole and has[key][1:] == whole[key][1:]
-        if key not in whole or (
-            key in frozen and ".base_layer." not in key and not layers.inside(key, with_rows)
-        ):
+        may_be_frozen = ".base_layer." in key or layers.inside(key, with_rows)
+        if key not in whole or (key in frozen and not may_be_frozen):
             return False
-        spare = key.rpartition(".")[0] in per_token  # Models differ in how many rows they have to spare.
-        return has[key][spare:] == whole[key][spare:]
+        if key.rpartition(".")[0] in per_token:  # Models differ in how many rows they have to spare.
+            return has[key][1:] == whole[key][1:]
+        return has[key] == whole[key]
 
     absent = (key for key in needs if key not in has and not key.endswith(token_rows.SUFFIX))
     if key := min([*absent, *(each for each in has if not fits(each))], default=None):
@@ -204,11 +203,8 @@ def _candidates(config: dict[str, Any], has: Shapes) -> Iterator[dict[str, Any]]
     last = {name.rpartition(".")[2] for name in adapted}
     if stacked:
         last -= {"experts", *(each.partition(".")[0] for each in stacked)}
-    saved = (
-        name
-        for name in names
-        if not any(each in name for each in (".lora_", ".base_layer.", token_rows.SUFFIX))
-    )
+    of_adapter = (".lora_", ".base_layer.", token_rows.SUFFIX)
+    saved = [name for name in names if not any(each in name for each in of_adapter)]
     in_full = sorted({name.rpartition(".")[0] for name in saved})
     for extras in (sorted(config.get("modules_to_save") or ()), in_full):
         for targets in ([ALL_LINEAR], sorted(last | stacked), adapted):

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from steadytune.errors import BadInput
-from steadytune.spec import JobSpec
+from steadytune.spec import JobSpec, Lora
 from steadytune.store import choice
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
@@ -62,23 +62,22 @@ def _check_settings(spec: JobSpec, other: JobSpec) -> None:
             f"{FIELD}: that run trained {theirs}, and this job does not. Match its spec.lora, or run "
             f"`steadytune export{flag}` on it and name the export in spec.model.name."
         )
-    if (
-        spec.lora
-        and other.lora
-        and (spec.lora.rank, spec.lora.alpha_or_default) != (other.lora.rank, other.lora.alpha_or_default)
-    ):
+    if spec.lora and other.lora:
+        _check_scale(spec.lora, other.lora)
+    if spec.start_from.restore == "all":
+        for name, value in _order(spec).items():
+            if value != _order(other)[name]:
+                raise _other_position(name)
+
+
+def _check_scale(ours: Lora, theirs: Lora) -> None:
+    if (ours.rank, ours.alpha_or_default) != (theirs.rank, theirs.alpha_or_default):
         raise BadInput(
-            f"{FIELD}: that run's adapter has rank {other.lora.rank} and alpha "
-            f"{other.lora.alpha_or_default:g}, and would mean something else with others. Set the same in "
-            "spec.lora."
+            f"{FIELD}: that run's adapter has rank {theirs.rank} and alpha {theirs.alpha_or_default:g}, and "
+            "would mean something else with others. Set the same in spec.lora."
         )
-    if spec.lora and other.lora and spec.lora.rslora != other.lora.rslora:
+    if ours.rslora != theirs.rslora:
         raise BadInput(f"{FIELD}: that run's spec.lora.rslora differs, and with it the scale. Set the same.")
-    ours, theirs_order = _order(spec), _order(other)
-    if spec.start_from.restore == "all" and (
-        name := next((n for n in ours if ours[n] != theirs_order[n]), None)
-    ):
-        raise _other_position(name)
 
 
 def _order(spec: JobSpec) -> dict[str, object]:

@@ -17,7 +17,7 @@ def prefixes(model: PreTrainedModel, folder: Path, trust_code: bool) -> dict[str
         return {}
     with torch.device("meta"):
         whole = AutoModelForImageTextToText.from_config(config)
-    pairs = [(each(model), each(whole)) for each in (_path_of_decoder, _path_of_head)]
+    pairs = zip(_decoder_and_head(model), _decoder_and_head(whole), strict=True)
     return {f"{ours}.": f"{theirs}." for ours, theirs in pairs if ours != theirs}
 
 
@@ -26,13 +26,7 @@ def renamed(name: str, prefixes: dict[str, str]) -> str:
     return f"{name}.".replace(found, prefixes[found], 1)[:-1] if found else name
 
 
-def _path_of_decoder(model: PreTrainedModel) -> str:
-    return _path_of(model.get_input_embeddings(), model).rpartition(".")[0]
-
-
-def _path_of_head(model: PreTrainedModel) -> str:
-    return _path_of(model.get_output_embeddings(), model)
-
-
-def _path_of(layer: torch.nn.Module, model: PreTrainedModel) -> str:
-    return next(str(name) for name, each in model.named_modules() if each is layer)
+def _decoder_and_head(model: PreTrainedModel) -> tuple[str, str]:
+    """Their paths in the model."""
+    paths = {layer: path for path, layer in model.named_modules()}
+    return paths[model.get_input_embeddings()].rpartition(".")[0], paths[model.get_output_embeddings()]
