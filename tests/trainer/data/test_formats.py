@@ -18,6 +18,8 @@ from steadytune.errors import BadInput
 from steadytune_trainer.data.readers.formats import FileReader
 from steadytune_trainer.data.readers.values import MAX_DEPTH, MAX_ROW_CHARACTERS
 from steadytune_trainer.data.rows.detection import names_to_look_for
+from steadytune_trainer.data.rows.items import read_items
+from steadytune_trainer.data.sources.files import find
 from steadytune_trainer.data.sources.request import Request
 from tests.tiny import build_tokenizer
 from tests.trainer.data.reading import assistant, chat, read, read_file, show, user
@@ -123,6 +125,20 @@ def test_named_columns_find_the_header_and_the_title_is_reported(tmp_path, token
     )
     assert examples == read(tmp_path, ROWS, tokenizer)
     assert summaries[0].describe().endswith("Note: 1 row above the header skipped.")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("t.csv", "What is the colour of the sky?,It is blue.\n", r"in spec\.data\.sources\.0\.columns\.$"),
+        ("t.jsonl", '"spec.data.columns"\n', r'the row is "spec\.data\.columns"'),
+    ],
+)
+def test_advice_in_a_mix_names_the_source_and_quotes_rows_as_they_are(tmp_path, name, content, advice):
+    (tmp_path / name).write_text(content)
+    data = spec.Data.model_validate({"sources": [{"path": name}]})
+    with pytest.raises(BadInput, match=advice):
+        list(read_items(find(tmp_path, data, *Request.train(data)), data, print))
 
 
 def test_a_table_may_have_no_quoting(tmp_path):

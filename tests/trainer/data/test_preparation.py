@@ -59,6 +59,9 @@ class Leader:
     def event(self, type_, message, **details):
         self.events.append((type_, message))
 
+    def warn(self, message):
+        self.event("warning", message)
+
     def tick(self):
         pass
 
