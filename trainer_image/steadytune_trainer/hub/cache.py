@@ -95,15 +95,6 @@ class CachedCommit:
 
         return [name for name, size in sizes.items() if not is_whole(self.path / name, size)]
 
-    def await_files(self, sizes: Sizes, written_at: float, on_wait: Callable[[], None]) -> bool:
-        deadline = min(written_at, time.time()) + LATE_SECONDS
-        while self.missing(sizes):
-            if time.time() > deadline:
-                return False
-            on_wait()
-            time.sleep(LOOK_SECONDS)
-        return True
-
     @contextmanager
     def locked(self, keeps_waiting: Callable[[], bool]) -> Iterator[Callable[[HubListing], None]]:
         """Yields what writes the inventory. The lock is a file of its own, as SMB lets nobody read that.

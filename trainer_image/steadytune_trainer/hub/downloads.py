@@ -91,8 +91,13 @@ class Downloads:
         return {name: path.stat().st_size for name, path in paths.items()}
 
     def await_files(self, wanted: Sizes, written_at: float) -> bool:
-        sentence = f"Waiting for the volume to show the files of {self._cached.name}."
-        return self._cached.await_files(wanted, written_at, lambda: self._tell(sentence))
+        deadline = min(written_at, time.time()) + cache.LATE_SECONDS
+        while self._cached.missing(wanted):
+            if time.time() > deadline:
+                return False
+            self._tell(f"Waiting for the volume to show the files of {self._cached.name}.")
+            time.sleep(LOOK_SECONDS)
+        return True
 
     def _show(self, doing: str, sizes: Sizes, signal: float = 0) -> bool:
         """Returns whether there was news."""

@@ -109,9 +109,8 @@ class Encoder:
         tokens, trained = self._masked(text, [Span(len(prompt), len(text))], self._tokenize(text))
         if not self._responses_only:
             trained = [True] * len(tokens)
-        return self._framed(
-            tokens, trained, completion, conversation.has_response or not self._responses_only
-        )
+        has_response = conversation.has_response or not self._responses_only
+        return self._framed(tokens, trained, completion, has_response)
 
     def text(self, text: str) -> Encoded:
         """BOS, the text and EOS. No template has a part in it."""

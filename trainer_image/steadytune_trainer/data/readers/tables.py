@@ -60,16 +60,11 @@ class Table:
                 cells += [""] * (width - len(cells))
             # A cell under no name is what an unquoted separator pushes out of its row.
             if len(cells) < width or any(stripped[width:]):
-                quote = (
-                    f", and quote a cell that holds {self.separator!r} or a line break"
-                    if self.separator
-                    else ""
-                )
-                raise BadRow(
-                    place,
-                    f"the row has {counted(len(cells), 'cell')}, but the header names {width}. "
-                    f"Name each column{quote}.",
-                )
+                fix = "Name each column"
+                if self.separator:
+                    fix += f", and quote a cell that holds {self.separator!r} or a line break"
+                found = counted(len(cells), "cell")
+                raise BadRow(place, f"the row has {found}, but the header names {width}. {fix}.")
             named = enumerate(zip(header[:width], cells, strict=False), 1)
             yield place, {name or f"column {number}": cell for number, (name, cell) in named if name or cell}
 

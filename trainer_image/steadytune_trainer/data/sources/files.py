@@ -69,21 +69,14 @@ def _copy_from_s3(request: Request, tell: Tell) -> tuple[Path, str, list[str]]:
 
     place = buckets.Place.of(request.field, request.name)
     listing = bucket_cache.survey(place, re.split(r"[*?[]", place.key)[0], tell)
-    patterns = (
-        glob.escape(place.key),
-        f"{glob.escape(place.prefix)}*",
-        place.key,
-        place.key.replace("**/", ""),
-    )
-    matched = [key for key in listing if any(fnmatchcase(key, pattern) for pattern in patterns)]
+    as_written = [glob.escape(place.key), f"{glob.escape(place.prefix)}*"]
+    as_glob = [place.key, place.key.replace("**/", "")]
+    matched = [key for key in listing if any(fnmatchcase(key, each) for each in as_written + as_glob)]
     state = {key: listing[key] for key in matched if suffix_of(Path(key))}
     if not state:
         raise BadInput(f"{request.field}: {place} has no file that ends in {FORMATS}. Correct the path.")
-    return (
-        bucket_cache.fill(place, state, list(state), tell),
-        place.key or ".",
-        sorted(set(matched) - set(state)),
-    )
+    folder = bucket_cache.fill(place, state, list(state), tell)
+    return folder, place.key or ".", sorted(set(matched) - set(state))
 
 
 def _identity(path: Path, data: spec.Data) -> Path:
@@ -104,8 +97,10 @@ def _find_local(root: Path, data: spec.Data, request: Request, top: Path) -> Fou
             raise BadInput(f"{field}: the format of {path} is not supported. Save it as {FORMATS}.")
         path.open("rb").close()
         return FoundSource(request, str(path), [(each, [path]) for each in request.slices([TRAIN])])
-    elif not (names := _matches(base := top, request.name)):
-        raise _missing(top, request)
+    else:
+        base, names = top, _matches(top, request.name)
+        if not names:
+            raise _missing(top, request)
 
     splits: dict[str, list[Path]] = defaultdict(list)
     for name in names:
