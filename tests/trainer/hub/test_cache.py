@@ -139,7 +139,7 @@ def test_a_refusal_names_the_token_secret_and_not_the_token(hub, pods, access, t
 
     message = pods.refusal(HF_TOKEN=token)
 
-    assert message.startswith("BadInput: spec.model.name:")
+    assert message.startswith("BadModel: spec.model.name:")
     assert words in message
     assert "spec.model.tokenSecret" in message
     assert "hf_" not in message

@@ -115,7 +115,7 @@ def test_a_misspelt_folder_with_no_hub_is_bad_input_after_a_few_tries(pods):
     process = pods.start(model={"name": "models/tinny"}, HF_ENDPOINT=f"http://127.0.0.1:{free_port()}")
     said, errors = process.communicate()
 
-    assert errors.startswith(f"BadInput: spec.model.name: there is no folder {pods.home}/models/tinny, and")
+    assert errors.startswith(f"BadModel: spec.model.name: there is no folder {pods.home}/models/tinny, and")
     assert "(127.0.0.1 cannot be reached: " in errors
     assert "Check the name" in errors
     assert said.splitlines().count("Fetching models/tinny.") == 2
