@@ -14,11 +14,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from steadytune.store.record import RunRecord
 from steadytune_trainer.data.chat.turn_ends import TurnEnds
-from steadytune_trainer.hub.selection import CONFIG, INDEX, PROCESSOR_NAMES
+from steadytune_trainer.hub import selection
+from steadytune_trainer.hub.selection import CONFIG, GENERATION, INDEX, PROCESSOR_NAMES, TOKENIZER_CONFIG
 from steadytune_trainer.model.base import source, tokenizer
-from steadytune_trainer.model.base.tokenizer import GENERATION, JobTokenizer
+from steadytune_trainer.model.base.tokenizer import JobTokenizer
 
-TEMPLATE, TOKENIZER = "chat_template.jinja", "tokenizer_config.json"
 MORE_TEMPLATES = "additional_chat_templates"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _TOKEN_TRAITS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
@@ -37,10 +37,8 @@ def _edited(path: Path) -> Iterator[Json]:
 def write(record: RunRecord, base: Path, folder: Path, is_adapter: bool) -> list[str]:
     """All but the changes to `config.json`. Returns what the one who serves it must know."""
     for path in [*source.model_files(base, code=True), *(base / name for name in PROCESSOR_NAMES)]:
-        of_weights = (
-            path.suffix == ".safetensors" or path.name == INDEX or (is_adapter and path.name == CONFIG)
-        )
-        if path.is_file() and not of_weights:
+        is_weights = path.suffix == ".safetensors" or path.name == INDEX
+        if path.is_file() and not is_weights and not (is_adapter and path.name == CONFIG):
             shutil.copyfile(path, folder / path.name)
     trained = JobTokenizer.of_run(base, record)
     if trained.template:
@@ -51,9 +49,9 @@ def write(record: RunRecord, base: Path, folder: Path, is_adapter: bool) -> list
             shutil.copyfile(path, folder / MORE_TEMPLATES / path.name)
     if trained.has_new_tokens:
         _add_tokens(folder, trained.loaded)
-    for name in (TOKENIZER, "special_tokens_map.json"):
+    for name in (TOKENIZER_CONFIG, selection.SPECIAL_TOKENS):
         with _edited(folder / name) as settings:
-            if settings or name == TOKENIZER:
+            if settings or name == TOKENIZER_CONFIG:
                 settings |= trained.inherited.special_tokens
     config = json.loads((base / CONFIG).read_bytes())
     stops = TurnEnds(record, trained.loaded, trained.stop_tokens).stops()
@@ -68,10 +66,10 @@ def write(record: RunRecord, base: Path, folder: Path, is_adapter: bool) -> list
 
 def _set_template(folder: Path, template: str) -> None:
     """In each place where some version of transformers, or a processor, looks first."""
-    (folder / TEMPLATE).write_text(template)
-    for name in (TOKENIZER, *PROCESSOR_NAMES):
+    (folder / selection.TEMPLATE).write_text(template)
+    for name in (TOKENIZER_CONFIG, *PROCESSOR_NAMES):
         with _edited(folder / name) as settings:
-            if name == TOKENIZER or "chat_template" in settings:
+            if name == TOKENIZER_CONFIG or "chat_template" in settings:
                 settings["chat_template"] = template
 
 
@@ -80,9 +78,9 @@ def _add_tokens(folder: Path, loaded: PreTrainedTokenizerBase) -> None:
         number: {name: getattr(token, name) for name in _TOKEN_TRAITS}
         for number, token in sorted(loaded.added_tokens_decoder.items())
     }
-    with _edited(folder / TOKENIZER) as settings:
+    with _edited(folder / TOKENIZER_CONFIG) as settings:
         settings["added_tokens_decoder"] = {str(number): each for number, each in added.items()}
-    with _edited(folder / "tokenizer.json") as whole:
+    with _edited(folder / selection.TOKENIZER) as whole:
         if whole:
             whole["added_tokens"] = [{"id": number, **each} for number, each in added.items()]
 
@@ -94,8 +92,7 @@ def _stop_at(
     own = config.get("text_config", {}) | config
     with _edited(folder / GENERATION) as settings:
         ids = settings or {name: own[name] for name in _TOKEN_IDS if own.get(name) is not None}
-        stops = ids.get("eos_token_id")
-        stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+        stops = tokenizer.as_token_list(ids.get("eos_token_id"))
         for mark in ends:
             last = (tokens := loaded.encode(mark, add_special_tokens=False))[-1]
             if last in stops:
@@ -122,13 +119,14 @@ def update_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype, trus
         for part in parts:
             # transformers 4 reads the first of these names, and so do later ones if it is alone.
             names = [name for name in ("torch_dtype", "dtype") if name in part]
-            part |= dict.fromkeys(
-                names or ["torch_dtype"] * (part is config), str(dtype).removeprefix("torch.")
-            )
+            if not names and part is config:
+                names = ["torch_dtype"]
+            part |= dict.fromkeys(names, str(dtype).removeprefix("torch."))
         text = config.get("text_config", config)
         if (size := now.get_text_config().vocab_size) != before.get_text_config().vocab_size:
-            for part in [text, *[config] * ("vocab_size" in config)]:
-                part["vocab_size"] = size
+            text["vocab_size"] = size
+            if "vocab_size" in config:
+                config["vocab_size"] = size
         if _ties(before) and not _ties(now):
             config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
         if type(before) is type(now) and type(model).__name__ not in (config.get("architectures") or []):

@@ -11,10 +11,10 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from steadytune.store import files
 from steadytune.units import show_bytes
-from steadytune_trainer.hub import cache
+from steadytune_trainer.hub import Tell, cache
 from steadytune_trainer.hub.cache import LOOK_SECONDS, CachedCommit, HubListing, Sizes
 from steadytune_trainer.hub.client import describe, in_parallel
-from steadytune_trainer.hub.retries import Backoff, Patience, Tell
+from steadytune_trainer.hub.retries import Backoff, Patience
 
 
 class Downloads:
@@ -91,8 +91,13 @@ class Downloads:
         return {name: path.stat().st_size for name, path in paths.items()}
 
     def await_files(self, wanted: Sizes, written_at: float) -> bool:
-        sentence = f"Waiting for the volume to show the files of {self._cached.name}."
-        return self._cached.await_files(wanted, written_at, lambda: self._tell(sentence))
+        deadline = min(written_at, time.time()) + cache.LATE_SECONDS
+        while self._cached.missing(wanted):
+            if time.time() > deadline:
+                return False
+            self._tell(f"Waiting for the volume to show the files of {self._cached.name}.")
+            time.sleep(LOOK_SECONDS)
+        return True
 
     def _show(self, doing: str, sizes: Sizes, signal: float = 0) -> bool:
         """Returns whether there was news."""

@@ -41,7 +41,7 @@ class Encoder:
         # This call also clears any truncation or padding that the tokenizer was saved with.
         self.bos = first_tokens(tokenizer)
         self._eos: int | None = tokenizer.eos_token_id
-        self.frame: tuple[str, list[str]] = tokenizer.bos_token or "", [tokenizer.eos_token or ""]
+        self.frame: tuple[str, str] = tokenizer.bos_token or "", tokenizer.eos_token or ""
         """The texts of BOS and EOS."""
 
     def chat(self, chat: Chat, limit: int | None) -> list[Encoded]:
@@ -109,9 +109,8 @@ class Encoder:
         tokens, trained = self._masked(text, [Span(len(prompt), len(text))], self._tokenize(text))
         if not self._responses_only:
             trained = [True] * len(tokens)
-        return self._framed(
-            tokens, trained, completion, conversation.has_response or not self._responses_only
-        )
+        has_response = conversation.has_response or not self._responses_only
+        return self._framed(tokens, trained, completion, has_response)
 
     def text(self, text: str) -> Encoded:
         """BOS, the text and EOS. No template has a part in it."""

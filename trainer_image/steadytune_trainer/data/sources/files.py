@@ -4,7 +4,6 @@ import difflib
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,7 +13,7 @@ from steadytune.errors import BadInput
 from steadytune.text import printable
 from steadytune_trainer.data.sources.request import FORMATS, FoundSource, Request, suffix_of, unreadable
 from steadytune_trainer.data.sources.splits import TRAIN, is_plain_split, split_of
-from steadytune_trainer.hub import buckets
+from steadytune_trainer.hub import Tell, buckets
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_infos?|dataset_dict|state)\.json|~\$.*", re.I)
 _OTHER_DATA = re.compile(
@@ -39,7 +38,7 @@ def find(
     data: spec.Data,
     request: Request,
     commit: str | None = None,
-    on_download: Callable[[str], None] = lambda _: None,
+    on_download: Tell = lambda _: None,
 ) -> FoundSource:
     """Relative names start at `root`. A hub data set is downloaded, at `commit` if that is given."""
     if hub_name := request.hub:
@@ -62,7 +61,7 @@ def find(
         raise unreadable(request.field, error.filename or root / request.name, error) from None
 
 
-def _copy_from_s3(request: Request, tell: Callable[[str], None]) -> tuple[Path, str, list[str]]:
+def _copy_from_s3(request: Request, tell: Tell) -> tuple[Path, str, list[str]]:
     """A folder that stands for the bucket, with the files that the request may mean; its name there; and the
     files that are not copied.
     """
@@ -70,21 +69,14 @@ def _copy_from_s3(request: Request, tell: Callable[[str], None]) -> tuple[Path, 
 
     place = buckets.Place.of(request.field, request.name)
     listing = bucket_cache.survey(place, re.split(r"[*?[]", place.key)[0], tell)
-    patterns = (
-        glob.escape(place.key),
-        f"{glob.escape(place.prefix)}*",
-        place.key,
-        place.key.replace("**/", ""),
-    )
-    matched = [key for key in listing if any(fnmatchcase(key, pattern) for pattern in patterns)]
+    as_written = [glob.escape(place.key), f"{glob.escape(place.prefix)}*"]
+    as_glob = [place.key, place.key.replace("**/", "")]
+    matched = [key for key in listing if any(fnmatchcase(key, each) for each in as_written + as_glob)]
     state = {key: listing[key] for key in matched if suffix_of(Path(key))}
     if not state:
         raise BadInput(f"{request.field}: {place} has no file that ends in {FORMATS}. Correct the path.")
-    return (
-        bucket_cache.fill(place, state, list(state), tell),
-        place.key or ".",
-        sorted(set(matched) - set(state)),
-    )
+    folder = bucket_cache.fill(place, state, list(state), tell)
+    return folder, place.key or ".", sorted(set(matched) - set(state))
 
 
 def _identity(path: Path, data: spec.Data) -> Path:
@@ -105,8 +97,10 @@ def _find_local(root: Path, data: spec.Data, request: Request, top: Path) -> Fou
             raise BadInput(f"{field}: the format of {path} is not supported. Save it as {FORMATS}.")
         path.open("rb").close()
         return FoundSource(request, str(path), [(each, [path]) for each in request.slices([TRAIN])])
-    elif not (names := _matches(base := top, request.name)):
-        raise _missing(top, request)
+    else:
+        base, names = top, _matches(top, request.name)
+        if not names:
+            raise _missing(top, request)
 
     splits: dict[str, list[Path]] = defaultdict(list)
     for name in names:

@@ -1,13 +1,13 @@
 """Finds the base model's files, in a folder or on the Hugging Face hub."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from steadytune import spec
 from steadytune.errors import BadInput
 from steadytune.store.record import BaseModelId
-from steadytune_trainer.hub import buckets
+from steadytune_trainer.hub import Tell, buckets
+from steadytune_trainer.hub.errors import BadModel
 from steadytune_trainer.hub.selection import (
     CONFIG,
     EVERYTHING,
@@ -26,23 +26,20 @@ def locate(model: spec.Model, root: Path, weights: bool = True) -> Path | None:
     if model.name.startswith(buckets.SCHEME):
         buckets.Place.of("spec.model.name", model.name)
         if model.revision != "main":
-            raise BadInput("spec.model.revision: a folder in S3 has no revisions. Remove the field.")
+            raise BadModel("a folder in S3 has no revisions. Remove the field.", "spec.model.revision")
         return None
     if "://" in model.name:
         scheme = model.name.partition("://")[0]
-        raise BadInput(
-            f"spec.model.name: {scheme}:// is not read. Name a folder, a hub id or s3://bucket/path."
-        )
+        raise BadModel(f"{scheme}:// is not read. Name a folder, a hub id or s3://bucket/path.")
     folder = root / model.name
     if folder.is_dir():
         if model.revision != "main":
-            raise BadInput(
-                f"spec.model.revision: {folder} is a folder, which has no revisions. Remove the field."
-            )
+            problem = f"{folder} is a folder, which has no revisions. Remove the field."
+            raise BadModel(problem, "spec.model.revision")
         _check_files(folder, model.name, weights)
         return folder
     if not HUB_ID.fullmatch(model.name) or folder.exists():
-        raise BadInput(f"spec.model.name: {folder} is not a folder. Name a model's folder, or a hub id.")
+        raise BadModel(f"{folder} is not a folder. Name a model's folder, or a hub id.")
     return None
 
 
@@ -51,7 +48,7 @@ def fetch(
     root: Path,
     commit: str | None,
     weights: bool = True,
-    on_progress: Callable[[str], None] = lambda _: None,
+    on_progress: Tell = lambda _: None,
 ) -> tuple[Path, str | None]:
     """The model's folder and, for a hub model, its commit. With a commit, a full cache needs no network.
 
@@ -61,7 +58,7 @@ def fetch(
 
 
 def fetch_again(
-    model: spec.Model, root: Path, known: BaseModelId, weights: bool, on_progress: Callable[[str], None]
+    model: spec.Model, root: Path, known: BaseModelId, weights: bool, on_progress: Tell
 ) -> tuple[Path, str | None]:
     """Like `fetch`, with every file that a run began with, even if the hub no longer lists its files."""
     selection = Selection(weights, model.trust_remote_code, frozenset(known.files))
@@ -73,7 +70,7 @@ def fetch_again(
 
 
 def _fetch(
-    model: spec.Model, root: Path, commit: str | None, selection: Selection, tell: Callable[[str], None]
+    model: spec.Model, root: Path, commit: str | None, selection: Selection, tell: Tell
 ) -> tuple[Path, str | None]:
     if folder := locate(model, root, selection.weights):
         return folder, None
@@ -81,14 +78,14 @@ def _fetch(
         return _copy_from_s3(model, selection, tell), None
     from steadytune_trainer.hub.models import HubModel  # Its client is slow to import.
 
-    on_hub = HubModel(model, selection, tell, f"spec.model.name: there is no folder {root / model.name}")
+    on_hub = HubModel(model, selection, tell, f"there is no folder {root / model.name}")
     pinned = commit or on_hub.pin()
     folder = on_hub.fill(pinned)
     _check_files(folder, model.name, selection.weights)
     return folder, pinned
 
 
-def _copy_from_s3(model: spec.Model, selection: Selection, tell: Callable[[str], None]) -> Path:
+def _copy_from_s3(model: spec.Model, selection: Selection, tell: Tell) -> Path:
     from steadytune_trainer.hub import bucket_cache
 
     place = buckets.Place.of("spec.model.name", model.name)
@@ -108,8 +105,8 @@ def _check_files(folder: Path, name: str, weights: bool) -> None:
     if CONFIG not in names:
         raise no_config(name)
     if weights and not any(each.endswith(".safetensors") for each in names):
-        raise BadInput(
-            f"spec.model.name: {name} has no .safetensors weights. "
+        raise BadModel(
+            f"{name} has no .safetensors weights. "
             "Load the model with transformers and write it again with save_pretrained."
         )
 
