@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +20,11 @@ from steadytune.store.folder import RunFolder
 from steadytune.store.record import read_record
 
 PathLike = str | os.PathLike[str]
-_ERROR, _BAD_INPUT = "error: ", 2
+_BAD_INPUT = 2
 CALLER_VARIABLE = "STEADYTUNE_CALLER"
 """Holds the id of the process that has started `steadytune run`. When that dies, the run saves and stops."""
+ERROR_VARIABLE = "STEADYTUNE_ERROR_DESCRIPTOR"
+"""Holds the descriptor of a file to which the command writes its error, instead of printing it."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,10 @@ def run(job: PathLike | Mapping[str, Any], output: PathLike, set: Mapping[str, A
         name = str(Path(job).absolute())
     command = [sys.executable, "-P", "-m", "steadytune_trainer", "run", name, f"--output={os.fspath(output)}"]
     command += [f"--set={field}={_as_json(value)}" for field, value in (set or {}).items()]
-    status, error = _call(command, text)
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as error_file:
+        status = _call(command, text, error_file.fileno())
+        error_file.seek(0)
+        error = error_file.read().strip()
     if status:
         message = error or f"The run ended with status {status}."
         raise BadInput(*message.split("\n")) if status == _BAD_INPUT else RunFailed(message)
@@ -99,26 +105,33 @@ def run(job: PathLike | Mapping[str, Any], output: PathLike, set: Mapping[str, A
 
 def _as_json(value: object) -> str:
     def plain(each: Any) -> object:
-        if isinstance(each, os.PathLike | Mapping):
-            return os.fspath(each) if isinstance(each, os.PathLike) else dict(each)
+        if isinstance(each, os.PathLike):
+            return os.fspath(each)
+        if isinstance(each, Mapping):
+            return dict(each)
         raise BadInput(f"A job cannot hold a {type(each).__name__}. Use text, numbers, lists and dicts.")
 
     return json.dumps(value, ensure_ascii=False, default=plain)
 
 
-def _call(command: list[str], job: str) -> tuple[int, str]:
+def _call(command: list[str], job: str, error_descriptor: int) -> int:
     """Its output goes through `sys.stderr`, which a notebook shows. An interrupt reaches it only from us."""
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    environment = os.environ | {CALLER_VARIABLE: str(os.getpid())}
+    environment = os.environ | {CALLER_VARIABLE: str(os.getpid()), ERROR_VARIABLE: str(error_descriptor)}
     with subprocess.Popen(
-        command, **pipes, env=environment, errors="replace", start_new_session=True
+        command,
+        **pipes,
+        pass_fds=[error_descriptor],
+        env=environment,
+        errors="replace",
+        start_new_session=True,
     ) as process:
         assert process.stdin
         assert process.stdout
         try:
             with process.stdin:
                 process.stdin.write(job)
-            error = _relay(process.stdout)
+            _relay(process.stdout)
         except BaseException:  # An interrupt, or an exit that a signal's handler has asked for.
             try:
                 process.send_signal(signal.SIGTERM)
@@ -126,15 +139,9 @@ def _call(command: list[str], job: str) -> tuple[int, str]:
             finally:
                 process.kill()
             raise
-    return process.returncode, error
+    return process.returncode
 
 
-def _relay(output: IO[str]) -> str:
-    """Returns the last error, which is for the exception to show."""
-    error = ""
+def _relay(output: IO[str]) -> None:
     for line in output:
-        if error or line.startswith(_ERROR):
-            error += line
-        else:
-            print(line, end="", file=sys.stderr, flush=True)
-    return error.removeprefix(_ERROR).strip()
+        print(line, end="", file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """`steadytune.run`, `steadytune.open_run`, `--set`, and going on with another learning rate."""
 
+import os
 import re
 import subprocess
 import sys
@@ -35,6 +36,16 @@ def test_a_mistake_is_raised_as_ours(small_spec, tmp_path):
         )
     with pytest.raises(steadytune.BadInput, match="is not a run folder"):
         steadytune.open_run(tmp_path)
+
+
+def test_output_that_looks_like_an_error_is_not_taken_for_one(tmp_path, monkeypatch, capsys):
+    (tmp_path / "sitecustomize.py").write_text("print('error: only a line of output', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+    with pytest.raises(steadytune.BadInput, match=r"^Cannot read the job file .*none\.yaml: [^\n]*$"):
+        steadytune.run(tmp_path / "none.yaml", tmp_path / "run")
+
+    assert capsys.readouterr().err == "error: only a line of output\n"
 
 
 def test_a_run_is_read_without_torch(new_job):

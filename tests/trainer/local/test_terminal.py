@@ -1,5 +1,6 @@
 """What the commands do with a terminal that is gone, and with paths that would steer it."""
 
+import os
 import shutil
 import subprocess
 
@@ -25,6 +26,15 @@ def test_a_run_goes_on_when_nobody_reads_it_and_prints_no_control_code(base_spec
     again = subprocess.run(command, capture_output=True, text=True, check=True)
     assert r"x\x1b[2J\x07\x9by/model" in again.stdout
     assert (again.stdout + again.stderr).replace("\n", "").isprintable()
+
+
+def test_what_the_locale_cannot_encode_is_escaped(small_spec, tmp_path):
+    job = tiny.write_job(tmp_path / "job.yaml", small_spec)
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+    shown = subprocess.check_output([COMMAND, "preview", job], env=ascii_only, encoding="ascii")
+
+    assert r"\u27e6trained\u27e7" in shown
 
 
 @pytest.fixture(scope="module")

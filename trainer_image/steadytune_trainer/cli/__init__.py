@@ -4,6 +4,8 @@ import argparse
 import gc
 import importlib
 import importlib.util
+import io
+import os
 import re
 import signal
 import sys
@@ -12,7 +14,8 @@ from types import ModuleType
 from typing import NoReturn
 
 from steadytune import __version__
-from steadytune.errors import BadInput
+from steadytune.api import ERROR_VARIABLE
+from steadytune.errors import BadInput, RunFailed
 from steadytune.text import printable
 from steadytune.units import quantity_bytes
 from steadytune_trainer.local import printing
@@ -131,6 +134,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _import_command(name: str) -> ModuleType:
     """Only when it is called: some commands take seconds to import, and the others should not."""
+    if name not in ("checkpoints", "report") and not all(map(importlib.util.find_spec, _TRAINER_PACKAGES)):
+        raise BadInput(f"`{name}` needs the trainer's packages. Install steadytune with the [trainer] extra.")
     gc.disable()  # Imports make no garbage, and looking for it takes a sixth of their time.
     try:
         return importlib.import_module(f"{__name__}.{name}")
@@ -139,27 +144,31 @@ def _import_command(name: str) -> ModuleType:
         gc.enable()
 
 
+def _tell_error(first: str, *more: str) -> None:
+    """To the caller if that is `steadytune.run`, which raises it, and else to the user."""
+    if descriptor := os.environ.get(ERROR_VARIABLE):
+        os.write(int(descriptor), printing.as_lines(first, *more).encode())
+    else:
+        printing.note(f"error: {first}", *more)
+
+
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As on stderr, escape what the locale cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = vars(_parser().parse_args(argv))
     name = options.pop("command")
     try:
-        if name not in ("checkpoints", "report") and not all(
-            map(importlib.util.find_spec, _TRAINER_PACKAGES)
-        ):
-            raise BadInput(
-                f"`{name}` needs the trainer's packages. Install steadytune with the [trainer] extra."
-            )
         status: int = _import_command(name).main(**options)
         sys.stdout.flush()
-    except BadInput as error:
-        printing.note(*f"error: {error}".split("\n"))
-        return BAD_INPUT
+    except (BadInput, RunFailed) as error:
+        _tell_error(*str(error).split("\n"))
+        return BAD_INPUT if isinstance(error, BadInput) else FAILED
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         printing.silence(sys.stdout)
         return 128 + signal.SIGPIPE
     except OSError as error:
-        printing.note(f"error: {error}")
+        _tell_error(str(error))
         return FAILED
     return status

@@ -6,7 +6,7 @@ import sys
 import uuid
 from pathlib import Path
 
-from steadytune.errors import BadInput
+from steadytune.errors import BadInput, RunFailed
 from steadytune.events import EventType
 from steadytune.recovery import Job
 from steadytune.spec import JobSpec
@@ -16,9 +16,8 @@ from steadytune.store.choice import open_run
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import hold
 from steadytune.store.record import check_settings
-from steadytune.text import counted, step_range
+from steadytune.text import counted, printable, step_range
 from steadytune.units import show_memory
-from steadytune_trainer.cli import FAILED
 from steadytune_trainer.data.sources.files import check_paths
 from steadytune_trainer.local import printing
 from steadytune_trainer.local.display import Display, describe_time
@@ -57,13 +56,12 @@ def main(job: Path, changes: list[str], output: Path) -> int:
     if reached > saved and kind is not FailureKind.DIVERGED:
         display.say(f"Warning: the run has lost {step_range(saved + 1, reached)}.", style="yellow")
     if status.phase is Phase.FAILED:
-        first, *more = status.message.split("\n")
         if kind is FailureKind.BAD_INPUT:
-            raise BadInput(first, *more)
-        if kind is not FailureKind.DIVERGED:
-            more.append(f"The log is {folder.events}; tracebacks are in {folder.attempts}.")
-        display.say(f"error: {first}", *more)
-        return FAILED
+            raise BadInput(*status.message.split("\n"))
+        if kind is FailureKind.DIVERGED:
+            raise RunFailed(status.message)
+        where = printable(f"The log is {folder.events}; tracebacks are in {folder.attempts}.")
+        raise RunFailed(f"{status.message}\n{where}")
     display.say(f"Run the same command again to go on from step {saved}.")
     return 128 + (driver.stopped_by or 0)
 
