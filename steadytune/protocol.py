@@ -19,6 +19,7 @@ from steadytune.status.data import DataSummary
 from steadytune.status.job import Failure, SaveRequest, TimeSplit, Trouble
 from steadytune.status.snapshots import Flush, Holding, Kept, SnapshotId, Source
 from steadytune.status.totals import SaveTotals
+from steadytune.text import step_range
 from steadytune.units import show_duration
 
 PROTOCOL = 1
@@ -225,10 +226,11 @@ class Progress(Record):
         ]
         return ", ".join(text.format(value) for value, text in facts if value is not None)
 
-    def describe_save(self) -> str:
-        return (
-            "" if self.saving_step is None else f"Saving step {self.saving_step}: {self.saved_fraction:.0%}."
-        )
+    def describe_lost_steps(self) -> str | None:
+        if not self.lost_until_step:
+            return None
+        lost = step_range(self.first_step + 1, self.lost_until_step)
+        return f"The job has lost {lost}, and repeats that work."
 
 
 class FolderReport(Record):
@@ -280,7 +282,7 @@ class Report(Record):
     @property
     def is_training(self) -> bool:
         """Whether the first worker is within a step."""
-        return self.running and any(worker.phase in STEP_PHASES for worker in self.workers[:1])
+        return self.running and bool(self.workers) and self.workers[0].phase in STEP_PHASES
 
     def describe(self) -> str:
         """What the first worker is doing, and how far its save is. It says no sentence twice."""

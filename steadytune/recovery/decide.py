@@ -110,7 +110,7 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
     plan.status.phase = Phase.RESTARTING
     restarts.abandon(plan, lost + alive)
     if cause and not (stopped and cause.kind in causes.FOLLOWS_A_STOP):
-        restarts.count(plan, cause)
+        restarts.handle_failure(plan, cause)
 
 
 def _stop_if_needed(plan: Plan, attempt: Attempt) -> None:
@@ -177,7 +177,9 @@ def _prepare_next_attempt(plan: Plan) -> None:
     if obstacle is None:
         _start_attempt(plan)
     elif obstacle.fatal:
-        restarts.count(plan, Failure(kind=FailureKind.BAD_INPUT, message=obstacle.message, time=plan.now))
+        restarts.handle_failure(
+            plan, Failure(kind=FailureKind.BAD_INPUT, message=obstacle.message, time=plan.now)
+        )
     else:
         plan.obstacle, status.message = obstacle, obstacle.message
         plan.order(plan.members, Action.REST)

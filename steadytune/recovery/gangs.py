@@ -13,32 +13,40 @@ QUEUED = "Queued"
 GATED = "SchedulingGated"
 
 
-def form(plan: Plan) -> bool:
-    """Makes sure of a gang that the missing pods can join. Returns False if they have to wait."""
-    status, gang = plan.status, plan.status.gang
+def renew(plan: Plan) -> None:
+    """Between attempts, it begins a new gang if the missing pods will never get into the present one."""
+    status = plan.status
     if plan.job.scheduling is None:
         status.gang = None
-        return True
-    if gang and gang.pod_hash == plan.job.pod_hash:
-        in_the_way = [pod for pod in plan.outsiders if pod.holds_quota and pod.gang == gang.name]
-        if not (in_the_way and plan.missing):
-            return True
-        if not any(_is_stuck(plan, pod) for pod in in_the_way):
-            return False
-    if plan.live_attempt:
-        return False
-    plan.replace(plan.names)
-    name = plan.job.gang_name(status.pods_named)
-    status.gang = Gang(name=name, pod_hash=plan.job.pod_hash, avoid_nodes=restarts.bad_nodes(plan))
-    plan.tell(QUEUED, f"{_request(plan)} as the group {name}.")
-    return True
+    elif not plan.live_attempt and (_is_outdated(plan) or any(_is_stuck(plan, p) for p in _in_the_way(plan))):
+        plan.replace(plan.names)
+        name = plan.job.gang_name(status.pods_named)
+        status.gang = Gang(name=name, pod_hash=plan.job.pod_hash, avoid_nodes=restarts.bad_nodes(plan))
+        plan.tell(QUEUED, f"{_request(plan)} as the group {name}.")
+
+
+def has_room(plan: Plan) -> bool:
+    """Whether the missing pods can be made now."""
+    return plan.job.scheduling is None or not (_is_outdated(plan) or _in_the_way(plan))
+
+
+def _is_outdated(plan: Plan) -> bool:
+    return plan.status.gang is None or plan.status.gang.pod_hash != plan.job.pod_hash
+
+
+def _in_the_way(plan: Plan) -> list[Pod]:
+    """The pods that still hold the quota which the missing ones need."""
+    gang = plan.status.gang
+    if not (gang and plan.missing):
+        return []
+    return [pod for pod in plan.outsiders if pod.holds_quota and pod.gang == gang.name]
 
 
 def _is_stuck(plan: Plan, pod: Pod) -> bool:
     """A silent one will be written off instead."""
     attempt = plan.status.attempt
     waited = min(plan.age(pod.deleted_at), plan.age(attempt.since) if attempt else math.inf)
-    needs_its_place = not plan.pods.keys() >= set(plan.status.pods)
+    needs_its_place = any(name not in plan.pods for name in plan.status.pods)
     return needs_its_place and not pod.silent_since and waited >= VACATE_SECONDS
 
 
@@ -49,7 +57,9 @@ def admission(plan: Plan) -> Obstacle | None:
         waiting = [pod for pod in waiting if pod.waits_for == GATED]
     if not (plan.status.gang and waiting):
         return None
-    message = f"{_request(plan)}. {waiting[0].message.removesuffix('.')}".strip().removesuffix(".") + "."
+    message = f"{_request(plan)}."
+    if why := waiting[0].message.strip().removesuffix("."):
+        message += f" {why}."
     if kueue and spec.is_elastic:
         message += (
             f" Kueue admits all {spec.most_pods} pods or none, whatever spec.minNodes is, "

@@ -1,11 +1,10 @@
 """Copies what the agents report into the status: progress, checkpoints, conditions and time."""
 
-from steadytune.protocol import Progress, Report
+from steadytune.protocol import Progress
 from steadytune.recovery import places, unsaved
 from steadytune.recovery.plan import Plan
 from steadytune.status.job import Attempt, AttemptState, JobStatus, Phase, Trouble
 from steadytune.status.snapshots import Source
-from steadytune.text import step_range
 from steadytune.units import show_duration
 
 _MIRRORED = (Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
@@ -16,18 +15,17 @@ def progress(plan: Plan) -> None:
     status, attempt = plan.status, plan.live_attempt
     status.start_time = status.start_time or plan.now
     status.observed_generation = plan.job.generation
-    leader = plan.members[0].report if status.pods else None
-    current = bool(attempt and leader and leader.attempt == attempt.number)
-    _checkpoints(plan, leader, leader.progress if leader and current else None)
-    if attempt and leader and current:
+    leader = plan.leader_report
+    _checkpoints(plan)
+    if attempt and leader and leader.attempt == attempt.number:
         status.message = leader.describe() or status.message
         _troubles(plan, attempt)
         if leader.progress:
             _training(plan, attempt, leader.progress)
 
 
-def _checkpoints(plan: Plan, leader: Report | None, now: Progress | None) -> None:
-    status = plan.status
+def _checkpoints(plan: Plan) -> None:
+    status, leader, now = plan.status, plan.leader_report, plan.progress
     on_volume = leader.folder.checkpoint if leader and leader.folder else None
     # Without the leader's pod, another one commits.
     commits = [each for pod in plan.members if pod.report for each in pod.report.commits]
@@ -49,14 +47,12 @@ def _troubles(plan: Plan, attempt: Attempt) -> None:
     reports = [report for pod in plan.members if (report := pod.report_on(attempt.number))]
     messages = {trouble: text for each in reversed(reports) for trouble, text in each.troubles.items()}
     for trouble in Trouble:
-        message = messages.get(trouble)
-        held = plan.status.is_true(trouble)
-        if message:
-            plan.status.set_condition(trouble, True, trouble, message, plan.now)
-            if not held:
+        if message := messages.get(trouble):
+            if not plan.status.is_true(trouble):
                 plan.tell(trouble, message, warning=True)
-        elif held and attempt.trained and len(reports) == len(plan.status.pods):
-            plan.status.set_condition(trouble, False, "Resolved", "", plan.now)
+            plan.status.set_condition(trouble, True, trouble, message, plan.now)
+        elif attempt.trained and len(reports) == len(plan.status.pods):
+            plan.resolve(trouble)
 
 
 def _training(plan: Plan, attempt: Attempt, now: Progress) -> None:
@@ -94,9 +90,8 @@ def _announce(plan: Plan, attempt: Attempt, now: Progress) -> None:
     nodes = f" on {size} of {wanted} nodes," if plan.job.spec.least_nodes < wanted else ""
     plan.tell("Training", f"Attempt {attempt.number} trains{nodes} {origin}, up to step {now.total_steps}.")
     status.lost_until_step = None
-    if now.lost_until_step:
-        lost = step_range(now.first_step + 1, now.lost_until_step)
-        plan.tell(unsaved.STEPS_LOST, f"The job has lost {lost}, and repeats that work.", warning=True)
+    if message := now.describe_lost_steps():
+        plan.tell(unsaved.STEPS_LOST, message, warning=True)
     if status.total_steps not in (None, now.total_steps):
         change = f"The length changed from {status.total_steps} to {now.total_steps} steps"
         plan.tell("LengthChanged", f"{change}; the learning-rate schedule follows the new length.")

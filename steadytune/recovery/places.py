@@ -16,14 +16,13 @@ def fill(plan: Plan) -> None:
     status, spec = plan.status, plan.job.spec
     if status.attempt and status.attempt.spec_hash != plan.job.attempt_hash:
         status.too_few_nodes = 0
-    _set_size(
-        plan, next((size for size in sizes(plan) if size >= (len(status.pods) or spec.nodes)), spec.nodes)
-    )
+    wanted = len(status.pods) or spec.nodes
+    _set_size(plan, min((size for size in sizes(plan) if size >= wanted), default=spec.nodes))
     for pod in plan.members:
         if pod.name in plan.pods:
             _replace_if_unfit(plan, pod)
             if pod.state is PodState.EXITED and pod.exit_kind is not FailureKind.NODE_LOST:
-                restarts.count(plan, causes.loss_of(plan, pod))
+                restarts.handle_failure(plan, causes.loss_of(plan, pod))
                 if plan.ended:
                     return
     _renew_spares(plan)
@@ -63,17 +62,15 @@ def size_to_grow_to(plan: Plan, attempt: Attempt) -> int | None:
     cool_down = GROWTH_COOL_DOWN * seconds(spec.recovery.shrink_after)
     if larger <= size or (status.grown_at and plan.age(status.grown_at) < cool_down):
         return None
-    leader = plan.members[0].report_on(attempt.number)
-    left = leader.progress.seconds_left if leader and leader.progress else None
+    left = plan.progress.seconds_left if plan.progress else None
     saved_seconds = (left or 0) * (1 - size / larger)
     return larger if spec.checkpoint.enabled and saved_seconds > _restart_seconds(plan, attempt) else None
 
 
 def _restart_seconds(plan: Plan, attempt: Attempt) -> float:
     saved = plan.status.latest_checkpoint
-    return attempt.start_seconds + (
-        saved.timings.commit_seconds if saved and not plan.status.latest_snapshot else 0
-    )
+    save_seconds = saved.timings.commit_seconds if saved and not plan.status.latest_snapshot else 0
+    return attempt.start_seconds + save_seconds
 
 
 def _largest_size(plan: Plan, pods: int) -> int:
@@ -91,7 +88,7 @@ def _usable_spares(plan: Plan) -> list[Pod]:
 def _set_size(plan: Plan, size: int) -> None:
     """A member that does not fit any more becomes a spare, if the job may have so many pods."""
     status, names = plan.status, plan.names
-    names += [plan.new_pod_name(index) for index in range(len(names), plan.job.spec.most_pods)]
+    names += [plan.allocate_name(index) for index in range(len(names), plan.job.spec.most_pods)]
     status.pods, status.spares = names[:size], names[size:]
 
 
@@ -126,17 +123,16 @@ def _choose_members(plan: Plan) -> None:
     vacant = [pod.name for pod in plan.members if pod.state in (PodState.GONE, PodState.PENDING)]
     warm = {pod.name for pod in ready_spares(plan)}
     spares = sorted((pod.name for pod in _usable_spares(plan)), key=lambda name: name not in warm)
-    places = [name if name not in vacant else spares.pop(0) if spares else None for name in status.pods]
-    size = _largest_size(plan, len(list(filter(None, places))) + len(spares))
+    stand_ins = dict(zip(vacant, spares, strict=False))
+    places = [stand_ins.get(name, name) for name in status.pods]
+    usable = [name for name in places if name not in vacant] + spares[len(stand_ins) :]
+    size = _largest_size(plan, len(usable))
 
     shorter = 0 < size < len(places)
     status.short_since = (status.short_since or plan.now) if shorter else None
     all_answer = all(pod.answer for pod in plan.members if pod.name not in vacant)
     waited = plan.age(status.short_since) >= seconds(plan.job.spec.recovery.shrink_after)
-    if size >= len(places) or (shorter and waited and all_answer):
-        members = [*filter(None, places), *spares][:size]
-    else:
-        members = [name or missing for name, missing in zip(places, status.pods, strict=True)]
+    members = usable[:size] if size >= len(places) or (shorter and waited and all_answer) else places
     for index, (old, new) in enumerate(zip(status.pods, members, strict=False)):
         if old in vacant and new in status.spares and status.attempt:
             plan.tell("SpareUsed", f"The spare pod {new} takes the place of node {index}.")
@@ -145,11 +141,11 @@ def _choose_members(plan: Plan) -> None:
 
 def _dismiss_slow_member(plan: Plan, attempt: Attempt) -> None:
     """It leaves as in a drain, and a spare takes its place."""
-    leader = plan.members[0].report_on(attempt.number)
-    rank = leader.progress.slow_rank if leader and leader.progress else None
-    if rank in (None, attempt.was_slow) or not (plan.job.spec.checkpoint.enabled and ready_spares(plan)):
+    rank = plan.progress.slow_rank if plan.progress else None
+    if rank is None or rank == attempt.was_slow:
         return
-    assert rank is not None
+    if not (plan.job.spec.checkpoint.enabled and ready_spares(plan)):
+        return
     if (index := rank // plan.job.spec.workers_per_node) >= len(plan.members):
         return
     pod = plan.members[index]
@@ -163,7 +159,8 @@ def _dismiss_slow_member(plan: Plan, attempt: Attempt) -> None:
 
 
 def _create_missing(plan: Plan) -> None:
-    if gangs.form(plan) and not restarts.pause_for_new_pods(plan):
+    gangs.renew(plan)
+    if gangs.has_room(plan) and not restarts.pause_for_new_pods(plan):
         status, decision = plan.status, plan.decision
         # A member that is missing during an attempt is lost, and its name is not used again.
         wanted = set() if plan.live_attempt else set(status.pods)

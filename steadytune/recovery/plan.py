@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from steadytune.protocol import Action, Launch, Order, position
+from steadytune.protocol import Action, Launch, Order, Progress, Report, position
 from steadytune.recovery.world import Decision, Job, Notice, Obstacle, Pod, PodState
 from steadytune.status.job import Attempt, AttemptState, JobStatus, Phase
 
@@ -25,6 +25,17 @@ class Plan:
     def members(self) -> list[Pod]:
         """The pods that train, or will in the next attempt, by node index. The first holds the leader."""
         return [self.pods.get(name) or Pod(name, PodState.GONE) for name in self.status.pods]
+
+    @property
+    def leader_report(self) -> Report | None:
+        """The last that the leader's agent gave, of whichever attempt."""
+        return self.members[0].report if self.status.pods else None
+
+    @property
+    def progress(self) -> Progress | None:
+        """How far the leader has said that the live attempt is."""
+        attempt, leader = self.live_attempt, self.leader_report
+        return leader.progress if attempt and leader and leader.attempt == attempt.number else None
 
     @property
     def spares(self) -> list[Pod]:
@@ -65,6 +76,10 @@ class Plan:
     def tell(self, reason: str, message: str, warning: bool = False) -> None:
         self.decision.notices.append(Notice(reason, message, warning))
 
+    def resolve(self, condition: str) -> None:
+        if self.status.is_true(condition):
+            self.status.set_condition(condition, False, "Resolved", "", self.now)
+
     def move_attempt(self, state: AttemptState) -> None:
         assert self.status.attempt
         self.status.attempt.state, self.status.attempt.since = state, self.now
@@ -82,14 +97,14 @@ class Plan:
         status.pods, status.spares, self.decision.create = [], [], []
         status.gang = status.short_since = None
 
-    def new_pod_name(self, index: int) -> str:
+    def allocate_name(self, index: int) -> str:
         self.status.pods_named += 1
         return self.job.pod_name(index, self.status.pods_named)
 
     def replace(self, names: list[str]) -> None:
         """Gives the pods' places to new names. Nobody waits for the old pods: they may never end."""
         size = len(self.status.pods)
-        renamed = [self.new_pod_name(at) if name in names else name for at, name in enumerate(self.names)]
+        renamed = [self.allocate_name(at) if name in names else name for at, name in enumerate(self.names)]
         self.status.pods, self.status.spares = renamed[:size], renamed[size:]
 
     def order(self, pods: list[Pod], action: Action) -> None:

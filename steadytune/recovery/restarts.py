@@ -22,7 +22,7 @@ FIRST_BAR_SECONDS = 60
 _MAY_BE_THE_NODE = (FailureKind.CRASH, FailureKind.HANG, FailureKind.NETWORK, FailureKind.HARDWARE)
 
 
-def count(plan: Plan, failure: Failure) -> None:
+def handle_failure(plan: Plan, failure: Failure) -> None:
     """Records the failure, and ends the job if another try is pointless or over the limit."""
     status, limit = plan.status, plan.job.spec.recovery.max_restarts
     previous, status.last_failure = status.last_failure, failure
@@ -83,7 +83,10 @@ def _strike(plan: Plan, failure: Failure) -> None:
     if failure.repeatable or not failure.node or failure.kind not in _MAY_BE_THE_NODE:
         return
     hardware = failure.kind is FailureKind.HARDWARE
-    _add_strike(plan, failure.node, STRIKES if hardware else 1, STRIKE_SECONDS * hardware)
+    if hardware:
+        _add_strike(plan, failure.node, STRIKES, bar_seconds=STRIKE_SECONDS)
+    else:
+        _add_strike(plan, failure.node, 1)
     if failure.node in bad_nodes(plan) and failure.pod in plan.status.pods:
         why = "has a GPU fault" if hardware else "keeps failing"
         plan.tell("AvoidingNode", f"Node {failure.node} {why}, so its pod moves.", warning=True)
@@ -109,7 +112,7 @@ def note_rejection(plan: Plan, pod: Pod) -> None:
     if pod.node:
         before = sum(each.node == pod.node for each in _rejections(plan))
         bar = min(FIRST_BAR_SECONDS * 2**before, STRIKE_SECONDS)
-        _add_strike(plan, pod.node, STRIKES, bar).rejected = True
+        _add_strike(plan, pod.node, STRIKES, bar_seconds=bar, rejected=True)
         message = (
             f"Node {pod.node} rejected pod {pod.name}, so new pods keep off it for {show_duration(bar)}."
         )
@@ -118,19 +121,17 @@ def note_rejection(plan: Plan, pod: Pod) -> None:
 
 def note_lost_spare(plan: Plan, pod: Pod) -> None:
     plan.status.spare_lost_at = plan.now
-    plan.tell(
-        "SpareLost",
-        f"The spare pod {pod.name} is replaced. {causes.loss_of(plan, pod).message}",
-        warning=True,
-    )
+    why = causes.loss_of(plan, pod).message
+    plan.tell("SpareLost", f"The spare pod {pod.name} is replaced. {why}", warning=True)
 
 
-def _add_strike(plan: Plan, node: str, weight: int, bar_seconds: float = 0) -> Strike:
-    strike = Strike(node=node, weight=weight, time=plan.now)
+def _add_strike(
+    plan: Plan, node: str, weight: int, *, bar_seconds: float = 0, rejected: bool = False
+) -> None:
+    strike = Strike(node=node, weight=weight, time=plan.now, rejected=rejected)
     if bar_seconds:
         strike.barred_until, strike.retry = plan.now + timedelta(seconds=bar_seconds), plan.job.retry
     plan.status.strikes = [*plan.status.strikes[-31:], strike]
-    return strike
 
 
 def _rejections(plan: Plan) -> list[Strike]:

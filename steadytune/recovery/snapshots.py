@@ -12,8 +12,7 @@ def observe(plan: Plan) -> None:
     """While ranks train, the reports are of different moments, so the leader's word counts as well."""
     status, attempt = plan.status, plan.live_attempt
     before, holdings = status.latest_snapshot, holdings_of(plan.members)
-    leader = attempt and status.pods and plan.members[0].report_on(attempt.number)
-    told = leader.progress if leader and attempt and attempt.state is not AttemptState.HALTING else None
+    told = plan.progress if attempt and attempt.state is not AttemptState.HALTING else None
     own = _newest(holdings, 1, told.snapshot if told else None)
     if own is None:
         # Silence alone loses nothing: the driver may just have started.
@@ -34,11 +33,11 @@ def observe(plan: Plan) -> None:
 
 
 def _newest(holdings: list[Holding], copies: int, told: Kept | None) -> Kept | None:
-    for snapshot in covered(holdings, copies)[:1]:
-        if told is None or snapshot.order > told.snapshot.order:
-            time = min(each.time for each in holdings if each.snapshot == snapshot)
-            return Kept(snapshot=snapshot, time=time, seconds=told.seconds if told else None)
-    return told
+    whole = covered(holdings, copies)
+    if not whole or (told and told.snapshot.order >= whole[0].order):
+        return told
+    time = min(each.time for each in holdings if each.snapshot == whole[0])
+    return Kept(snapshot=whole[0], time=time, seconds=told.seconds if told else None)
 
 
 def _count_progress(status: JobStatus, step: int) -> None:

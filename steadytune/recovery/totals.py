@@ -22,9 +22,8 @@ LOSS_CAUSES = (*RESTART_CAUSES, SAVING)
 
 
 def count_saves(plan: Plan) -> None:
-    totals = plan.status.totals
+    totals, leader = plan.status.totals, plan.leader_report
     totals.saves.until = totals.saves.until or plan.now
-    leader = plan.members[0].report if plan.status.pods else None
     if leader and leader.saves.count > totals.saves.count:  # A new leader has none until it is launched.
         totals.saves = leader.saves.model_copy(deep=True)
 

@@ -83,8 +83,8 @@ def summarize(plan: Plan) -> None:
         if not status.is_true(condition):
             plan.tell(condition, status.message, warning=True)
         status.set_condition(condition, True, Trouble.SAVE_FAILING, status.message, plan.now)
-    elif status.is_true(condition):
-        status.set_condition(condition, False, "Resolved", "", plan.now)
+    else:
+        plan.resolve(condition)
 
     if status.phase is Phase.SUSPENDED:
         status.message = f"Suspended at step {status.step}."
@@ -109,15 +109,16 @@ def _order_flush(plan: Plan, snapshot: SnapshotId) -> None:
     assert plan.status.attempt
     holder = next((pod for pod in plan.members if _holds(pod, snapshot) and not pod.leaving), None)
     if holder and not _flushes(plan, snapshot):
-        order = Order(job_uid=plan.job.uid, attempt=plan.status.attempt.number, action=Action.HALT)
-        plan.decision.orders.setdefault(holder.name, order.model_copy(update={"flush": snapshot}))
+        number = plan.status.attempt.number
+        order = Order(job_uid=plan.job.uid, attempt=number, action=Action.HALT, flush=snapshot)
+        plan.decision.orders.setdefault(holder.name, order)
 
 
 def _unsaved(plan: Plan) -> SnapshotId | None:
     """The newest snapshot, if it is past the newest checkpoint and may yet be written."""
-    for snapshot in covered(holdings_of(plan.members))[:1]:
-        if _is_new(plan, snapshot) and not any(each.over for each in _flushes(plan, snapshot)):
-            return snapshot
+    newest = next(iter(covered(holdings_of(plan.members))), None)
+    if newest and _is_new(plan, newest) and not any(each.over for each in _flushes(plan, newest)):
+        return newest
     return None
 
 

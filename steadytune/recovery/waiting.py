@@ -17,41 +17,39 @@ def for_members(plan: Plan) -> Obstacle | None:
 def summarize(plan: Plan) -> None:
     status, obstacle = plan.status, plan.obstacle
     if obstacle and obstacle.reason:
-        _show(plan, Shortage.WAITING, obstacle, warn=obstacle.reason != gangs.QUEUED)
+        _show(plan, Shortage.WAITING, obstacle.reason, obstacle.message)
         condition = status.condition(Shortage.WAITING)
         assert condition
-        too_few = f" With {status.too_few_nodes} nodes, it lacks memory." * bool(status.too_few_nodes)
+        too_few = f" With {status.too_few_nodes} nodes, it lacks memory." if status.too_few_nodes else ""
         since = f"Waiting since {condition.last_transition_time:%F %T} UTC."
         status.message = f"{obstacle.message}{too_few} {since}"
         status.time_left = None
     else:
-        _show(plan, Shortage.WAITING, None)
+        plan.resolve(Shortage.WAITING)
 
     size, wanted = len(status.pods), plan.job.spec.nodes
     if not 0 < size < wanted:
-        _show(plan, Shortage.FEWER_NODES, None)
+        plan.resolve(Shortage.FEWER_NODES)
     elif status.phase is Phase.RUNNING:
         absent = (plan.pods.get(name) or Pod(name, PodState.GONE) for name in status.spares)
         why = next((each for pod in absent if (each := _why_not_ready(plan, pod)) and each.reason), None)
         message = f"Training on {size} of {wanted} nodes. {why.message if why else ''}".strip()
-        _show(plan, Shortage.FEWER_NODES, Obstacle(message, False, Shortage.FEWER_NODES))
+        _show(plan, Shortage.FEWER_NODES, Shortage.FEWER_NODES, message)
 
 
-def _show(plan: Plan, shortage: Shortage, obstacle: Obstacle | None, warn: bool = True) -> None:
-    status, old = plan.status, plan.status.condition(shortage)
-    if obstacle and obstacle.reason:
-        if warn and not (old and old.reason == obstacle.reason):
-            plan.tell(shortage, obstacle.message, warning=True)
-        status.set_condition(shortage, True, obstacle.reason, obstacle.message, plan.now)
-    elif status.is_true(shortage):
-        status.set_condition(shortage, False, "Resolved", "", plan.now)
+def _show(plan: Plan, shortage: Shortage, reason: str, message: str) -> None:
+    old = plan.status.condition(shortage)
+    if reason != gangs.QUEUED and not (old and old.reason == reason):
+        plan.tell(shortage, message, warning=True)
+    plan.status.set_condition(shortage, True, reason, message, plan.now)
 
 
 def _why_not_ready(plan: Plan, pod: Pod) -> Obstacle | None:
     if pod.name not in plan.pods and (why := restarts.pause_for_new_pods(plan) or plan.job.refusal):
         return why
     if pod.state is not PodState.RUNNING:
-        message = f"Waiting for pod {pod.name}{pod.message and ': '}{pod.message.removesuffix('.')}."
+        detail = f": {pod.message.removesuffix('.')}" if pod.message else ""
+        message = f"Waiting for pod {pod.name}{detail}."
         if pod.barred_nodes and not pod.node:
             message += (
                 f" It keeps off {', '.join(pod.barred_nodes)} after a fault there. "

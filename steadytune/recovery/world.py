@@ -114,7 +114,8 @@ class Job:
         parts = [part and part.plain() for part in (spec.resources, spec.pod_template)]
         secrets = [[each.name, each.source.plain()] for each in self.secrets]
         gang = [self.scheduling.plain(), self.gang_size] if self.scheduling else []
-        shared = ["any pod may lead"] * (spec.is_elastic and any(each.for_tracker for each in self.secrets))
+        has_tracker_secret = any(each.for_tracker for each in self.secrets)
+        shared = ["any pod may lead"] if spec.is_elastic and has_tracker_secret else []
         return digest(
             [spec.image, *parts, spec.recovery.stop_timeout, spec.workers_per_node, *secrets, *gang, *shared]
         )

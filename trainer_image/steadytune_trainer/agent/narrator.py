@@ -3,7 +3,7 @@
 import logging
 import time
 
-from steadytune.protocol import Progress, Report
+from steadytune.protocol import Report
 from steadytune.status.job import Failure
 from steadytune.text import printable
 
@@ -19,9 +19,7 @@ class Narrator:
 
     def progress(self, report: Report) -> None:
         """So that no long step, save, download or export is silent."""
-        now = report.progress
-        training = now and now.loss is not None and report.is_training
-        text = _describe_step(now) if now and training else report.describe()
+        text = _describe(report)
         if text and text != self._text and time.monotonic() - self._said_at > PROGRESS_SECONDS:
             self._text, self._said_at = text, time.monotonic()
             log.info("%s", printable(text))
@@ -33,5 +31,9 @@ class Narrator:
             log.info("The job's last failure: %s", printable(failure.describe(), lines=True))
 
 
-def _describe_step(now: Progress) -> str:
-    return f"Step {now.step} of {now.total_steps}, {now.describe_step()}. {now.describe_save()}".strip()
+def _describe(report: Report) -> str:
+    now = report.progress
+    if now is None or now.loss is None or not report.is_training:
+        return report.describe()
+    saving = "" if now.saving_step is None else f" Saving step {now.saving_step}: {now.saved_fraction:.0%}."
+    return f"Step {now.step} of {now.total_steps}, {now.describe_step()}.{saving}"

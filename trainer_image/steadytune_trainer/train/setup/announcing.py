@@ -7,7 +7,6 @@ import torch
 from steadytune.events import Event, EventType
 from steadytune.protocol import Progress
 from steadytune.store.record import RunRecord
-from steadytune.text import step_range
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.restoring.origin import Origin
 from steadytune_trainer.data.batches import Batches
@@ -95,8 +94,7 @@ def _announce(
         checkpoint=own.checkpoint.status(own.manifest) if own and not own.memory else None,
         origin=own and own.snapshot,
     )
-    if last := progress.lost_until_step:
-        message = f"The job has lost {step_range(step + 1, last)}, and repeats that work."
-        link.event(EventType.STEPS_LOST, message, firstStep=step + 1, lastStep=last)
+    if lost := progress.describe_lost_steps():
+        link.event(EventType.STEPS_LOST, lost, firstStep=step + 1, lastStep=progress.lost_until_step)
     if warning:
         link.warn(warning)
