@@ -30,14 +30,11 @@ class AgentClients:
         for pod in pods:
             if pod.address and not pod.dead and pod.name not in self._lines:
                 address = pod.address, AGENT_PORT
-                self._lines[pod.name] = (
-                    pod,
-                    AgentClient(self._session, address, self._token, PACE_SECONDS, self._on_change),
-                )
+                client = AgentClient(self._session, address, self._token, PACE_SECONDS, self._on_change)
+                self._lines[pod.name] = pod, client
+        patience = min(ANSWER_SECONDS, max(PACE_SECONDS, lost_after_seconds - PACE_SECONDS))
         for _, client in self._lines.values():  # Or a silence would be noticed only after it is overdue.
-            client.patience_seconds = min(
-                ANSWER_SECONDS, max(PACE_SECONDS, lost_after_seconds - PACE_SECONDS)
-            )
+            client.patience_seconds = patience
         return [self._with_report(pod) for pod in seen.values()]
 
     def _with_report(self, pod: Pod) -> Pod:

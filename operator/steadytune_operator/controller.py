@@ -66,9 +66,8 @@ class Lane:
         self.wake.clear()
         await self.view.refresh()
         if self._reconciler and self._reconciler.uid != self.view.uid:
-            self._orphans.lost_after_seconds = (
-                self._reconciler.lost_after_seconds or self._orphans.lost_after_seconds
-            )
+            if self._reconciler.lost_after_seconds:
+                self._orphans.lost_after_seconds = self._reconciler.lost_after_seconds
             self._reconciler.close()
             self._reconciler = None
         await self._orphans.tend()

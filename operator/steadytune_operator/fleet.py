@@ -7,9 +7,10 @@ from steadytune.errors import BadInput
 from steadytune.recovery import Decision, Job, Obstacle
 from steadytune.spec import Scheduling
 from steadytune_operator import gangs
-from steadytune_operator.kube import ApiError, Conflict, Kube, Object, core, custom, is_owned_by
+from steadytune_operator.kube import ApiError, Conflict, Kube, NotFound, Object, core, custom, is_owned_by
 from steadytune_operator.network import Network
 from steadytune_operator.observe import outlives_trainer
+from steadytune_operator.options import Options
 from steadytune_operator.pods import UID_LABEL, build_pod, child_metadata, place_labels
 from steadytune_operator.view import View
 
@@ -24,21 +25,13 @@ class _Missing(Exception):
 
 
 class Fleet:
-    def __init__(
-        self,
-        kube: Kube,
-        namespace: str,
-        view: View,
-        token_hash: str,
-        pull_secrets: list[str],
-        network: Network,
-    ) -> None:
+    def __init__(self, kube: Kube, namespace: str, view: View, token_hash: str, options: Options) -> None:
         self.refusal: Obstacle | None = None
         """Why the last pods could not be made."""
         self.default_queue = view.status.default_queue
         """The one that Kueue would put the job's pods in, one by one, if they named none."""
         self._kube, self._namespace, self._view, self._token_hash = kube, namespace, view, token_hash
-        self._pull_secrets, self._network = pull_secrets, network
+        self._pull_secrets, self._network = options.pull_secrets, Network(kube, namespace, options)
         self._retry_at = self._pause = 0.0
         self._gang: str | None = None
         """The one whose predecessors are known to be gone. Empty: all are."""
@@ -49,7 +42,9 @@ class Fleet:
             await self._disband_others(job, gang)
             self._gang = gang
         for name in decision.delete:
-            await self._delete(self._view.objects[name])
+            pod = self._view.objects[name]
+            await self._kube.delete(_path(pod), pod["metadata"]["uid"])
+            self._view.expire()
         for name in decision.write_off:
             await write_off(self._kube, self._view.objects[name])
             self._view.expire()
@@ -63,10 +58,8 @@ class Fleet:
             self.refusal = None
         elif not self.refusal or time.monotonic() >= self._retry_at:
             self._pause = min(2 * self._pause, RETRY_SECONDS) if self.refusal else FIRST_RETRY_SECONDS
-            self.refusal, self._retry_at = (
-                await self._try_creating(job, decision),
-                time.monotonic() + self._pause,
-            )
+            self.refusal = await self._try_creating(job, decision)
+            self._retry_at = time.monotonic() + self._pause
         await self._label_places(decision)
         if not decision.status.completion_time:
             await self._network.follow(job, list(self._view.objects.values()))
@@ -107,28 +100,28 @@ class Fleet:
         return None
 
     async def _create(self, job: Job, decision: Decision) -> None:
-        status, path = decision.status, core(self._namespace, "pods")
-        assert status.image
-        gang = status.gang.name if status.gang else None
-        image, indices = status.image, decision.indices
+        path, indices = core(self._namespace, "pods"), decision.indices
+        gang = decision.status.gang.name if decision.status.gang else None
 
         def build(name: str, gang: str | None) -> Object:
-            facts = (
-                image,
+            assert decision.status.image
+            return build_pod(
+                job,
+                self._namespace,
+                name,
+                indices[name],
+                decision.status.image,
                 self._token_hash,
-                decision.avoid_nodes,
-                gang,
-                self._pull_secrets,
-                decision.barred_nodes,
+                avoid_nodes=decision.avoid_nodes,
+                barred_nodes=decision.barred_nodes,
+                gang=gang,
+                pull_secrets=self._pull_secrets,
             )
-            return build_pod(job, self._namespace, name, indices[name], *facts)
 
         pods = [build(name, gang) for name in decision.create]
         if job.scheduling and job.scheduling.gang == "kueue":
-            view = self._view
-            gangs.seat_in_group(
-                pods, [view.objects[name] for name, pod in view.pods.items() if pod.gang == gang]
-            )
+            group = [self._view.objects[name] for name, pod in self._view.pods.items() if pod.gang == gang]
+            gangs.seat_in_group(pods, group)
         else:
             # Outside its group, because Volcano refuses a pod whose PodGroup does not exist yet.
             stored = await self._kube.rehearse(path, build(decision.create[0], None))
@@ -149,17 +142,11 @@ class Fleet:
         try:
             with suppress(Conflict):
                 await self._kube.create(custom(group["apiVersion"], self._namespace, "podgroups"), group)
-        except ApiError as error:
-            if error.code != 404:
-                raise
+        except NotFound:
             raise _Missing(
                 f"spec.scheduling.gang: the cluster has no PodGroup of {group['apiVersion']}. "
                 f"Install {scheduling.gang}, and the job starts; or remove spec.scheduling."
             ) from None
-
-    async def _delete(self, pod: Object) -> None:
-        await self._kube.delete(_path(pod), pod["metadata"]["uid"])
-        self._view.expire()
 
     async def _patch(self, pod: Object, changes: Object) -> None:
         if changed := await self._kube.amend(_path(pod), pod["metadata"]["uid"], changes):
@@ -171,9 +158,9 @@ def _explain_refusal(job: Job, error: ApiError) -> Obstacle:
     refusal = f"The cluster refuses the job's pods: {str(error).removesuffix('.')}."
     malformed = error.reason == "BadRequest"  # A webhook's denial has the same code, but no such reason.
     if malformed or any(not field.endswith(".resources.requests") for field in error.fields):
-        advice = f"Check spec.podTemplate{', spec.scheduling' * bool(job.scheduling)} and spec.resources."
-        return Obstacle(f"{refusal} {advice}", fatal=True)
-    cause = " The namespace's LimitRange may have set that limit." * bool(error.fields)
+        fields = "spec.podTemplate, spec.scheduling" if job.scheduling else "spec.podTemplate"
+        return Obstacle(f"{refusal} Check {fields} and spec.resources.", fatal=True)
+    cause = " The namespace's LimitRange may have set that limit." if error.fields else ""
     return Obstacle(f"{refusal}{cause} The job goes on once the cluster accepts them.", False, REFUSED)
 
 

@@ -54,11 +54,8 @@ def _identity(job: Object) -> tuple[str, str]:
 
 def _place_of(job: Object) -> Place:
     namespace, storage = job["metadata"]["namespace"], job["spec"]["storage"]
-    return (
-        namespace,
-        storage["claimName"],
-        run_folder(namespace, job["metadata"]["name"], storage.get("path")),
-    )
+    folder = run_folder(namespace, job["metadata"]["name"], storage.get("path"))
+    return namespace, storage["claimName"], folder
 
 
 def _has_had_pods(job: Object) -> bool:

@@ -32,6 +32,10 @@ class Conflict(ApiError):
     """The object exists already, or has changed since it was read."""
 
 
+class NotFound(ApiError):
+    """There is no such object, or no such kind."""
+
+
 def core(namespace: str, plural: str, name: str = "") -> str:
     return f"/api/v1/namespaces/{namespace}/{plural}/{name}".rstrip("/")
 
@@ -61,11 +65,8 @@ class Kube:
         self._client = client
 
     async def get(self, path: str) -> Object | None:
-        try:
+        with suppress(NotFound):
             return await self._call("GET", path)
-        except ApiError as error:
-            if error.code != 404:
-                raise
         return None
 
     async def list_metadata(self, path: str) -> list[Object]:
@@ -75,10 +76,8 @@ class Kube:
 
     async def deletions(self, path: str) -> AsyncIterator[str]:
         """The names of the objects that are deleted from now on, until the server loses track."""
-        accept, seconds = (
-            f"{_JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1",
-            WATCH_SECONDS + TIMEOUT_SECONDS,
-        )
+        accept = f"{_JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
+        seconds = WATCH_SECONDS + TIMEOUT_SECONDS
         query = {"watch": "1", "allowWatchBookmarks": "true", "timeoutSeconds": str(WATCH_SECONDS)}
         last = await self._call("GET", path, limit="1")
         while True:
@@ -106,27 +105,26 @@ class Kube:
     async def replace(self, path: str, body: Object) -> Object:
         return await self._call("PUT", path, body)
 
-    async def patch(self, path: str, body: Object) -> Object:
-        return await self._call("PATCH", path, body)
+    async def apply(self, path: str, body: Object) -> None:
+        """Patches the object of that name in the collection at `path`, or else creates it."""
+        try:
+            await self._call("PATCH", f"{path}/{body['metadata']['name']}", body)
+        except NotFound:
+            with suppress(Conflict):
+                await self.create(path, body)
 
     async def amend(self, path: str, uid: str, changes: Object) -> Object | None:
         """Patches that very object, and not a later one of its name. None if it is gone."""
-        try:
-            return await self.patch(path, changes | {"metadata": changes.get("metadata", {}) | {"uid": uid}})
-        except ApiError as error:
-            if error.code != 404:
-                raise
+        metadata = changes.get("metadata", {}) | {"uid": uid}
+        with suppress(NotFound):
+            return await self._call("PATCH", path, changes | {"metadata": metadata})
         return None
 
-    async def delete(self, path: str, uid: str, version: str | None = None, **options: Any) -> Object | None:
-        """Deletes that very object. None if it is gone, or is not at that version any more."""
+    async def delete(self, path: str, uid: str, version: str | None = None, **options: Any) -> None:
+        """Deletes that very object, unless it is gone or is not at that version any more."""
         preconditions = {"uid": uid} | ({"resourceVersion": version} if version else {})
-        try:
-            return await self._call("DELETE", path, {"preconditions": preconditions, **options})
-        except ApiError as error:
-            if error.code not in (404, 409):
-                raise
-        return None
+        with suppress(NotFound, Conflict):
+            await self._call("DELETE", path, {"preconditions": preconditions, **options})
 
     async def _call(
         self, method: str, path: str, body: Object | None = None, accept: str = _JSON, **query: str
@@ -158,4 +156,5 @@ def _error(code: int, content: str) -> ApiError:
     with suppress(ValueError, TypeError):
         status |= json.loads(content)
     fields = tuple(each["field"] for each in status.get("details", {}).get("causes", []) if "field" in each)
-    return (Conflict if code == 409 else ApiError)(code, status["message"], status.get("reason", ""), fields)
+    kind = {404: NotFound, 409: Conflict}.get(code, ApiError)
+    return kind(code, status["message"], status.get("reason", ""), fields)

@@ -11,7 +11,6 @@ import itertools
 import logging
 import os
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
@@ -25,7 +24,7 @@ from steadytune_operator.controller import Controller
 from steadytune_operator.folders import Folders
 from steadytune_operator.health import Liveness
 from steadytune_operator.kube import ALL_JOBS, Kube, job_path
-from steadytune_operator.network import Coverage
+from steadytune_operator.options import Options
 from steadytune_operator.pods import UID_LABEL
 from steadytune_operator.reconcile import Services
 from steadytune_operator.tokens import load_key
@@ -33,44 +32,7 @@ from steadytune_operator.tokens import load_key
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Options:
-    own_namespace: str
-    trainer_image: str
-    pull_secrets: list[str]
-    namespaces: list[str]
-    """Those to serve. Empty: all."""
-    policies: Coverage
-    metrics_port: int
-    health_port: int
-
-    @property
-    def job_paths(self) -> list[str]:
-        return list(map(job_path, self.namespaces)) or [ALL_JOBS]
-
-
-def _read_options() -> Options:
-    if missing := [name for name in ("POD_NAMESPACE", "STEADYTUNE_TRAINER_IMAGE") if name not in os.environ]:
-        raise SystemExit(f"Set {' and '.join(missing)}, as the Helm chart does.")
-    return Options(
-        own_namespace=os.environ["POD_NAMESPACE"],
-        trainer_image=os.environ["STEADYTUNE_TRAINER_IMAGE"],
-        pull_secrets=_names("STEADYTUNE_TRAINER_PULL_SECRETS"),
-        namespaces=_names("STEADYTUNE_NAMESPACES"),
-        policies=Coverage(
-            os.environ.get("STEADYTUNE_NETWORK_POLICY") != "false",
-            _names("STEADYTUNE_NETWORK_POLICY_NAMESPACES"),
-        ),
-        metrics_port=int(os.environ.get("STEADYTUNE_METRICS_PORT", 8080)),
-        health_port=int(os.environ.get("STEADYTUNE_HEALTH_PORT", 8081)),
-    )
-
-
-def _names(variable: str) -> list[str]:
-    return os.environ.get(variable, "").replace(",", " ").split()
-
-
-def _handlers(controller: Controller, kube: Kube, options: Options) -> kopf.OperatorRegistry:
+def _handlers(controller: Controller, kube: Kube, job_paths: list[str]) -> kopf.OperatorRegistry:
     registry, health = kopf.OperatorRegistry(), Liveness(controller.lanes)
 
     @kopf.on.login(registry=registry)
@@ -89,7 +51,7 @@ def _handlers(controller: Controller, kube: Kube, options: Options) -> kopf.Oper
 
     @kopf.on.probe(id="reconciling", registry=registry)
     async def probe(**_: Any) -> None:
-        if fault := await health.examine(kube, options.job_paths):
+        if fault := await health.examine(kube, job_paths):
             raise kopf.PermanentError(fault)
 
     return registry
@@ -129,20 +91,10 @@ async def serve(options: Options) -> None:
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
     ):
         kube = Kube(api)
-        await _await_crd(kube, options.job_paths[0])
+        job_paths = list(map(job_path, options.namespaces)) or [ALL_JOBS]
+        await _await_crd(kube, job_paths[0])
         key = await load_key(kube, options.own_namespace)
-        controller = Controller(
-            Services(
-                kube,
-                session,
-                key,
-                options.trainer_image,
-                options.own_namespace,
-                options.pull_secrets,
-                options.policies,
-                Folders(kube),
-            )
-        )
+        controller = Controller(Services(options, kube, session, key, Folders(kube)))
         prometheus_client.start_http_server(options.metrics_port)
         scope = ", ".join(options.namespaces) or "all namespaces"
         log.info("steadytune %s is watching %s in %s.", __version__, PLURAL, scope)
@@ -150,7 +102,7 @@ async def serve(options: Options) -> None:
         watches = [] if options.namespaces else [asyncio.create_task(controller.watch_nodes())]
         try:
             await kopf.operator(
-                registry=_handlers(controller, kube, options),
+                registry=_handlers(controller, kube, job_paths),
                 settings=_settings(),
                 standalone=True,
                 clusterwide=not options.namespaces,
@@ -171,4 +123,4 @@ def main() -> None:
     gc.freeze()  # Or each full collection would stall all jobs to walk the Kubernetes client's classes.
     gc.set_threshold(20_000)  # Requests in flight would otherwise live long enough to set off full ones.
     sys.setswitchinterval(0.0002)  # Or a scrape's thread would hold up each socket call for 5 ms.
-    asyncio.run(serve(_read_options()))
+    asyncio.run(serve(Options()))

@@ -3,12 +3,11 @@
 import logging
 import time
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
 
 from steadytune.protocol import AGENT_PORT, PEER_PORT
 from steadytune.recovery import Job
-from steadytune_operator.kube import ApiError, Conflict, Kube, Object, custom
+from steadytune_operator.kube import ApiError, Kube, Object, custom
+from steadytune_operator.options import Options
 from steadytune_operator.pods import CONTAINER, UID_LABEL, child_metadata
 
 log = logging.getLogger(__name__)
@@ -16,18 +15,6 @@ log = logging.getLogger(__name__)
 API = "networking.k8s.io/v1"
 OPERATOR_LABELS = {"app.kubernetes.io/name": "steadytune", "app.kubernetes.io/component": "operator"}
 RETRY_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """Which jobs get a policy."""
-
-    enabled: bool
-    namespaces: list[str]
-    """Empty: all."""
-
-    def includes(self, namespace: str) -> bool:
-        return self.enabled and (not self.namespaces or namespace in self.namespaces)
 
 
 def build_policy(job: Job, namespace: str, operators_namespace: str, pods: list[Object]) -> Object:
@@ -52,44 +39,28 @@ def build_policy(job: Job, namespace: str, operators_namespace: str, pods: list[
 
 def _declared_ports(pods: Iterable[Object]) -> list[tuple[int, str]]:
     """Those of sidecars, which a webhook may have added. The trainer's own stay closed."""
-    containers = [
-        each
-        for pod in pods
-        for kind in ("initContainers", "containers")
-        for each in pod["spec"].get(kind, [])
-    ]
-    ports = [(each["name"], port) for each in containers for port in each.get("ports", [])]
-    closed = {AGENT_PORT, PEER_PORT, *(port["containerPort"] for name, port in ports if name == CONTAINER)}
-    return sorted(
-        {
-            (port["containerPort"], port["protocol"])
-            for _, port in ports
-            if port["containerPort"] not in closed
-        }
-    )
+    declared, closed = set(), {AGENT_PORT, PEER_PORT}
+    for pod in pods:
+        for container in pod["spec"].get("initContainers", []) + pod["spec"].get("containers", []):
+            for port in container.get("ports", []):
+                declared.add((port["containerPort"], port["protocol"]))
+                if container["name"] == CONTAINER:
+                    closed.add(port["containerPort"])
+    return sorted((number, protocol) for number, protocol in declared if number not in closed)
 
 
 class Network:
-    def __init__(self, kube: Kube, namespace: str, operators_namespace: str, coverage: Coverage) -> None:
-        self._kube, self._namespace, self._operators_namespace = kube, namespace, operators_namespace
-        self._wanted = coverage.includes(namespace)
+    def __init__(self, kube: Kube, namespace: str, options: Options) -> None:
+        self._kube, self._namespace, self._options = kube, namespace, options
         self._applied: Object | None = None
         self._retry_at = 0.0
 
     async def apply(self, job: Job, pods: list[Object]) -> None:
         """Before any pod is made."""
-        policy = build_policy(job, self._namespace, self._operators_namespace, pods)
-        if not self._wanted or policy == self._applied:
-            return
-        path = custom(API, self._namespace, "networkpolicies")
-        try:
-            await self._kube.patch(f"{path}/{job.policy_name}", policy)
-        except ApiError as error:
-            if error.code != 404:
-                raise
-            with suppress(Conflict):
-                await self._kube.create(path, policy)
-        self._applied = policy
+        policy = build_policy(job, self._namespace, self._options.own_namespace, pods)
+        if self._options.wants_policy(self._namespace) and policy != self._applied:
+            await self._kube.apply(custom(API, self._namespace, "networkpolicies"), policy)
+            self._applied = policy
 
     async def follow(self, job: Job, pods: list[Object]) -> None:
         """Keeps it current. A failure must not hold up the recovery of pods that exist."""

@@ -32,26 +32,26 @@ def read_pod(pod: Object, node: Object | None = None, node_deleted: bool = False
         state = PodState.RUNNING
     else:
         state, (waits_for, message) = PodState.PENDING, _explain_wait(status, conditions)
+    silent_since = _ignored_since(status, conditions) or _down_since(node)
+    annotations = metadata.get("annotations", {})
     return Pod(
         name=metadata["name"],
         state=state,
-        pod_hash=metadata.get("annotations", {}).get(HASH_ANNOTATION, ""),
+        pod_hash=annotations.get(HASH_ANNOTATION, ""),
         address=status.get("podIP") if "running" in trainer else None,
         node=pod["spec"].get("nodeName"),
         ready=conditions.get("Ready", {}).get("status") == "True",
         message=message,
         exit_kind=kind,
-        silent_since=None
-        if state is PodState.EXITED
-        else _ignored_since(status, conditions) or _down_since(node),
-        gang=metadata.get("annotations", {}).get(GANG_ANNOTATION),
+        silent_since=None if state is PodState.EXITED else silent_since,
+        gang=annotations.get(GANG_ANNOTATION),
         holds_quota=holds_quota(pod),
         deleted=deleted,
         deleted_at=_deleted_at(metadata) if deleted else None,
         waits_for=None if waits_for in _STARTING else waits_for,
         rejected=rejected,
         disrupted=disrupted,
-        barred_nodes=tuple(metadata.get("annotations", {}).get(BARRED_ANNOTATION, "").split()),
+        barred_nodes=tuple(annotations.get(BARRED_ANNOTATION, "").split()),
     )
 
 
@@ -97,33 +97,24 @@ def _ignored_since(status: Object, conditions: dict[str, Object]) -> datetime | 
 
 
 def _explain_exit(status: Object, ended: Object, disrupted: bool) -> tuple[FailureKind, str]:
+    reason, message, code = status.get("reason"), status.get("message", ""), ended.get("exitCode")
     if disrupted:
-        return (
-            FailureKind.NODE_LOST,
-            f"The pod was ended before it could save. {status.get('message', '')}".strip(),
-        )
+        return FailureKind.NODE_LOST, f"The pod was ended before it could save. {message}".strip()
     if ended.get("reason") == "OOMKilled":
         return FailureKind.OUT_OF_MEMORY, f"The pod was killed for lack of memory. {HOST_MEMORY_ADVICE}"
-    if status.get("reason"):
-        return (
-            FailureKind.CRASH if status["reason"] in _OWN_FAULTS else FailureKind.NODE_LOST,
-            f"The kubelet ended the pod ({status['reason']}): {status.get('message', '')}",
-        )
+    if reason:
+        kind = FailureKind.CRASH if reason in _OWN_FAULTS else FailureKind.NODE_LOST
+        return kind, f"The kubelet ended the pod ({reason}): {message}"
     if ended.get("reason") == "Unknown":  # containerd's word for a container that it finds gone.
         return FailureKind.NODE_LOST, "The pod's node or its container runtime restarted."
-    code = ended.get("exitCode")
     if code in (137, 143):
-        return (
-            FailureKind.NODE_LOST,
-            f"The pod's agent was ended by signal {code - 128}, or its node restarted.",
-        )
+        text = f"The pod's agent was ended by signal {code - 128}, or its node restarted."
+        return FailureKind.NODE_LOST, text
     last_words = " ".join(ended.get("message", "").split())
     if len(last_words) > 500:  # Cut at a space, and so never inside a URL.
         last_words = last_words[-500:].split(" ", 1)[-1]
-    return (
-        FailureKind.CRASH,
-        f"The pod's agent exited with status {code}. Check spec.image. {last_words}".strip(),
-    )
+    text = f"The pod's agent exited with status {code}. Check spec.image. {last_words}"
+    return FailureKind.CRASH, text.strip()
 
 
 def _explain_wait(status: Object, conditions: dict[str, Object]) -> tuple[str | None, str]:

@@ -1,8 +1,6 @@
 """Builds a job's pods. No side effects."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import reduce
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -85,10 +83,9 @@ def build_pod(
     pod_spec = merge(defaults, template.spec or {}) | {"restartPolicy": "Never"}
     pod_spec = _barring(_avoiding(_tolerating_gpus(pod_spec, spec), avoid_nodes), barred_nodes)
     inherited = {"labels": {key: value for key, value in job.labels.items() if key != _APPLY_SET_LABEL}}
-    metadata = reduce(
-        merge, [inherited, template.metadata or {}, _metadata(job, namespace, name, index, gang)]
-    )
-    metadata["annotations"] |= {BARRED_ANNOTATION: " ".join(barred_nodes)} if barred_nodes else {}
+    metadata = merge(merge(inherited, template.metadata or {}), _metadata(job, namespace, name, index, gang))
+    if barred_nodes:
+        metadata["annotations"][BARRED_ANNOTATION] = " ".join(barred_nodes)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod_spec}
 
 
@@ -149,26 +146,22 @@ def _container(job: Job, image: str, config: AgentConfig) -> Object:
 
 def _secrets(job: Job, index: int) -> list[Object]:
     """Only a pod that may lead runs trackers. A tracker's missing Secret must not keep it from starting."""
-    return [
-        {
-            "name": each.name,
-            "valueFrom": {
-                "secretKeyRef": each.source.plain() | {"optional": each.for_tracker or each.optional}
-            },
-        }
-        for each in job.secrets
-        if index == 0 or job.spec.is_elastic or not each.for_tracker
-    ]
+    variables: list[Object] = []
+    for each in job.secrets:
+        if index == 0 or job.spec.is_elastic or not each.for_tracker:
+            reference = each.source.plain() | {"optional": each.for_tracker or each.optional}
+            variables.append({"name": each.name, "valueFrom": {"secretKeyRef": reference}})
+    return variables
 
 
 def _threads(spec: JobSpec) -> dict[str, str]:
     """torch would count the node's cores, not the pod's."""
     resources = spec.resources
     cpu = resources and ((resources.requests or {}).get("cpu") or (resources.limits or {}).get("cpu"))
+    if not cpu:
+        return {}
     try:
-        return (
-            {"OMP_NUM_THREADS": str(max(1, int(parse_quantity(cpu)) // spec.workers_per_node))} if cpu else {}
-        )
+        return {"OMP_NUM_THREADS": str(max(1, int(parse_quantity(cpu)) // spec.workers_per_node))}
     except (ValueError, TypeError):
         raise BadInput(f"spec.resources: {cpu!r} is not a CPU amount. Write one like 4 or 500m.") from None
 
@@ -177,14 +170,14 @@ def _check_requests(spec: JobSpec) -> None:
     """The API server's answer would look like that to a LimitRange's default, which may change."""
     resources = spec.resources or Resources()
     for name, limit in (resources.limits or {}).items():
-        with suppress(ValueError, TypeError, KeyError):  # The API server names what is malformed.
-            if parse_quantity((resources.requests or {})[name]) > parse_quantity(limit):
-                break
-    else:
-        return
-    raise BadInput(
-        f"spec.resources.requests.{name} is above its limit of {limit}. Lower it, or raise the limit."
-    )
+        try:
+            is_above = parse_quantity((resources.requests or {})[name]) > parse_quantity(limit)
+        except (ValueError, TypeError, KeyError):  # The API server names what is malformed.
+            continue
+        if is_above:
+            raise BadInput(
+                f"spec.resources.requests.{name} is above its limit of {limit}. Lower it, or raise the limit."
+            )
 
 
 def _check_template(template: PodTemplate, job: Job) -> None:

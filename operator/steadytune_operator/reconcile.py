@@ -21,7 +21,7 @@ from steadytune_operator.fleet import RETRY_SECONDS, Fleet
 from steadytune_operator.folders import Folders
 from steadytune_operator.jobs import JobReader
 from steadytune_operator.kube import Key, Kube, job_path
-from steadytune_operator.network import Coverage, Network
+from steadytune_operator.options import Options
 from steadytune_operator.status import needs_writing, post_events, progress_interval, write_status
 from steadytune_operator.tokens import job_token
 from steadytune_operator.view import RESYNC_SECONDS, View
@@ -29,13 +29,10 @@ from steadytune_operator.view import RESYNC_SECONDS, View
 
 @dataclass(frozen=True)
 class Services:
+    options: Options
     kube: Kube
     session: aiohttp.ClientSession
     key: bytes
-    trainer_image: str
-    own_namespace: str
-    pull_secrets: list[str]
-    policies: Coverage
     folders: Folders
     wakefulness: Wakefulness = field(default_factory=Wakefulness)
     running: set[Key] = field(default_factory=set)
@@ -49,10 +46,9 @@ class Reconciler:
         self.uid = view.uid
         self._context, self._kube, self._key, self._view = context, context.kube, key, view
         token = job_token(context.key, self.uid)
-        self._reader = JobReader(context.own_namespace)
+        self._reader = JobReader(context.options.own_namespace)
         self._agents = AgentClients(context.session, token, wake)
-        network = Network(context.kube, key[0], context.own_namespace, context.policies)
-        self._fleet = Fleet(context.kube, key[0], view, token_hash(token), context.pull_secrets, network)
+        self._fleet = Fleet(context.kube, key[0], view, token_hash(token), context.options)
         self.lost_after_seconds: float | None = None
         # A restart takes three writes. Only a job that never settles is slowed down.
         self.writes = Allowance(per_second=1, burst=120)
@@ -73,7 +69,8 @@ class Reconciler:
         pods = self._agents.attach(list(view.pods.values()), [*old.pods, *old.spares], timeout)
 
         now = datetime.now(UTC)
-        decision = self._complete(decide(job, old, pods, now, self._context.wakefulness.since(now)))
+        decision = decide(job, old, pods, now, self._context.wakefulness.since(now))
+        self._complete(decision)
         stored = await self._store(decision, job.spec)
 
         for name, order in decision.orders.items():
@@ -83,17 +80,19 @@ class Reconciler:
             await post_events(self._kube, view.job, decision)
         return min(self._patience(job, _is_calm(decision, pods)), await self._delete_when_expired())
 
-    def _complete(self, decision: Decision) -> Decision:
+    def _complete(self, decision: Decision) -> None:
         """Adds what only this driver knows."""
         status = decision.status
         status.default_queue = self._fleet.default_queue if status.pods else None
         if decision.create:
-            status.image = status.image or self._context.trainer_image
-        return decision
+            status.image = status.image or self._context.options.trainer_image
 
     async def _store(self, decision: Decision, spec: JobSpec | None = None) -> bool:
         view, running = self._view, self._context.running
-        (running.add if decision.status.phase is Phase.RUNNING else running.discard)(self._key)
+        if decision.status.phase is Phase.RUNNING:
+            running.add(self._key)
+        else:
+            running.discard(self._key)
         needed = needs_writing(view.status, decision, time.monotonic() >= self._progress_due_at)
         if needed:
             self.writes.spend(1)

@@ -50,7 +50,8 @@ async def post_events(kube: Kube, job: Object, decision: Decision) -> None:
     """Events are a courtesy: failing to post one changes nothing else."""
     metadata = job["metadata"]
     try:
-        for checkpoint in decision.commits[-1:]:
+        if decision.commits:
+            checkpoint = decision.commits[-1]
             took = f"{show_bytes(checkpoint.bytes)} in {show_seconds(checkpoint.timings.commit_seconds)}"
             message = f"Saved step {checkpoint.step} ({took}) to {checkpoint.path}."
             await _post(kube, metadata, Notice("Checkpoint", message))
@@ -63,17 +64,11 @@ async def post_events(kube: Kube, job: Object, decision: Decision) -> None:
 
 async def _post(kube: Kube, job: Object, notice: Notice) -> None:
     events, stem = core(job["namespace"], "events"), job["name"][:200].rstrip("-.")
-    if notice.reason not in _RECURRING:
+    if notice.reason in _RECURRING:
+        name = f"{stem}.{notice.reason.lower()}-{job['uid'][:8]}"
+        await kube.apply(events, _event(job, notice, {"name": name}))
+    else:
         await kube.create(events, _event(job, notice, {"generateName": f"{stem}-"}))
-        return
-    name = f"{stem}.{notice.reason.lower()}-{job['uid'][:8]}"
-    event = _event(job, notice, {"name": name})
-    try:
-        await kube.patch(f"{events}/{name}", event)
-    except ApiError as error:
-        if error.code != 404:
-            raise
-        await kube.create(events, event)
 
 
 def _event(job: Object, notice: Notice, metadata: Object) -> Object:

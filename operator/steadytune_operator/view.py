@@ -57,11 +57,8 @@ class View:
 
     async def refresh(self) -> None:
         """Afterwards `job` is empty if there is none."""
-        if (
-            time.monotonic() >= self._fresh_until
-            or not self.job
-            or self.watched_version > version_of(self.job)
-        ):
+        is_behind = not self.job or self.watched_version > version_of(self.job)
+        if is_behind or time.monotonic() >= self._fresh_until:
             await self._read()
         news, self._news = self._news, []
         for pod, deleted in news:
@@ -80,9 +77,8 @@ class View:
             known.pop(name, None)
         if not deleted and is_owned_by(pod, self.uid):
             self.objects[name] = pod
-            self.pods[name] = read_pod(
-                pod, self._nodes.get(pod["spec"].get("nodeName")), name in self._nodeless
-            )
+            node = self._nodes.get(pod["spec"].get("nodeName"))
+            self.pods[name] = read_pod(pod, node, node_deleted=name in self._nodeless)
         elif not deleted:
             self.orphans[name] = pod
 
