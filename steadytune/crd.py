@@ -89,7 +89,7 @@ def spec_schema() -> Schema:
         for name in part["properties"]:
             if recipe.is_setting(section, name):
                 goes_on = section == "training" and name not in _MOVE_THE_DATA
-                _add_rule(part, _unchanged(name), f"{name} {_FIXED}{_WAY_ON * goes_on}")
+                _add_rule(part, _unchanged(name), f"{name} {_FIXED}{_WAY_ON if goes_on else ''}")
             elif name in recipe.OPTIONAL_FILES.get(section, ()):
                 _add_rule(part, f"has(self.{name}) == has(oldSelf.{name})", f"whether {name} is set {_FIXED}")
     return schema

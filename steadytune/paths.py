@@ -116,5 +116,5 @@ def _reached(path: Path, contents: str) -> Iterator[Path]:
         base, parts = Path(*path.parts[:first]), path.parts[first:]
         yield base
     for depth in range(1, len(parts) + 1):
-        pattern = "/".join(parts[:depth]) + "/" * (depth < len(parts))
+        pattern = "/".join(parts[:depth]) + ("/" if depth < len(parts) else "")
         yield from (base / name for name in glob.iglob(pattern, root_dir=base, recursive=True))  # noqa: PTH207

@@ -4,15 +4,14 @@ A rule that spans fields is written twice, side by side: in CEL for the API serv
 for local runs. The cluster tests hold both to one table of cases.
 """
 
-from steadytune.spec.cluster import GPU_RESOURCES, PodTemplate, Recovery, Resources, Scheduling, Storage
-from steadytune.spec.data import Columns, Data, DataSource
+from steadytune.spec.cluster import GPU_RESOURCES, PodTemplate, Recovery, Resources, Scheduling
+from steadytune.spec.data import Columns, Data
 from steadytune.spec.job import JobSpec
 from steadytune.spec.model import ALL_LINEAR, Lora, Model, Quantization
 from steadytune.spec.preference import Preference
-from steadytune.spec.saving import Checkpointing, Export, Memory, StartFrom
-from steadytune.spec.section import Count, Duration, SecretKey, Section, Text
-from steadytune.spec.tracking import Tracking
-from steadytune.spec.training import Evaluation, Training
+from steadytune.spec.saving import Checkpointing
+from steadytune.spec.section import SecretKey, Section
+from steadytune.spec.training import Training
 
 __all__ = [
     "ALL_LINEAR",
@@ -27,15 +26,9 @@ __all__ = [
     "VERSION",
     "Checkpointing",
     "Columns",
-    "Count",
     "Data",
-    "DataSource",
-    "Duration",
-    "Evaluation",
-    "Export",
     "JobSpec",
     "Lora",
-    "Memory",
     "Model",
     "PodTemplate",
     "Preference",
@@ -45,10 +38,6 @@ __all__ = [
     "Scheduling",
     "SecretKey",
     "Section",
-    "StartFrom",
-    "Storage",
-    "Text",
-    "Tracking",
     "Training",
 ]
 

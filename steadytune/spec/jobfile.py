@@ -25,6 +25,11 @@ MAX_BYTES, MAX_VALUES, MAX_DEPTH = 3 << 20, 100_000, 64
 MOST_PROBLEMS = 20
 STDIN = Path("-")
 _INVISIBLE = {rb"^ *\t": "is indented with a tab", rb"\xc2\xa0": "has a no-break space"}
+_PATTERN_ADVICE = {
+    DURATION_PATTERN: "is not a duration; write one like 30s, 10m or 1h30m",
+    SPLIT_PATTERN: "is not a split; write one like train[:25%] or train[10:]+test",
+    FUNCTION_PATTERN: "names no function; write one like losses.py:weighted",
+}
 
 
 class _Extent(NamedTuple):
@@ -144,10 +149,9 @@ def _with_value(section: object, path: list[str], value: object, field: str) -> 
             raise BadInput(
                 f"--set {field}: that list has {len(section)} items. Name one by its number, from 0."
             )
-        return [
-            _with_value(each, rest, value, field) if n == int(name) else each
-            for n, each in enumerate(section)
-        ]
+        items = list(section)
+        items[int(name)] = _with_value(items[int(name)], rest, value, field)
+        return items
     if not isinstance(section, dict | None):
         raise BadInput(f"--set {field}: what comes before {name} is a value, which has no fields.")
     changed = (section or {}) | {name: _with_value((section or {}).get(name), rest, value, field)}
@@ -209,11 +213,10 @@ def parse_spec(value: object) -> JobSpec:
 
 def _without_nulls(value: object, section: Any) -> object:
     """The API server drops a known field that has no value, so that its default applies."""
-    if isinstance(value, list):
-        return (
-            [_without_nulls(item, section) for item in value] if hasattr(section, "model_fields") else value
-        )
-    if not (isinstance(value, dict) and hasattr(section, "model_fields")):
+    is_section = hasattr(section, "model_fields")
+    if is_section and isinstance(value, list):
+        return [_without_nulls(item, section) for item in value]
+    if not (is_section and isinstance(value, dict)):
         return value
     known = _subsections(section)
     kept = {key: item for key, item in value.items() if item is not None or key not in known}
@@ -242,14 +245,8 @@ def _describe(error: ErrorDetails) -> str:
     if error["type"] == "model_type":
         names = ", ".join(_field_names(list(map(str, error["loc"]))))
         return f"{field}: must be a mapping with fields among {names}."
-    if context.get("pattern") == DURATION_PATTERN:
-        return f"{field}: {error['input']!r:.80} is not a duration; write one like 30s, 10m or 1h30m."
-    if context.get("pattern") == SPLIT_PATTERN:
-        return (
-            f"{field}: {error['input']!r:.80} is not a split; write one like train[:25%] or train[10:]+test."
-        )
-    if context.get("pattern") == FUNCTION_PATTERN:
-        return f"{field}: {error['input']!r:.80} names no function; write one like losses.py:weighted."
+    if advice := _PATTERN_ADVICE.get(context.get("pattern", "")):
+        return f"{field}: {error['input']!r:.80} {advice}."
     if error["type"] == "string_type" and isinstance(error["input"], int | float):
         return f"{field}: must be a valid string, but YAML reads it as {error['input']}. Put it in quotes."
     return f"{field}: {error['msg'].replace('Input should', 'must')}, not {error['input']!r:.80}."

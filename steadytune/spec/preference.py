@@ -42,4 +42,5 @@ class Preference(Section):
 
     @property
     def margin_or_default(self) -> float:
-        return 0.5 * (self.loss == "simpo") if self.margin is None else self.margin
+        default = 0.5 if self.loss == "simpo" else 0.0
+        return default if self.margin is None else self.margin

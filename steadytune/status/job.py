@@ -14,6 +14,8 @@ from steadytune.status.snapshots import SnapshotStatus
 from steadytune.status.totals import Totals
 
 HOST_MEMORY_ADVICE = "Raise spec.resources.limits.memory, lower spec.training.microBatchTokens or add nodes."
+PLACE_FIELDS = ("rank", "pod", "node", "phase", "step")
+"""Those of a failure that tell where it happened."""
 
 
 class Phase(StrEnum):
@@ -104,13 +106,7 @@ class Failure(Record):
     retry_with: PassSize | None = None
 
     def describe(self) -> str:
-        facts = {
-            "rank": self.rank,
-            "pod": self.pod,
-            "node": self.node,
-            "phase": self.phase,
-            "step": self.step,
-        }
+        facts = {name: getattr(self, name) for name in PLACE_FIELDS}
         where = ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
         return f"{self.kind} ({where}): {self.message}" if where else f"{self.kind}: {self.message}"
 

@@ -19,7 +19,8 @@ def open_run(path: Path, field: str = "") -> RunFolder:
         fix = "Name the folder that --output or spec.storage.path named."
         if (path / "adapter_config.json").is_file():
             fix += " To go on from this adapter, name it in spec.startFrom.adapter."
-        raise BadInput(f"{field}{': ' * bool(field)}{path} is not a run folder. {fix}")
+        message = f"{path} is not a run folder. {fix}"
+        raise BadInput(f"{field}: {message}" if field else message)
     return folder
 
 
@@ -39,7 +40,7 @@ def choose(
     scores = _scores(saved) if step == "best" else []
     candidates = ordering.candidates(saved, step, scores)
     steps = list(map(str, sorted({each.step for each in saved})))
-    listed = ["..."] * (len(steps) > _STEPS_LISTED) + steps[-_STEPS_LISTED:]
+    listed = ["...", *steps[-_STEPS_LISTED:]] if len(steps) > _STEPS_LISTED else steps
     others = f"Steps with a checkpoint: {', '.join(listed)}."
     if not candidates:
         missing = "of a step that was evaluated, so none is best" if step == "best" else f"at step {step}"

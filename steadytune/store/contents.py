@@ -32,6 +32,10 @@ class FileId(Record):
             return known
         return cls(xxh3=_joined([files.hash_file(path, on_block) for path in paths]), stamp=stamp)
 
+    def matches(self, path: Path) -> bool:
+        """Whether a file with this content is there."""
+        return path.is_file() and self.of(path, self, lambda: None).xxh3 == self.xxh3
+
 
 def _joined(hashes: list[str]) -> str:
     return hashes[0] if len(hashes) == 1 else digest(hashes)

@@ -72,13 +72,18 @@ def replace_folder(draft: Path, target: Path, aside: Path, entry_files: Collecti
         if error.errno not in (*UNSUPPORTED, errno.EMFILE):
             raise
         for name in sorted(list_names(target), key=lambda each: each not in entry_files):
-            shutil.rmtree(path) if (
-                path := target / name
-            ).is_dir() and not path.is_symlink() else path.unlink()
+            path = target / name
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         target.mkdir(exist_ok=True)
         for path in sorted(draft.rglob("*"), key=lambda each: (each.name in entry_files, each)):
             copy = target / path.relative_to(draft)
-            copy.mkdir() if path.is_dir() else sync(shutil.copyfile(path, copy))
+            if path.is_dir():
+                copy.mkdir()
+            else:
+                sync(shutil.copyfile(path, copy))
     sync(target)
     sync(target.parent)
 

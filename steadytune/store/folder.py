@@ -1,6 +1,5 @@
 """Where things are in a run folder."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from steadytune.errors import BadInput
@@ -8,62 +7,23 @@ from steadytune.errors import BadInput
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def record(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def holders(self) -> Path:
-        return self.path / "holders"
-
-    @property
-    def attempts(self) -> Path:
-        return self.path / "attempts"
-
-    @property
-    def tokens(self) -> Path:
-        return self.path / "tokens"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def events(self) -> Path:
-        return self.path / "events.jsonl"
-
-    @property
-    def export(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def merged(self) -> Path:
-        return self.path / "merged"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
-    @property
-    def kernels(self) -> Path:
-        return self.path / "kernels"
-
-    @property
-    def reference(self) -> Path:
-        return self.path / "reference.bin"
-
-    @property
-    def earlier_metrics(self) -> Path:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record = path / "run.json"
+        self.holders = path / "holders"
+        self.attempts = path / "attempts"
+        self.tokens = path / "tokens"
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.jsonl"
+        self.events = path / "events.jsonl"
+        self.export = path / "model"
+        self.merged = path / "merged"
+        self.tensorboard = path / "tensorboard"
+        self.kernels = path / "kernels"
+        self.reference = path / "reference.bin"
+        self.earlier_metrics = path / "earlier-metrics.jsonl"
         """Those of the run that this one continues."""
-        return self.path / "earlier-metrics.jsonl"
 
     def attempt(self, number: int) -> Path:
         return self.attempts / f"{number:04}"
@@ -73,7 +33,11 @@ class RunFolder:
 
     def check(self, field: str) -> None:
         """That a run can use it. `field` is where the user chose it."""
-        if names := self.in_the_way():
+        # Somebody else's files that a run here would overwrite or prune.
+        ours = [self.checkpoints, self.tokens, self.metrics, self.events]
+        ours += [self.export, self.merged, self.tensorboard]
+        names = [path.name for path in ours if path.exists()]
+        if names and not self.is_run():
             raise BadInput(
                 f"{field}: {self.path} is not a run folder, and a run would overwrite its "
                 f"{', '.join(names)}. Choose a new or empty folder."
@@ -88,17 +52,3 @@ class RunFolder:
 
     def is_run(self) -> bool:
         return any(path.exists() for path in (self.record, self.attempts, self.holders))
-
-    def in_the_way(self) -> list[str]:
-        """Somebody else's files that a run here would overwrite or prune."""
-        ours = (
-            self.checkpoints,
-            self.tokens,
-            self.metrics,
-            self.events,
-            self.export,
-            self.merged,
-            self.tensorboard,
-        )
-        found = [path.name for path in ours if path.exists()]
-        return [] if self.is_run() else found

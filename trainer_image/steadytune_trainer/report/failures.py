@@ -4,6 +4,7 @@ from contextlib import suppress
 from xml.etree.ElementTree import Element
 
 from steadytune.events import EventType
+from steadytune.status.job import PLACE_FIELDS
 from steadytune.text import counted
 from steadytune.units import show_seconds
 from steadytune_trainer.report.history import LoggedAttempt, LoggedEvent, RunHistory
@@ -18,7 +19,7 @@ def cards(history: RunHistory) -> list[Element]:
     found = []
     for number, (attempt, failure) in enumerate(history.failures, 1):
         facts = failure.details
-        place = {name: getattr(facts, name) for name in ("rank", "pod", "node", "phase", "step")}
+        place = {name: getattr(facts, name) for name in PLACE_FIELDS}
         where = "".join(f", {name} {value}" for name, value in place.items() if value is not None)
         recent = number > len(history.failures) - TRACED_FAILURES
         found.append(
