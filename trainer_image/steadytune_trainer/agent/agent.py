@@ -57,7 +57,7 @@ class Agent:
         self._tasks: set[asyncio.Task[None]] = set()
         self.volume = Volume(config)
         self.trackers = Trackers(config, self._note, self._announce)
-        self.memory = MemoryTiers(config, peer_socket, self._hear_of_save, self._announce, self._background)
+        self.memory = MemoryTiers(config, peer_socket, self._note, self._announce, self._background)
         self._folder = FolderWatch(self.volume, lambda: self.index == 0, self._announce)
         self._standby = Standby(config.workers, self._announce)
         self._journal, self._narrator, self._gpus = Journal(self.volume), Narrator(), Gpus()
@@ -74,9 +74,8 @@ class Agent:
         beats = [member.worker.heartbeat for member in group.members] if group else [Heartbeat()]
         running = group.running if group else self._action is Action.RUN and unstarted is None
         only_trackers = self.trackers.finishing and not running
-        troubles = {
-            name: text for beat in beats for name, text in beat.troubles.items()
-        } | self.trackers.troubles
+        troubles = {name: text for beat in beats for name, text in beat.troubles.items()}
+        troubles |= self.trackers.troubles
         if (flush := self.memory.flush) and flush.error:
             troubles[Trouble.SAVE_FAILING] = flush.error
         elif flush and flush.over:
@@ -234,12 +233,9 @@ class Agent:
             self.trackers.follow(update.origin)
         self._note(update.event)
 
-    def _hear_of_save(self, event: Event, commit: CheckpointStatus | None) -> None:
+    def _note(self, event: Event, commit: CheckpointStatus | None = None) -> None:
         if commit:
             self._folder.set_newest(commit)
-        self._note(event, commit)
-
-    def _note(self, event: Event, commit: CheckpointStatus | None = None) -> None:
         self._journal.add(event, commit)
         self._announce()
 

@@ -12,14 +12,7 @@ from contextlib import suppress
 from aiohttp import web
 from pydantic import ValidationError
 
-from steadytune.protocol import (
-    AGENT_PORT,
-    CONFIG_VARIABLE,
-    PEER_PORT,
-    AgentConfig,
-    Order,
-    token_hash,
-)
+from steadytune.protocol import AGENT_PORT, CONFIG_VARIABLE, PEER_PORT, AgentConfig, Order, token_hash
 from steadytune_trainer.agent.agent import Agent
 
 MAX_WAIT_SECONDS = 30

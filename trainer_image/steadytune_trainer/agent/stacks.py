@@ -13,6 +13,5 @@ def main_line(dump: str) -> tuple[str | None, bool]:
     if frame is None:
         return None, False
     path, line, function = frame.groups()
-    return f"{path.rpartition('site-packages/')[2]}:{line} in {function}", any(
-        part in path for part in _WAITS_FOR_PEERS
-    )
+    waits = any(part in path for part in _WAITS_FOR_PEERS)
+    return f"{path.rpartition('site-packages/')[2]}:{line} in {function}", waits

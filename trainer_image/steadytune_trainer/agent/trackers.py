@@ -95,11 +95,10 @@ class Trackers:
             wanted = getattr(spec.tracking, name)
             if name in self._tasks and (not wanted or (edited and name != BOARD)):
                 self._tasks.pop(name).cancel()
+            idle = name not in self._tasks or self._tasks[name].done()
             if not wanted:
                 self._problems.pop(name, None)
-            elif (name not in self._tasks or self._tasks[name].done()) and (
-                name == BOARD or importlib.util.find_spec(name)
-            ):
+            elif idle and (name == BOARD or importlib.util.find_spec(name)):
                 self._tasks[name] = asyncio.create_task(self._keep(name))
 
     def end(self, ending: RunEnding) -> None:

@@ -40,6 +40,10 @@ class Member:
     def place(self) -> Heartbeat:
         return self.stalled_at or self.worker.heartbeat
 
+    def read_stacks(self, dump: str) -> None:
+        self.stacks = dump
+        self.line, self.waiting = main_line(dump)
+
 
 class WorkerGroup:
     def __init__(
@@ -151,20 +155,16 @@ class WorkerGroup:
         """This node may only be waiting for another that is busy, so it must do no harm."""
         member.frozen = time.monotonic() - member.worker.heard_at > max(self._hang_seconds / 2, 1)
         stacks, member.trace = ("", "") if member.frozen else await member.worker.ask_where_it_stands()
-        self._read_stacks(member, stacks)
+        member.read_stacks(stacks)
         member.collectives = last_entered(member.trace) if member.trace else []
 
     async def _take_last_words(self, member: Member) -> None:
         if not member.line:
-            self._read_stacks(member, await member.worker.force_stacks())
+            member.read_stacks(await member.worker.force_stacks())
         if member.stacks:
             self._keep_file(f"rank-{member.rank}.stacks.txt", member.stacks)
         if member.trace:
             self._keep_file(f"rank-{member.rank}.collectives.json", member.trace)
-
-    def _read_stacks(self, member: Member, dump: str) -> None:
-        member.stacks = dump
-        member.line, member.waiting = main_line(dump)
 
     async def _follow(self, member: Member) -> None:
         async for update in member.worker.updates():

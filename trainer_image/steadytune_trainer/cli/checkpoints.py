@@ -12,6 +12,8 @@ from steadytune.units import show_bytes, show_seconds
 from steadytune_trainer.cli import FAILED
 from steadytune_trainer.local import printing
 
+_HEADS = ("STEP", "EVAL LOSS", "SIZE", "SAVED (UTC)", "TOOK", "BLOCKED", "STATE", "PATH")
+
 
 def main(folder: Path, verify: bool, json: bool) -> int:
     run = open_run(folder)
@@ -19,10 +21,7 @@ def main(folder: Path, verify: bool, json: bool) -> int:
     if json:
         print(json_format.dumps(entries, indent=1))
     elif entries:
-        rows = [
-            ("STEP", "EVAL LOSS", "SIZE", "SAVED (UTC)", "TOOK", "BLOCKED", "STATE", "PATH"),
-            *map(_row, entries),
-        ]
+        rows = [_HEADS, *map(_row, entries)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             printing.result("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -45,10 +44,10 @@ def _inspect(checkpoint: Checkpoint, verify: bool) -> dict[str, Any] | None:
         if not checkpoint.is_committed():  # A running job has just pruned it.
             return None
         damage = files.explain(error) if isinstance(error, OSError) else f"{error}."
-    state = (
-        {"state": "damaged", "damage": damage} if damage else {"state": "verified" if verify else "complete"}
-    )
-    return entry | {"path": str(checkpoint.path.absolute())} | state
+    entry["path"] = str(checkpoint.path.absolute())
+    if damage:
+        return entry | {"state": "damaged", "damage": damage}
+    return entry | {"state": "verified" if verify else "complete"}
 
 
 def _row(entry: dict[str, Any]) -> tuple[str, ...]:

@@ -26,19 +26,13 @@ class Duration:
     def of(cls, spec: JobSpec, plan: Estimate, flops: float) -> Self:
         if not plan.on_gpu:
             cores = len(os.sched_getaffinity(0))
-            return cls(
-                flops / (cores * CORE_FLOPS),
-                None,
-                f"each of {cores} cores does {CORE_FLOPS / 1e9:.0f} GFLOP/s",
-            )
+            assumption = f"each of {cores} cores does {CORE_FLOPS / 1e9:.0f} GFLOP/s"
+            return cls(flops / (cores * CORE_FLOPS), None, assumption)
         own = peak_flops(torch.device("cuda"), "bf16", 1) if torch.cuda.is_available() else None
         name, peak = (torch.cuda.get_device_name(), own) if own else ("H100", 1e12 * PEAKS["H100"])
         gpu_seconds = flops / (GPU_SHARE * peak)
-        return cls(
-            gpu_seconds / spec.ranks,
-            gpu_seconds / 3600,
-            f"each {name} works at {GPU_SHARE:.0%} of its bf16 peak",
-        )
+        assumption = f"each {name} works at {GPU_SHARE:.0%} of its bf16 peak"
+        return cls(gpu_seconds / spec.ranks, gpu_seconds / 3600, assumption)
 
     def describe(self) -> str:
         hours = "" if self.gpu_hours is None else f", or {self.gpu_hours:,.2f} GPU-hours,"

@@ -11,7 +11,6 @@ from rich.progress import Progress
 from steadytune.errors import BadInput
 from steadytune.store import choice, files
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.contents import FileId
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import RunRecord, read_record
 from steadytune.units import show_bytes
@@ -114,16 +113,10 @@ def _find_base(run: RunFolder, record: RunRecord, named: Path | None, weights: b
     places = [named] if named else [run.path / each for each in known.folders] or [Path(model.name)]
     needed = {name: each for name, each in known.files.items() if weights or "safetensors" not in name}
     for place in places:
-        found = {
-            name: FileId.of(place / name, each, lambda: None)
-            for name, each in needed.items()
-            if (place / name).is_file()
-        }
-        changed = [
-            name for name, each in needed.items() if name not in found or found[name].xxh3 != each.xxh3
-        ]
+        changed = [name for name, each in needed.items() if not each.matches(place / name)]
         if not changed:
             return place
+    found = any((place / name).is_file() for name in needed)
     problem = f"differs in {', '.join(changed[:5])} from" if found else "is not"
     raise BadInput(
         f"{place} {problem} the base model that this run began with ({model.name}). Name its folder with "

@@ -22,21 +22,19 @@ def main(folder: Path, others: list[Path], output: Path | None) -> int:
         RunFolder(each) if RunFolder(each).events.is_file() else open_run(each) for each in (folder, *others)
     ]
     histories = list(map(RunHistory, runs))
-    page = (
-        comparison.render(histories, time.time()) if others else render(histories[0], time.time())
-    ).encode()
+    page = comparison.render(histories, time.time()) if others else render(histories[0], time.time())
     for history in histories:
         for flaw in history.flaws:
-            printing.note(f"warning: {f'{history.folder.path}: ' * bool(others)}{flaw}")
+            printing.note(f"warning: {history.folder.path}: {flaw}" if others else f"warning: {flaw}")
     if output == Path("-"):
-        sys.stdout.buffer.write(page)
+        sys.stdout.buffer.write(page.encode())
         return 0
     target = output or (Path("comparison.html") if others else folder / "report.html")
     try:
         if output:
-            output.write_bytes(page)
-        else:
-            files.publish(target, page)  # It replaces a link, which anyone with the volume could have left.
+            output.write_bytes(page.encode())
+        else:  # This replaces a link, which anyone with the volume could have left.
+            files.publish(target, page.encode())
     except OSError as error:
         raise BadInput(f"Cannot write {target}: {error.strerror}. Name another file with --output.") from None
     printing.result(target)

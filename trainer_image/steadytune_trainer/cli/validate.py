@@ -15,7 +15,6 @@ from transformers import PreTrainedTokenizerBase, TokenizersBackend
 from steadytune.spec import JobSpec
 from steadytune.spec.jobfile import read_job
 from steadytune.store import checkpoints
-from steadytune.store.contents import FileId
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import RunRecord, check_settings, read_record
 from steadytune.text import counted, printable
@@ -115,7 +114,8 @@ def main(job: Path, changes: list[str], gpu_memory: int | None, output: Path | N
         torch.device("cuda" if torch.cuda.is_available() else "cpu"),
     )
     is_for_here = not (spec.storage or spec.resources or gpu_memory)
-    at_hand = [Needs.PLAN, *[Needs.TOKENS] * _has_tokenizer(folder), *[Needs.MACHINE] * is_for_here]
+    available = {Needs.PLAN: True, Needs.TOKENS: _has_tokenizer(folder), Needs.MACHINE: is_for_here}
+    at_hand = [needs for needs, is_there in available.items() if is_there]
     warnings += checklist.run(subject, at_hand)
     unchecked = checklist.left_out(at_hand, _only_in_a_run(spec, has_weights, bool(stored)))
     tiers = TierPlan.of(spec, plan, capacity.host)
@@ -166,16 +166,10 @@ def _check_same_data(spec: JobSpec, root: Path, stored: RunRecord, activity: Act
 def _stored_tokens(stored: RunRecord, output: Path) -> tuple[Survey, Survey | None] | None:
     """A run resumes on the tokens that it has, if they are intact."""
     for each in filter(None, (stored.train, stored.eval)):
-        path = output / each.path
-        if not (
-            each.summary
-            and path.is_file()
-            and FileId.of(path, each.file, lambda: None).xxh3 == each.file.xxh3
-        ):
+        if not (each.summary and each.file.matches(output / each.path)):
             return None
-    return Survey.of_stored(stored.train, output), Survey.of_stored(
-        stored.eval, output
-    ) if stored.eval else None
+    held_out = Survey.of_stored(stored.eval, output) if stored.eval else None
+    return Survey.of_stored(stored.train, output), held_out
 
 
 def _only_in_a_run(spec: JobSpec, has_weights: bool, resumes: bool) -> list[tuple[str, Needs]]:
@@ -187,7 +181,8 @@ def _only_in_a_run(spec: JobSpec, has_weights: bool, resumes: bool) -> list[tupl
         "whether the rows of an end token must be trained too": bool(spec.lora) and not resumes,
     }
     found = [(name, Needs.WEIGHTS) for name, applies in of_weights.items() if applies]
-    return [*found, (f"the GPUs and a trial save{' and upload' * bool(spec.export.publish)}", Needs.MACHINE)]
+    trial = "a trial save and upload" if spec.export.publish else "a trial save"
+    return [*found, (f"the GPUs and {trial}", Needs.MACHINE)]
 
 
 def _has_tokenizer(folder: Path) -> bool:
@@ -221,7 +216,7 @@ def _objective(spec: JobSpec) -> str | None:
     name = spec.training.loss and printable(spec.training.loss)
     if not (wanted := spec.preference):
         return name and f"{name}, for each example"
-    reference = "; the reference is computed once, before step 1" * wanted.needs_reference
+    reference = "; the reference is computed once, before step 1" if wanted.needs_reference else ""
     return f"{name or f'{wanted.loss} with beta {wanted.beta_or_default:g}'}, for each pair{reference}"
 
 
@@ -233,8 +228,10 @@ def _word_counter() -> PreTrainedTokenizerBase:
 
 def _gpu_bytes(spec: JobSpec, named: int | None) -> int | None:
     """None if the job would train on the CPU."""
-    if named or not torch.cuda.is_available():
-        return named or (ASSUMED_GPU_BYTES if spec.gpus_per_node else None)
+    if named:
+        return named
+    if not torch.cuda.is_available():
+        return ASSUMED_GPU_BYTES if spec.gpus_per_node else None
     total: int = torch.cuda.get_device_properties(0).total_memory
     return total
 
@@ -269,7 +266,7 @@ def _describe(
     tokens = int(train.lengths[epoch].sum()) * plan.steps // plan.steps_per_epoch
     warmup = f"{spec.training.warmup(plan.steps):,} of warm-up"
     ranks = counted(spec.workers_per_node, f"{device} rank")
-    quantized = " (NF4)" * bool(spec.model.quantization)
+    quantized = " (NF4)" if spec.model.quantization else ""
     saved = f"{show_bytes(plan.checkpoint_bytes)} each, up to {plan.checkpoints_kept} on disk at once"
     rows: dict[str, str | list[str] | None] = {
         "Model": f"{spec.model.name}{quantized}: {plan.parameters:,} parameters",

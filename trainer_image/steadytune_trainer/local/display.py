@@ -12,7 +12,8 @@ from rich.table import Column
 from steadytune.events import WARNING_EVENTS, EventType
 from steadytune.protocol import Report
 from steadytune.recovery import Decision
-from steadytune.status.job import JobStatus, Phase, Shortage, TimeSplit, describe_part
+from steadytune.recovery.unsaved import STEPS_LOST
+from steadytune.status.job import JobStatus, Phase, Shortage, TimeSplit, Trouble, describe_part
 from steadytune.text import printable
 from steadytune.units import show_bytes, show_seconds
 from steadytune_trainer.local import printing
@@ -20,8 +21,9 @@ from steadytune_trainer.local import printing
 LINE_SECONDS = 10
 # The command's closing lines, or the workers' own notes, say these better.
 _TOLD_ELSEWHERE = (
-    *(*Phase, Shortage.WAITING, Shortage.FEWER_NODES, "Training", "Stopping", "LengthChanged", "StepsLost"),
-    *("CheckpointDamaged", "SaveFailing", "TrackerFailing", "PlanWarning", "LossSpike", "ZeroGradient"),
+    *(*Phase, Shortage.WAITING, Shortage.FEWER_NODES, "Training", "Stopping", "LengthChanged", STEPS_LOST),
+    *(Trouble.CHECKPOINT_DAMAGED, Trouble.SAVE_FAILING, Trouble.TRACKER_FAILING, Trouble.PLAN_WARNING),
+    *(Trouble.LOSS_SPIKE, Trouble.ZERO_GRADIENT),
 )
 
 

@@ -57,7 +57,8 @@ class LocalDriver:
             self._caller = None
         pods, now = [node.observe() for node in self._nodes.values()], datetime.now(UTC)
         decision = decide(self._job, self.status, pods, now, wakefulness.since(now))
-        self._display.show(decision, next((p.report for p in pods if [p.name] == self.status.pods[:1]), None))
+        leader = self._nodes.get(self.status.pods[0]) if self.status.pods else None
+        self._display.show(decision, leader.client.report if leader else None)
         self.status = decision.status
         self._carry_out(decision, session)
         for pod in pods:

@@ -28,16 +28,14 @@ def loss(history: RunHistory) -> Element | None:
     steps = Axis((earlier or [(history.steps[0].step, 0)])[0][0] - 1, history.steps[-1].step, whole=True)
     plot = Plot("Loss by step", steps, Axis.around([y for _, y in earlier + trained + held_out]))
     keys = {"training": "loss (mean and range)" if len(trained) > 2 * COLUMNS else "loss"}
-    for _, failure in history.failures[-FLAGGED_FAILURES:]:
-        if failure.details.step and failure.details.step <= history.steps[-1].step:
-            plot.rule("failure", failure.details.step)
-            keys["failure.dashed"] = "failure"
-    for alarm in history.events(EventType.LOSS_SPIKE, EventType.ZERO_GRADIENT, EventType.SKIPPED)[
-        -FLAGGED_FAILURES:
-    ]:
-        if alarm.details.step and alarm.details.step <= history.steps[-1].step:
-            plot.rule("redone", alarm.details.step)
-            keys["redone.dashed"] = "a step that went wrong"
+    failures = [failure for _, failure in history.failures]
+    alarms = history.events(EventType.LOSS_SPIKE, EventType.ZERO_GRADIENT, EventType.SKIPPED)
+    marks = [("failure", "failure", failures), ("redone", "a step that went wrong", alarms)]
+    for style, key, events in marks:
+        for event in events[-FLAGGED_FAILURES:]:
+            if event.details.step and event.details.step <= history.steps[-1].step:
+                plot.rule(style, event.details.step)
+                keys[f"{style}.dashed"] = key
     if earlier:
         plot.line("earlier", earlier + trained[:1])
         keys["earlier"] = "the run that it continues"
@@ -58,7 +56,8 @@ def loss(history: RunHistory) -> Element | None:
 def curve(history: RunHistory, title: str, value: Callable[[LoggedStep], float | None]) -> Element | None:
     if not (points := series(history.steps, value)):
         return None
-    plot = Plot(f"{title} by step", _steps_axis(history), Axis.around([0, *(y for _, y in points)]))
+    steps = Axis(history.steps[0].step - 1, history.steps[-1].step, whole=True)
+    plot = Plot(f"{title} by step", steps, Axis.around([0, *(y for _, y in points)]))
     plot.line("training", points)
     plot.readouts(points, _describe)
     return tag("figure", tag("figcaption", title), plot.svg)
@@ -118,18 +117,13 @@ def time_split(timeline: Timeline) -> Element | None:
     if not (total := sum(parts.values())):
         return None
     bar = tag("div.bar", *(tag(f"i.{part}", style=f"flex:{n / total:.5f}") for part, n in parts.items()))
-    rows = [
-        tag(
-            "li",
-            tag(f"i.{part}"),
-            describe_part(part),
-            tag("b", show_seconds(n)),
-            tag("span", f"{n / total:.1%}"),
-        )
-        for part, n in parts.items()
-    ]
+    rows = []
+    for part, n in parts.items():
+        amounts = tag("b", show_seconds(n)), tag("span", f"{n / total:.1%}")
+        rows.append(tag("li", tag(f"i.{part}"), describe_part(part), *amounts))
+    besides = f", besides {show_seconds(paused)} paused" if paused else ""
     note = (
-        f"{show_seconds(total)} in all{f', besides {show_seconds(paused)} paused' * bool(paused)}. "
+        f"{show_seconds(total)} in all{besides}. "
         "Worked out from the logs: it begins with the first attempt, and an evaluation counts as the time "
         "by which its step outlasted a usual one."
     )
@@ -141,28 +135,21 @@ def saves(history: RunHistory) -> Element | None:
     costs = [(each.details.step or 0, each.details.timings) for each in commits]
     if not (costs := [each for each in costs if 0 < each[1].commit_seconds < 1e9]):
         return None
-    figures = []
-    for title, style, points in (
-        ("Until committed", "save", [(step, cost.commit_seconds) for step, cost in costs]),
-        (
-            "Training blocked",
-            "blocked",
-            [(step, min(abs(cost.blocked_seconds), 1e9)) for step, cost in costs],
-        ),
-    ):
-        values = [y for _, y in points]
-        unit, size = (" ms", 0.001) if max(values) < 1 else (" s", 1)
-        x = Axis(0, costs[-1][0], whole=True)
-        plot = Plot(f"{title}, by step", x, Axis.around([0, max(values) / size], unit=unit))
-        plot.dots(style, ((step, y / size) for step, y in points))
-        plot.readouts(points, lambda column: _describe(column, show_seconds))
-        facts = f" median {show_seconds(median(values))}, longest {show_seconds(max(values))}"
-        figures.append(tag("figure", tag("figcaption", title, tag("span.note", facts)), plot.svg))
+    committed = [(step, cost.commit_seconds) for step, cost in costs]
+    blocked = [(step, min(abs(cost.blocked_seconds), 1e9)) for step, cost in costs]
+    figures = _cost("Until committed", "save", committed), _cost("Training blocked", "blocked", blocked)
     return tag("div.pair", *figures)
 
 
-def _steps_axis(history: RunHistory) -> Axis:
-    return Axis(history.steps[0].step - 1, history.steps[-1].step, whole=True)
+def _cost(title: str, style: str, points: Sequence[Point]) -> Element:
+    values = [y for _, y in points]
+    unit, size = (" ms", 0.001) if max(values) < 1 else (" s", 1)
+    x = Axis(0, points[-1][0], whole=True)
+    plot = Plot(f"{title}, by step", x, Axis.around([0, max(values) / size], unit=unit))
+    plot.dots(style, ((step, y / size) for step, y in points))
+    plot.readouts(points, lambda column: _describe(column, show_seconds))
+    facts = f" median {show_seconds(median(values))}, longest {show_seconds(max(values))}"
+    return tag("figure", tag("figcaption", title, tag("span.note", facts)), plot.svg)
 
 
 def _describe(column: Sequence[Point], show: Callable[[float], str] = "{:.4g}".format) -> str:

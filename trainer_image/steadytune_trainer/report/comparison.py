@@ -76,7 +76,7 @@ def _settings(history: RunHistory) -> Iterator[tuple[str, str]]:
 def _curves(
     runs: dict[str, RunHistory], title: str, value: Callable[[LoggedStep], float | None], dots: bool = False
 ) -> Element | None:
-    styles = {name: f"run{number % 8}{'.broken' * (number >= 8)}" for number, name in enumerate(runs)}
+    styles = {name: f"run{n % 8}{'.broken' if n >= 8 else ''}" for n, name in enumerate(runs)}
     lines = {name: points for name, each in runs.items() if (points := charts.series(each.steps, value))}
     if not lines:
         return None

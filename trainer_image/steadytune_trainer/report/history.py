@@ -182,10 +182,8 @@ class RunHistory:
         numbers = sorted(claims)
         edges = [-math.inf, *(claims[number].time for number in numbers[1:]), math.inf]
         for number, since, until in zip(numbers, edges, edges[1:], strict=False):
-            attempt, own = (
-                LoggedAttempt(number, claims[number].time, claims[number].job),
-                folder.attempt(number),
-            )
+            attempt = LoggedAttempt(number, claims[number].time, claims[number].job)
+            own = folder.attempt(number)
             attempt.events = self._read(own / folder.events.name, _EVENT) or [
                 each for each in events if since <= each.time < until
             ]

@@ -24,6 +24,7 @@ from steadytune_trainer.report.timeline import Timeline
 LISTED_CHECKPOINTS = 10
 LISTED_EVENTS = 30
 LISTED_SAMPLES = 5
+_FETCH_NOTHING = "default-src 'none'; style-src 'unsafe-inline'"
 _NOTES = (
     *(EventType.DATA, EventType.MIX, EventType.EXAMPLE, EventType.PLAN, EventType.COMPILE),
     *(EventType.START_FROM, EventType.REFERENCE, EventType.LENGTH, EventType.EARLY_STOP),
@@ -40,11 +41,7 @@ def document(name: str, now: float, *parts: Element | None) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
-        tag(
-            "meta",
-            http_equiv="Content-Security-Policy",
-            content="default-src 'none'; style-src 'unsafe-inline'",
-        ),
+        tag("meta", http_equiv="Content-Security-Policy", content=_FETCH_NOTHING),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", f"{name} - steadytune"),
         tag("style", resources.files(__package__).joinpath("style.css").read_text()),
@@ -147,11 +144,8 @@ def figures(history: RunHistory, timeline: Timeline) -> Iterator[tuple[str, str,
     if history.steps:
         yield "Alarms", *_alarms(history)
     if timeline.length:
-        yield (
-            "Time",
-            show_seconds(timeline.length),
-            f"{timeline.split.training_seconds / timeline.length:.0%} training",
-        )
+        share = timeline.split.training_seconds / timeline.length
+        yield "Time", show_seconds(timeline.length), f"{share:.0%} training"
     if history.steps:
         yield "Trained tokens", f"{sum(step.tokens for step in history.steps):,}", ""
     yield from _speed(history)
@@ -160,28 +154,25 @@ def figures(history: RunHistory, timeline: Timeline) -> Iterator[tuple[str, str,
 
 
 def _alarms(history: RunHistory) -> tuple[str, str]:
-    found = {(each.details.step or 0, _ALARMS[EventType(each.type)]) for each in history.events(*_ALARMS)}
+    found = {(each.details.step or 0, EventType(each.type)) for each in history.events(*_ALARMS)}
     if not found:
         return "none", ""
-    step, kind = max(found, key=lambda each: (each[1] == "diverged", -each[0]))
-    return f"{len(found):,}", f"{kind} at step {step:,}"
+    step, kind = max(found, key=lambda each: (each[1] is EventType.DIVERGED, -each[0]))
+    return f"{len(found):,}", f"{_ALARMS[kind]} at step {step:,}"
 
 
 def _speed(history: RunHistory) -> Iterator[tuple[str, str, str]]:
     """Of a usual step in the last attempt that took several."""
-    for attempt in [each for each in history.attempts if len(each.steps) > 1][-1:]:
-        start, seconds = (
-            attempt.last(EventType.START),
-            median(b.time - a.time for a, b in pairwise(attempt.steps)),
-        )
-        if start and start.details.flops_per_step and seconds > 0:
-            rate, peak = start.details.flops_per_step / seconds, start.details.peak_flops
-            size, unit = (1e12, "T") if rate >= 1e12 else (1e9, "G")
-            yield (
-                "Model FLOP/s",
-                f"{rate / size:,.1f} {unit}",
-                f"{rate / peak:.0%} of the GPUs' peak" if peak else "",
-            )
+    attempt = next((each for each in reversed(history.attempts) if len(each.steps) > 1), None)
+    if attempt is None:
+        return
+    start = attempt.last(EventType.START)
+    seconds = median(b.time - a.time for a, b in pairwise(attempt.steps))
+    if start and start.details.flops_per_step and seconds > 0:
+        rate, peak = start.details.flops_per_step / seconds, start.details.peak_flops
+        size, unit = (1e12, "T") if rate >= 1e12 else (1e9, "G")
+        share = f"{rate / peak:.0%} of the GPUs' peak" if peak else ""
+        yield "Model FLOP/s", f"{rate / size:,.1f} {unit}", share
 
 
 def _attempts(history: RunHistory) -> Element | None:
@@ -241,10 +232,8 @@ def _checkpoints(history: RunHistory) -> list[Element]:
         return [checkpoint.path.name, show_bytes(facts.bytes), loss, state]
 
     kept = checkpoints.committed(history.folder) if history.folder.checkpoints.is_dir() else []
-    heads, rows = (
-        ("On the volume", "Size", "Evaluation loss", "State"),
-        list(map(row, kept[-LISTED_CHECKPOINTS:])),
-    )
+    heads = ("On the volume", "Size", "Evaluation loss", "State")
+    rows = list(map(row, kept[-LISTED_CHECKPOINTS:]))
     return [table(heads, rows), *_more(len(kept) - len(rows), "checkpoints/")] if rows else []
 
 

@@ -86,7 +86,8 @@ class Plot:
     def dots(self, style: str, points: Iterable[Point]) -> None:
         places = {(round(4 * self._x.percent(x)), round(self._y.percent(y))): (x, y) for x, y in points}
         shape = "".join(f"M{self._trace([point])}h0" for point in places.values())
-        self._shapes.append(tag(f"path.dots.{style}{'.dense' * (len(places) > 60)}", d=shape))
+        dense = ".dense" if len(places) > 60 else ""
+        self._shapes.append(tag(f"path.dots.{style}{dense}", d=shape))
 
     def shade(self, style: str, stretches: Iterable[tuple[float, float]]) -> None:
         edges = dict.fromkeys((self._x.percent(since), self._x.percent(until)) for since, until in stretches)
@@ -112,10 +113,8 @@ class Plot:
             self.svg.append(tag("g.readout", area, line, tag("text", describe(column), x="99%", y=14)))
 
     def _columns(self, points: Sequence[Point], count: int) -> list[list[Point]]:
-        low, width = (
-            self._x.low,
-            (self._x.high - self._x.low) / (count - 0.01),
-        )  # The last point is not alone.
+        low = self._x.low
+        width = (self._x.high - low) / (count - 0.01)  # The last point is not alone.
         return [list(each) for _, each in groupby(points, lambda point: (point[0] - low) // width)]
 
     def _trace(self, points: Iterable[Point]) -> str:

@@ -47,7 +47,9 @@ class Timeline:
         if not self.spans:
             return 0
         span = self.spans[max(0, bisect_right(self.spans, time, key=lambda each: each.since) - 1)]
-        return span.elapsed + (span.part != "paused") * max(0, min(time, span.until) - span.since)
+        if span.part == "paused":
+            return span.elapsed
+        return span.elapsed + max(0, min(time, span.until) - span.since)
 
     def _go_through(self, attempt: LoggedAttempt, waiting: str) -> None:
         start, end = attempt.last(EventType.START), attempt.last(EventType.STOP, EventType.FINISH)
