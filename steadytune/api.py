@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -15,8 +16,9 @@ from typing import IO, Any
 from steadytune.errors import BadInput, RunFailed
 from steadytune.spec import API_VERSION, KIND, JobSpec
 from steadytune.status.checkpoints import CheckpointStatus
-from steadytune.store import checkpoints, choice, logs, ordering
+from steadytune.store import checkpoints, choice, logs
 from steadytune.store.folder import RunFolder
+from steadytune.store.manifest import Damaged
 from steadytune.store.record import read_record
 
 PathLike = str | os.PathLike[str]
@@ -52,12 +54,12 @@ class Run:
     @property
     def checkpoints(self) -> list[CheckpointStatus]:
         """Oldest first, without those that are known to be damaged. Their paths start at the run folder."""
-        found = (
-            ordering.first_intact([each], lambda one: one.status(one.read_manifest()))
-            for each in checkpoints.committed(RunFolder(self.path))
-            if not each.known_damage()
-        )
-        return list(filter(None, found))
+        found = []
+        for each in checkpoints.committed(RunFolder(self.path)):
+            with suppress(Damaged):
+                if not each.known_damage():
+                    found.append(each.status(each.read_manifest()))
+        return found
 
     @property
     def export(self) -> Path | None:
@@ -116,11 +118,12 @@ def _as_json(value: object) -> str:
 
 def _call(command: list[str], job: str, error_descriptor: int) -> int:
     """Its output goes through `sys.stderr`, which a notebook shows. An interrupt reaches it only from us."""
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     environment = os.environ | {CALLER_VARIABLE: str(os.getpid()), ERROR_VARIABLE: str(error_descriptor)}
     with subprocess.Popen(
         command,
-        **pipes,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         pass_fds=[error_descriptor],
         env=environment,
         errors="replace",

@@ -58,7 +58,8 @@ def seat_in_group(pods: list[Object], group: list[Object]) -> None:
     roles = [role for each in group if (role := each["metadata"]["annotations"].get(ROLE_ANNOTATION))]
     for pod in pods:
         pod["metadata"]["labels"][INDEX_LABEL] = next(free)
-        pod["metadata"]["annotations"] |= {ROLE_ANNOTATION: roles[0]} if roles else {}
+        if roles:
+            pod["metadata"]["annotations"][ROLE_ANNOTATION] = roles[0]
 
 
 def pod_group(scheduling: Scheduling, metadata: Object, size: int, pod: Object) -> Object:

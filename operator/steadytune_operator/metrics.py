@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import accumulate
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from steadytune.status.checkpoints import CheckpointStatus
 from steadytune.status.job import FailureKind, JobStatus, Phase, Shortage, Trouble
 from steadytune.status.snapshots import Source
 from steadytune.status.totals import BUCKETS, Durations
+from steadytune_operator.kube import Key
 
 RECONCILE_ERRORS = Counter("steadytune_reconcile_errors", "Passes over a job that failed and were retried.")
 RECONCILE_SECONDS = Histogram("steadytune_reconcile_seconds", "Time that a pass over a job took.")
@@ -26,24 +26,17 @@ Info("steadytune_build", "The operator's version.").info({"version": __version__
 
 # Prometheus has a label `job` of its own.
 _LABELS = ("namespace", "finetunejob")
-_Key = tuple[str, str]
 
 
-@dataclass(frozen=True)
-class _Job:
-    status: JobStatus
-    spec: JobSpec | None
+_jobs: dict[Key, tuple[JobStatus, JobSpec | None]] = {}
 
 
-_jobs: dict[_Key, _Job] = {}
-
-
-def show(key: _Key, status: JobStatus, spec: JobSpec | None = None) -> None:
+def show(key: Key, status: JobStatus, spec: JobSpec | None = None) -> None:
     """Takes only a status that is stored: a count in any other could go back."""
-    _jobs[key] = _Job(status, spec)
+    _jobs[key] = status, spec
 
 
-def forget(key: _Key) -> None:
+def forget(key: Key) -> None:
     _jobs.pop(key, None)
 
 
@@ -185,28 +178,28 @@ class _Jobs(Collector):
         jobs = _jobs.copy()  # This runs in the metrics server's thread.
         for name, (text, durations_of) in _HISTOGRAMS.items():
             histogram = HistogramMetricFamily(f"steadytune_{name}", text, labels=_LABELS)
-            for key, job in jobs.items():
-                durations = durations_of(job.status)
+            for key, (status, _) in jobs.items():
+                durations = durations_of(status)
                 counts = accumulate(_all(BUCKETS, durations.buckets).values())
                 histogram.add_metric(key, list(zip(BUCKETS, counts, strict=True)), durations.seconds)
             yield histogram
         for name, (text, value_of) in _VALUES.items():
             family = _family(name, text)
-            for key, job in jobs.items():
-                if (value := value_of(job.status)) is not None:
+            for key, (status, _) in jobs.items():
+                if (value := value_of(status)) is not None:
                     family.add_metric(key, value)
             yield family
         for name, (text, label, values_of) in _SPLITS.items():
             family = _family(name, text, label)
-            for key, job in jobs.items():
-                for part, value in values_of(job.status).items():
+            for key, (status, _) in jobs.items():
+                for part, value in values_of(status).items():
                     family.add_metric((*key, part), value)
             yield family
         for name, (text, setting_of) in _SETTINGS.items():
             family = _family(name, text)
-            for key, job in jobs.items():
-                if job.spec:
-                    family.add_metric(key, setting_of(job.spec))
+            for key, (_, spec) in jobs.items():
+                if spec:
+                    family.add_metric(key, setting_of(spec))
             yield family
 
 

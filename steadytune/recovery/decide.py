@@ -177,9 +177,8 @@ def _prepare_next_attempt(plan: Plan) -> None:
     if obstacle is None:
         _start_attempt(plan)
     elif obstacle.fatal:
-        restarts.handle_failure(
-            plan, Failure(kind=FailureKind.BAD_INPUT, message=obstacle.message, time=plan.now)
-        )
+        failure = Failure(kind=FailureKind.BAD_INPUT, message=obstacle.message, time=plan.now)
+        restarts.handle_failure(plan, failure)
     else:
         plan.obstacle, status.message = obstacle, obstacle.message
         plan.order(plan.members, Action.REST)

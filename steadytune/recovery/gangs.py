@@ -18,7 +18,9 @@ def renew(plan: Plan) -> None:
     status = plan.status
     if plan.job.scheduling is None:
         status.gang = None
-    elif not plan.live_attempt and (_is_outdated(plan) or any(_is_stuck(plan, p) for p in _in_the_way(plan))):
+        return
+    is_blocked = any(_is_stuck(plan, pod) for pod in _in_the_way(plan))
+    if not plan.live_attempt and (is_blocked or _is_outdated(plan)):
         plan.replace(plan.names)
         name = plan.job.gang_name(status.pods_named)
         status.gang = Gang(name=name, pod_hash=plan.job.pod_hash, avoid_nodes=restarts.bad_nodes(plan))

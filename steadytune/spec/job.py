@@ -21,7 +21,9 @@ class _Rule(NamedTuple):
     message: str
 
 
-def _needs_evaluation(field: str, cel: str, is_set: Callable[["JobSpec"], object]) -> _Rule:
+def _needs_evaluation(field: str, is_set: Callable[["JobSpec"], object], cel: str = "") -> _Rule:
+    """`cel` says the same as `is_set`, where it is not enough that the field is there."""
+    cel = cel or f"has(self.{field})"
     return _Rule(
         f"!({cel}) || has(self.data.eval) || has(self.data.evalFraction)",
         lambda spec: not is_set(spec) or spec.data.has_eval,
@@ -35,25 +37,17 @@ def _columns_fit(spec: "JobSpec") -> bool:
 
 
 _RULES = [
-    _needs_evaluation(
-        "evaluation.perEpoch", "has(self.evaluation.perEpoch)", lambda spec: spec.evaluation.per_epoch
-    ),
-    _needs_evaluation("evaluation.atStart", "self.evaluation.atStart", lambda spec: spec.evaluation.at_start),
-    _needs_evaluation(
-        "evaluation.everySteps", "has(self.evaluation.everySteps)", lambda spec: spec.evaluation.every_steps
-    ),
-    _needs_evaluation(
-        "evaluation.earlyStopPatience",
-        "has(self.evaluation.earlyStopPatience)",
-        lambda spec: spec.evaluation.early_stop_patience,
-    ),
+    _needs_evaluation("evaluation.perEpoch", lambda spec: spec.evaluation.per_epoch),
+    _needs_evaluation("evaluation.atStart", lambda spec: spec.evaluation.at_start, "self.evaluation.atStart"),
+    _needs_evaluation("evaluation.everySteps", lambda spec: spec.evaluation.every_steps),
+    _needs_evaluation("evaluation.earlyStopPatience", lambda spec: spec.evaluation.early_stop_patience),
     _needs_evaluation(
         "checkpoint.keepBest",
-        "has(self.checkpoint.keepBest) && self.checkpoint.keepBest > 0",
         lambda spec: spec.checkpoint.keep_best,
+        "has(self.checkpoint.keepBest) && self.checkpoint.keepBest > 0",
     ),
     _needs_evaluation(
-        "export.select: best", "self.export.select == 'best'", lambda spec: spec.export.select == "best"
+        "export.select: best", lambda spec: spec.export.select == "best", "self.export.select == 'best'"
     ),
     _Rule(
         "self.export.select != 'best' || self.checkpoint.enabled",
