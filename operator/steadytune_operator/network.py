@@ -43,7 +43,7 @@ def _declared_ports(pods: Iterable[Object]) -> list[tuple[int, str]]:
     for pod in pods:
         for container in pod["spec"].get("initContainers", []) + pod["spec"].get("containers", []):
             for port in container.get("ports", []):
-                declared.add((port["containerPort"], port["protocol"]))
+                declared.add((port["containerPort"], port.get("protocol", "TCP")))
                 if container["name"] == CONTAINER:
                     closed.add(port["containerPort"])
     return sorted((number, protocol) for number, protocol in declared if number not in closed)

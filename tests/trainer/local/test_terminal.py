@@ -34,7 +34,7 @@ def test_what_the_locale_cannot_encode_is_escaped(small_spec, tmp_path):
 
     shown = subprocess.check_output([COMMAND, "preview", job], env=ascii_only, encoding="ascii")
 
-    assert r"\u27e6trained\u27e7" in shown
+    assert r"\xabtrained\xbb" in shown
 
 
 @pytest.fixture(scope="module")
