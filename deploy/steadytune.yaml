@@ -43,7 +43,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 ---
 # Source: steadytune/templates/crd.yaml
-# Generated from steadytune/spec/ and status.py by `make generate`. Do not edit.
+# Generated from steadytune/spec/ and steadytune/status/ by `make generate`. Do not edit.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

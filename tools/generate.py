@@ -8,16 +8,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import dashboards
 import yaml
 
-from steadytune import crd
 from steadytune.spec import recipe
 from steadytune.units import DURATION_PATTERN
 from tests.compatibility import surface
+from tools import crd, dashboards
 
 ROOT = Path(__file__).resolve().parents[1]
-NOTICE = "Generated from steadytune/spec/ and status.py by `make generate`. Do not edit."
+NOTICE = "Generated from steadytune/spec/ and steadytune/status/ by `make generate`. Do not edit."
 
 
 def chart_crd() -> str:

@@ -21,8 +21,8 @@ def install():
             stalls.append(time.monotonic() - began - TICK_SECONDS)
 
     def timed(method):
-        def run(*arguments):
-            began, result = time.monotonic(), method(*arguments)
+        def run(*arguments, **options):
+            began, result = time.monotonic(), method(*arguments, **options)
             waits.append(time.monotonic() - began)
             return result
 

@@ -19,12 +19,12 @@ import yaml
 from prometheus_client import REGISTRY
 
 import steadytune
-from steadytune import crd
 from steadytune.spec.jobfile import parse_spec
 from steadytune.status.checkpoints import CheckpointStatus, SaveTimings
 from steadytune.status.job import JobStatus
 from steadytune_operator import metrics
 from steadytune_trainer import cli
+from tools import crd
 
 LIST = Path(__file__).with_name("surface.txt")
 ROOT = Path(steadytune.__file__).parents[1]

@@ -25,6 +25,7 @@ from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.advice import choose_layout
 from steadytune_trainer.preflight.estimate import estimate
+from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.train.objectives.supervised import Supervised
 from steadytune_trainer.train.optimizer import Optimizer
@@ -107,7 +108,9 @@ def first_rank(job, lengths):
         optimizer, chunked = Optimizer(model, spec, group), bool(lm_head.plain_head(model.module))
         attention.switch(model.module, on=attention.is_supported(model.module))
         batches = Batches(len(lengths), spec)
-        trainer = Trainer(model, Supervised(), optimizer, None, spec, "packed", batches, group, link, chunked)
+        trainer = Trainer(
+            Context(None, group, link), model, Supervised(), optimizer, None, spec, "packed", batches, chunked
+        )
         yield plan, trainer, optimizer, tokens
 
 

@@ -1,5 +1,5 @@
 {{- if .Values.crd.install }}
-# Generated from steadytune/spec/ and status.py by `make generate`. Do not edit.
+# Generated from steadytune/spec/ and steadytune/status/ by `make generate`. Do not edit.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

@@ -26,6 +26,7 @@ from steadytune_trainer.data.tokens import pool, preparation
 from steadytune_trainer.data.tokens.arrow_file import Tokens, writing_tokens
 from steadytune_trainer.data.tokens.examples import ExampleMaker
 from steadytune_trainer.data.tokens.survey import describe_lengths, survey
+from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.train.setup.tokenizing import Tokenizing
 from tests import tiny
@@ -75,7 +76,7 @@ class Leader:
         )
         own = SimpleNamespace(loaded=self.tokenizer, model=job.model, most_tokens=None)
         own.stop_tokens, own.template_args = [], {}
-        train, held_out = Tokenizing(assignment, own, self).prepare(self.record)
+        train, held_out = Tokenizing(Context(assignment, None, self), own).prepare(self.record)
         model = BaseModelId(files={})
         fingerprints = Fingerprints.of(job, model, train)
         record = RunRecord(spec=job, fingerprints=fingerprints, model=model, train=train, eval=held_out)

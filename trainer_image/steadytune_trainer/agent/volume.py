@@ -77,10 +77,8 @@ class Volume:
     def _read_events(self, claim: Claim) -> list[logs.Line]:
         lines, self.repair = salvage.events_before(claim)
         previous, warn = self._events, logging.getLogger(__name__).warning
-        self._events, self.history = (
-            logs.Log.rebuild(claim, self.folder.events, lines, warn),
-            History.of(lines),
-        )
+        self._events = logs.Log.rebuild(claim, self.folder.events, lines, warn)
+        self.history = History.of(lines)
         if previous:
             previous.close()
         failures = (line for line in lines if line["type"] == EventType.FAILURE)

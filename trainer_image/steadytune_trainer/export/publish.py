@@ -14,8 +14,7 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.record import RunRecord
 from steadytune_trainer.export import upload
 from steadytune_trainer.export.write import ENTRY_FILES, ExportRequest
-from steadytune_trainer.runtime.link import Link
-from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.tiers.handover import RETRY_SECONDS
 
 MOST_REFUSALS = 3
@@ -29,15 +28,15 @@ _REFUSALS = {
 }
 
 
-def publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: Path, link: Link) -> None:
+def publish(context: Context, record: RunRecord, last: Checkpoint, base: Path) -> None:
     """As with the last save, there is nothing better to do than to wait for a failing volume to heal.
     A refusal does not heal, so it ends the job.
     """
+    link, refusals = context.link, 0
     link.enter(WorkerPhase.EXPORTING, "Exporting the model.")
-    refusals = 0
     while True:
         try:
-            _publish(assignment, record, last, base, link)
+            _publish(context, record, last, base)
         except OSError as error:
             refusals += error.errno in _REFUSALS
             if refusals == MOST_REFUSALS:
@@ -53,7 +52,7 @@ def publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: P
             link.set_trouble(Trouble.SAVE_FAILING, None)
             break
     if place := check_destination(record):
-        claim, settings = assignment.claim, record.spec.export
+        claim, settings = context.claim, record.spec.export
         folder = claim.folder.merged if settings.merge else claim.folder.export
         claim.check()
         place.upload(folder, partial(link.enter, WorkerPhase.EXPORTING))
@@ -68,8 +67,8 @@ def check_destination(record: RunRecord) -> upload.Destination | None:
     return place
 
 
-def _publish(assignment: Assignment, record: RunRecord, last: Checkpoint, base: Path, link: Link) -> None:
-    claim, spec, checkpoint = assignment.claim, record.spec, last
+def _publish(context: Context, record: RunRecord, last: Checkpoint, base: Path) -> None:
+    claim, link, spec, checkpoint = context.claim, context.link, record.spec, last
     if spec.export.select == "best":
         checkpoint = choice.choose(
             claim.folder,

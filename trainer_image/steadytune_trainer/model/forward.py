@@ -101,10 +101,7 @@ class _PlainLogProbs:
 
 
 def _from_logits(
-    model: PreTrainedModel,
-    inputs: dict[str, Any],
-    labels: torch.Tensor,
-    device: torch.device,
+    model: PreTrainedModel, inputs: dict[str, Any], labels: torch.Tensor, device: torch.device
 ) -> LogProbs:
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         scored = (labels != IGNORED).any(dim=0).nonzero()[:, 0]

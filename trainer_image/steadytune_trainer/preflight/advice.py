@@ -104,10 +104,8 @@ def _of_size(estimate: Estimate, capacity: Capacity, remedy: Callable[[], str]) 
 
 
 def _of_stops(spec: JobSpec, estimate: Estimate) -> Iterator[str]:
-    least, timeout = (
-        estimate.checkpoint_bytes / (NODE_BYTES_PER_SECOND * spec.nodes),
-        spec.recovery.stop_timeout,
-    )
+    least = estimate.checkpoint_bytes / (NODE_BYTES_PER_SECOND * spec.nodes)
+    timeout = spec.recovery.stop_timeout
     if spec.checkpoint.enabled and timeout and least > seconds(timeout):
         yield (
             f"Even at {show_bytes(NODE_BYTES_PER_SECOND)}/s from each node, a checkpoint of "

@@ -89,10 +89,8 @@ def _sequences(spec: JobSpec) -> int:
 
 
 def _methods(spec: JobSpec) -> Iterator[_Change]:
-    lora, nf4 = (
-        _Change("add `lora: {}`", {"lora": {}}),
-        _Change("set spec.model.quantization", {"model.quantization": {}}),
-    )
+    lora = _Change("add `lora: {}`", {"lora": {}})
+    nf4 = _Change("set spec.model.quantization", {"model.quantization": {}})
     if not spec.lora:
         yield from (lora, lora + nf4)
     elif not spec.model.quantization:

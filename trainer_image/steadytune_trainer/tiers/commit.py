@@ -201,10 +201,8 @@ class Commit:
         notes, took = [each.note for each in receipts if each.note], time.monotonic() - self._began
         expected = sum(math.prod(info.shape) for info in draft.tensors.values())
         assert sum(note.items for note in notes) == expected, "the shards do not cover the state"
-        blocked, writes = (
-            max(note.blocked_seconds for note in notes),
-            [each.write_seconds for each in receipts],
-        )
+        blocked = max(note.blocked_seconds for note in notes)
+        writes = [each.write_seconds for each in receipts]
         timings = SaveTimings(
             blocked_seconds=blocked + took if self.request.blocking else blocked,
             write_seconds=max(writes),

@@ -10,7 +10,6 @@ from steadytune.protocol import Outcome, WorkerPhase
 from steadytune.store.checkpoints import Checkpoint
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.saving.checkpointer import Checkpointer
-from steadytune_trainer.model.base.tokenizer import JobTokenizer
 from steadytune_trainer.model.kernels import onednn
 from steadytune_trainer.runtime import flight_recorder
 from steadytune_trainer.runtime.context import Context
@@ -21,15 +20,11 @@ from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.train.finishing import finish
 from steadytune_trainer.train.loop import Loop
 from steadytune_trainer.train.setup.announcing import begin
-from steadytune_trainer.train.setup.building import BuiltModel, ModelBuilder
-from steadytune_trainer.train.setup.job import ResolvedJob, resolve
+from steadytune_trainer.train.setup.building import ModelBuilder
+from steadytune_trainer.train.setup.job import resolve
 from steadytune_trainer.train.setup.rendezvous import AgentStore
-from steadytune_trainer.train.setup.restoring import Restored, restore
-from steadytune_trainer.train.setup.starting_point import StartingPoint, choose_beginning
-from steadytune_trainer.train.watching.bad_steps import BadSteps
-from steadytune_trainer.train.watching.divergence import Divergence
-from steadytune_trainer.train.watching.flops import peak_flops
-from steadytune_trainer.train.watching.samples import Sampler
+from steadytune_trainer.train.setup.restoring import restore
+from steadytune_trainer.train.setup.starting_point import choose_beginning
 
 transformers.logging.disable_progress_bar()
 # The first call compiles a thousand patterns, which a worker can do while it stands by.
@@ -46,16 +41,27 @@ def run_attempt(assignment: Assignment, link: Link) -> Outcome:
 
     last: Checkpoint | None
     if beginning.only_exports and start.own:
-        begin(context, agents, job, start, start.own.manifest.loop.precision)
+        begin(context, agents, job, start, built=None)
         context.group.barrier()
         step, scores, last = start.step, start.scores, start.own.checkpoint
     else:
         built = builder.build(beginning.first.step, is_fresh=not beginning.first.own)
         restored = restore(context, agents, job, built, beginning)
-        loop = _loop(context, agents, job, built, restored, start)
+        metrics = begin(context, agents, job, start, built)
+        checkpointer = Checkpointer(
+            context,
+            agents,
+            restored.state,
+            metrics,
+            tiers=built.tiers,
+            origin=start.own,
+            step=start.step,
+            steps_per_epoch=job.batches.steps_per_epoch,
+        )
+        loop = Loop(context, job, restored, checkpointer, metrics)
         if not loop.run(start):
             return Outcome.STOPPED
-        step, scores, last = loop.progress.step, loop.schedule.scores, loop.checkpointer.newest
+        step, scores, last = loop.progress.step, loop.schedule.scores, checkpointer.newest
 
     if context.group.is_leader:
         finish(context, job, lambda: builder.base, step, scores, last)
@@ -73,58 +79,3 @@ def _connect(assignment: Assignment, link: Link) -> Context:
         onednn.use_onednn()
     link.dump_collectives = partial(flight_recorder.dump, device)
     return Context(assignment, group, link)
-
-
-def _loop(
-    context: Context,
-    agents: Agents,
-    job: ResolvedJob,
-    built: BuiltModel,
-    restored: Restored,
-    start: StartingPoint,
-) -> Loop:
-    """Announces the attempt, and puts together all that takes part in a step."""
-    group, link, record, batches, model = context.group, context.link, job.record, job.batches, built.model
-    peak = peak_flops(group.device, model.precision, group.size)
-    metrics, progress = begin(
-        context,
-        agents,
-        job,
-        start,
-        model.precision,
-        layout=model.grid.describe(),
-        passes=record.passes and record.passes.plain(),
-        flopsPerStep=built.flops.of_examples(job.tokens, batches.of_epoch()) / batches.steps_per_epoch,
-        peakFlops=peak,
-    )
-    progress.peak_flops = peak
-    checkpointer = Checkpointer(
-        context,
-        agents,
-        restored.state,
-        metrics,
-        tiers=built.tiers,
-        origin=start.own,
-        step=start.step,
-        steps_per_epoch=batches.steps_per_epoch,
-    )
-    skipped = group.broadcast(context.assignment.history.skipped)
-    bad_steps = BadSteps(
-        built.spec, restored.health, skipped, job.tokens, batches, link if group.is_leader else None
-    )
-    return Loop(
-        schedule=restored.schedule,
-        trainer=restored.trainer,
-        tokens=job.tokens,
-        held_out=job.held_out,
-        held_out_sizes=record.eval.sizes if record.eval else [],
-        flops=built.flops,
-        bad_steps=bad_steps,
-        divergence=Divergence(context, bad_steps, restored.trainer, job.tokens, checkpointer),
-        sampler=Sampler(model, record, JobTokenizer.of_run(built.skeleton.folder, record), group, link),
-        checkpointer=checkpointer,
-        metrics=metrics,
-        progress=progress,
-        group=group,
-        link=link,
-    )

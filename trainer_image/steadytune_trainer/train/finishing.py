@@ -36,7 +36,7 @@ def finish(
         )
     if context.spec.export.enabled and last:
         link.clock.charge("exporting")
-        publish(context.assignment, job.record, last, base(), link)
+        publish(context, job.record, last, base())
     for scratch in claim.folder.attempts.glob("*/scratch"):
         if int(scratch.parent.name) <= claim.number:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -1,54 +1,51 @@
 """The training loop. Whether to save, evaluate or stop follows from values that all ranks share."""
 
 import time
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from steadytune.events import EventType
-from steadytune.protocol import Progress, WorkerPhase
+from steadytune.protocol import WorkerPhase
 from steadytune.store.logs import Line
 from steadytune.store.manifest import Score, best_first
 from steadytune.text import printable
 from steadytune_trainer.checkpoint.saving.checkpointer import Checkpointer
-from steadytune_trainer.data.tokens.arrow_file import Tokens
+from steadytune_trainer.model.base.tokenizer import JobTokenizer
+from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.device import peak_bytes
-from steadytune_trainer.runtime.group import Group
-from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.train.metrics import Metrics
-from steadytune_trainer.train.schedule import Schedule
+from steadytune_trainer.train.setup.job import ResolvedJob
+from steadytune_trainer.train.setup.restoring import Restored
 from steadytune_trainer.train.setup.starting_point import StartingPoint
-from steadytune_trainer.train.trainer import Pass, Trainer
+from steadytune_trainer.train.trainer import Pass
 from steadytune_trainer.train.watching.bad_steps import BadSteps
 from steadytune_trainer.train.watching.divergence import Divergence
-from steadytune_trainer.train.watching.flops import Flops
 from steadytune_trainer.train.watching.samples import Sampler
 from steadytune_trainer.train.watching.stragglers import StragglerWatch
 
 SHOWN_CHARACTERS = 300
 
 
-@dataclass
 class Loop:
-    schedule: Schedule
-    trainer: Trainer
-    tokens: Tokens
-    held_out: Tokens | None
-    held_out_sizes: list[int]
-    """From each source of a mix."""
-    flops: Flops
-    bad_steps: BadSteps
-    divergence: Divergence
-    sampler: Sampler
-    checkpointer: Checkpointer
-    metrics: Metrics
-    progress: Progress
-    group: Group
-    link: Link
-    stragglers: StragglerWatch = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.stragglers = StragglerWatch(self.trainer.model, self.group, self.link)
+    def __init__(
+        self,
+        context: Context,
+        job: ResolvedJob,
+        restored: Restored,
+        checkpointer: Checkpointer,
+        metrics: Metrics,
+    ) -> None:
+        """All ranks must call it, once the attempt has been announced."""
+        self.group, self.link = context.group, context.link
+        assert self.link.heartbeat.progress
+        self.progress, self.checkpointer, self.metrics = self.link.heartbeat.progress, checkpointer, metrics
+        self.job, self.schedule, self.trainer = job, restored.schedule, restored.trainer
+        built, self.flops = restored.built, restored.built.flops
+        self.bad_steps = BadSteps(context, restored.health, job.tokens, job.batches)
+        self.divergence = Divergence(context, self.bad_steps, self.trainer, checkpointer)
+        self.stragglers = StragglerWatch(context, built.model)
+        tokenizer = JobTokenizer.of_run(built.skeleton.folder, job.record)
+        self.sampler = Sampler(context, built.model, job.record, tokenizer)
 
     def run(self, start: StartingPoint) -> bool:
         """Returns whether the run is over and nobody asked to stop before its last step was saved."""
@@ -88,7 +85,7 @@ class Loop:
         link, progress, began = self.link, self.progress, time.monotonic()
         link.clock.charge("redone" if step <= self.metrics.highest_step else "training")
         link.enter(WorkerPhase.FORWARD, "Training.", step)
-        found = None if self.bad_steps.is_left_out(step) else self.trainer.accumulate(self.tokens, step)
+        found = None if self.bad_steps.is_left_out(step) else self.trainer.accumulate(self.job.tokens, step)
         scale = self.trainer.loss_scale
         with link.clock.charging("blocked"):
             self.checkpointer.before_update()
@@ -109,10 +106,9 @@ class Loop:
         self.checkpointer.learn(sums["flags"])
         self.stragglers.record(sums["effort"], took := time.monotonic() - began)
         progress.step, progress.epoch = step, step / self.schedule.batches.steps_per_epoch
-        line = self._account(found, sums["losses"], took) if found else {"skipped": 1}
-        return line | {"epoch": progress.epoch, "lossScale": scale.value if scale else None}, any(
-            sums["stop"]
-        )
+        line: Line = self._account(found, sums["losses"], took) if found else {"skipped": 1}
+        line |= {"epoch": progress.epoch, "lossScale": scale.value if scale else None}
+        return line, any(sums["stop"])
 
     def _account(self, found: Pass, sums: list[float], took: float) -> Line:
         """`sums` are those of all ranks."""
@@ -121,7 +117,7 @@ class Loop:
         self.bad_steps.observe(step, loss, found.gradient_norm)
         progress.loss, progress.tokens_per_second = loss, found.tokens / took
         progress.flops_per_second = (
-            self.flops.of_examples(self.tokens, self.schedule.batches.examples(step)) / took
+            self.flops.of_examples(self.job.tokens, self.schedule.batches.examples(step)) / took
         )
         return {
             "loss": loss,
@@ -135,10 +131,11 @@ class Loop:
 
     def _evaluate(self, scored: bool = True) -> Line | None:
         """None if a stop cut it short."""
-        assert self.held_out is not None
+        assert self.job.held_out is not None
+        assert self.job.record.eval
         with self.link.clock.charging("evaluating"):
             self.link.enter(WorkerPhase.EVALUATING, "Evaluating.")
-            found = self.trainer.evaluate(self.held_out, self.held_out_sizes)
+            found = self.trainer.evaluate(self.job.held_out, self.job.record.eval.sizes)
             samples = self.sampler.answer() if found else None
         if found is None or samples is None:
             return None

@@ -20,8 +20,7 @@ from steadytune_trainer.data.tokens.examples import Example
 from steadytune_trainer.model.forward import LogProbs, compute_loss
 from steadytune_trainer.model.kernels.lm_head import Scorer
 from steadytune_trainer.model.sharded import ShardedModel, tick_on_passes
-from steadytune_trainer.runtime.group import Group
-from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.train.objectives import Objective
 from steadytune_trainer.train.objectives.per_example import by_sequence
 from steadytune_trainer.train.objectives.supervised import Supervised
@@ -49,6 +48,7 @@ class Pass:
 class Trainer:
     def __init__(
         self,
+        context: Context,
         model: ShardedModel,
         objective: Objective,
         optimizer: Optimizer,
@@ -56,10 +56,9 @@ class Trainer:
         spec: JobSpec,
         rows: Rows,
         batches: Batches,
-        group: Group,
-        link: Link,
         chunked_loss: bool = False,
     ) -> None:
+        group, link = context.group, context.link
         self.model, self.batches, self.metrics = model, batches, objective.metrics
         self._spec, self._rows, self._group, self._link = spec, rows, group, link
         self._objective, self._optimizer, self._chunked = objective, optimizer, chunked_loss

@@ -12,8 +12,7 @@ from steadytune.store import checkpoints, files, ordering
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Damaged, Manifest
 from steadytune_trainer.checkpoint.agents import Agents
-from steadytune_trainer.checkpoint.restoring.in_memory import open_snapshot
-from steadytune_trainer.checkpoint.restoring.origin import Origin
+from steadytune_trainer.checkpoint.restoring.origin import Origin, open_snapshot
 from steadytune_trainer.checkpoint.restoring.verify import PATIENT_SECONDS, DamagedCopy, Verify, retry
 from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.tiers.client import Unreachable

@@ -13,7 +13,6 @@ from steadytune.store.manifest import Damaged
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.restoring.origin import InMemory, Origin
 from steadytune_trainer.runtime.context import Context
-from steadytune_trainer.runtime.group import Group
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.tiers.client import Unreachable
 
@@ -46,9 +45,9 @@ def choose_together(
 
     def verify(origin: Origin) -> Damaged | OSError | None:
         if origin.memory:
-            checking = _VERIFIER.submit(_check_copies, origin.memory, agents, group, link)
+            checking = _VERIFIER.submit(_check_copies, origin.memory, agents, context)
         else:
-            checking = _VERIFIER.submit(_check_share, origin, group, link)
+            checking = _VERIFIER.submit(_check_share, origin, context)
         meanwhile(origin)
         link.enter(WorkerPhase.LOADING, f"Verifying {origin.describe()}.")
         return next(filter(None, group.gather(checking.result())), None)
@@ -63,20 +62,20 @@ def choose_together(
     return group.from_leader(lead)
 
 
-def _check_copies(memory: InMemory, agents: Agents, group: Group, link: Link) -> Damaged | OSError | None:
-    for node, copy in memory.copies[group.rank :: group.size]:
+def _check_copies(memory: InMemory, agents: Agents, context: Context) -> Damaged | OSError | None:
+    for node, copy in memory.copies[context.group.rank :: context.group.size]:
         try:
             damage = agents.peer(node).verify(copy.note.shard)
         except Unreachable as error:
             damage = f"it cannot be read. {error}".removesuffix(".")
         if damage:
             return DamagedCopy(damage, copy.note.shard, node)
-        link.tick()
+        context.link.tick()
     return None
 
 
-def _check_share(origin: Origin, group: Group, link: Link) -> Damaged | OSError | None:
-    checkpoint, manifest = origin.checkpoint, origin.manifest
+def _check_share(origin: Origin, context: Context) -> Damaged | OSError | None:
+    checkpoint, manifest, group, link = origin.checkpoint, origin.manifest, context.group, context.link
     try:
         retry(partial(checkpoint.check_missing, manifest), PATIENT_SECONDS, link)
         checkpoint.check_strangers(manifest)

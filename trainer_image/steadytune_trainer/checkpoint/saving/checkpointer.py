@@ -250,10 +250,8 @@ class Checkpointer:
         self._link.save_requested &= not save
         written = self.transfers.written
         facts = {"step": step, "loop": self._state.document(), "log": self._log.mark()}
-        manifest, lines = (
-            self._draft.model_copy(update=facts),
-            self._log.since(written.step if written else 0),
-        )
+        manifest = self._draft.model_copy(update=facts)
+        lines = self._log.since(written.step if written else 0)
 
         def contents(saving: SnapshotId | None) -> Contents:
             return Contents(manifest=manifest, metrics=lines, must_save=saving)

@@ -28,8 +28,11 @@ class MappedSlots:
         self._is_settled = self._is_small
         """Whether the agent has once had no further slot to give. No snapshot is put off for one then."""
 
-    def prepare(self, budget: m.Budget) -> bool:
-        """Begins to map one more slot, if there is one. Returns whether a snapshot would find its slots."""
+    def prepare(self, budget: m.Budget, *, busy: bool) -> bool:
+        """Begins to map one more slot, if there is one. Returns whether a snapshot would find its slots.
+
+        `busy` says that a copy is under way, whose slot the budget does not count yet.
+        """
         if self._preparing and self._preparing.done():
             self._may_ask, self._preparing = self._preparing.result(), None
             self._is_settled |= not self._may_ask
@@ -37,7 +40,7 @@ class MappedSlots:
         if lacking and self._may_ask and not self._preparing:
             self._preparing = self._thread.submit(self._map_next, min(lacking, key=self._count), budget)
         return self._is_settled or all(
-            self._count(rank) > self._allowance(rank, budget)[1] for rank in lacking
+            self._count(rank) > self._allowance(rank, budget)[1] + busy for rank in lacking
         )
 
     def _numbers(self, rank: int) -> list[int]:

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -13,7 +14,6 @@ import torch
 from steadytune.store.manifest import TensorInfo
 from steadytune_trainer.checkpoint.header import Entry, shard_header
 from steadytune_trainer.runtime import memory
-from steadytune_trainer.runtime.pinning import pin
 from steadytune_trainer.runtime.slices import local, place_of
 from steadytune_trainer.tiers.shard_file import PAGE_BYTES
 
@@ -156,3 +156,17 @@ def _map(slot: Path, size: int) -> mmap.mmap:
             os.posix_fallocate(file.fileno(), start, length)
             memory.populate(address + start, length)
     return mapped
+
+
+def pin(address: int, size: int, device: torch.device) -> str | None:
+    """Returns the driver's reason if it refuses. torch's own allocator would round up to a power of two."""
+
+    def register() -> str | None:
+        torch.cuda.set_device(device)
+        runtime = torch.cuda.cudart()
+        result = runtime.cudaHostRegister(address, size, 0)
+        return None if result == runtime.cudaError.success else str(runtime.cudaGetErrorString(result))
+
+    # CUDA keeps a refusal as the thread's last error, which torch would raise at that thread's next kernel.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(register).result()

@@ -64,12 +64,10 @@ class Taken:
 class Taker:
     def __init__(self, context: Context, agent: Peer, layouts: dict[int, ShardLayout]) -> None:
         """`layouts` has this rank's shard, and those that it takes as replicas."""
-        self._assignment, self._link, self._agent, self._layouts = (
-            context.assignment,
-            context.link,
-            agent,
-            layouts,
-        )
+        self._assignment = context.assignment
+        self._link = context.link
+        self._agent = agent
+        self._layouts = layouts
         self.slots = MappedSlots(context, agent, layouts)
         self._chunk: Snapshot | None = None
 

@@ -69,7 +69,9 @@ class Transfers:
 
     def has_mapped_slot(self) -> bool:
         """Whether a snapshot could be taken now without waiting for a slot. It has the next one mapped."""
-        return self._taker.slots.prepare(self.ledger.budget)
+        return self._taker.slots.prepare(
+            self.ledger.budget, busy=bool(self.ledger.taking or self.ledger.sending)
+        )
 
     def take(
         self,

@@ -16,15 +16,11 @@ from steadytune_trainer.tiers.shard_file import write_shard
 def try_saving(context: Context, state: State) -> None:
     """All ranks must call it. Each writes the beginning of its real shard, and the leader publishes."""
     claim, group, link = context.claim, context.group, context.link
-    layout, keeps_checkpoints = (
-        ShardLayout(state.tensors, state.saved_by(group.rank)),
-        context.spec.checkpoint.enabled,
-    )
+    layout = ShardLayout(state.tensors, state.saved_by(group.rank))
+    keeps_checkpoints = context.spec.checkpoint.enabled
     link.enter(WorkerPhase.TRYING, "Trying the save path.")
-    items, expected = (
-        group.sum(layout.items)[0],
-        sum(math.prod(each.shape) for each in layout.tensors.values()),
-    )
+    items = group.sum(layout.items)[0]
+    expected = sum(math.prod(each.shape) for each in layout.tensors.values())
     assert items == expected, f"the ranks would save {items:.0f} of the state's {expected} numbers"
     parent = claim.folder.checkpoints if keeps_checkpoints else claim.folder.scratch(claim.number)
     place = parent / f".trial-{claim.number:04}"

@@ -49,12 +49,7 @@ class PeftAdapter:
 
     @classmethod
     def find(
-        cls,
-        spec: JobSpec,
-        root: Path,
-        skeleton: Skeleton,
-        tell: Tell,
-        tick: Callable[[], None],
+        cls, spec: JobSpec, root: Path, skeleton: Skeleton, tell: Tell, tick: Callable[[], None]
     ) -> Self:
         assert spec.start_from
         adapter = AdapterFiles.find(str(spec.start_from.adapter), root, tell)

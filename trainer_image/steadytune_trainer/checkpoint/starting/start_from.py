@@ -32,10 +32,7 @@ def open_other(spec: JobSpec, root: Path) -> tuple[RunFolder, RunRecord]:
 
 
 def find(
-    spec: JobSpec,
-    root: Path,
-    trainable: Mapping[str, torch.Tensor],
-    check: Callable[[Checkpoint], object],
+    spec: JobSpec, root: Path, trainable: Mapping[str, torch.Tensor], check: Callable[[Checkpoint], object]
 ) -> tuple[Checkpoint, RunRecord]:
     """`check` raises `Damaged` for a checkpoint that will not do."""
     assert spec.start_from

@@ -45,11 +45,7 @@ class Survey:
 
 
 def survey(
-    root: Path,
-    job: spec.JobSpec,
-    maker: ExampleMaker,
-    on_progress: Tell,
-    on_download: Tell = lambda _: None,
+    root: Path, job: spec.JobSpec, maker: ExampleMaker, on_progress: Tell, on_download: Tell = lambda _: None
 ) -> tuple[Survey, Survey | None]:
     """Of the training data and of the evaluation data. Nothing is written, except to the hub's cache."""
     data, pairs = job.data, bool(job.preference)

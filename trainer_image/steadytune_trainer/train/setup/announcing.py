@@ -13,44 +13,51 @@ from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.train.metrics import Metrics
+from steadytune_trainer.train.setup.building import BuiltModel
 from steadytune_trainer.train.setup.job import ResolvedJob
 from steadytune_trainer.train.setup.starting_point import StartingPoint, commit_record
+from steadytune_trainer.train.watching.flops import peak_flops
 
 
 def begin(
-    context: Context,
-    agents: Agents,
-    job: ResolvedJob,
-    start: StartingPoint,
-    precision: str,
-    **details: object,
-) -> tuple[Metrics, Progress]:
-    """Records the run and announces the attempt, once every check has passed. All ranks must call it."""
-    group, own, record = context.group, start.own, job.record
+    context: Context, agents: Agents, job: ResolvedJob, start: StartingPoint, built: BuiltModel | None
+) -> Metrics:
+    """Records the run and announces the attempt, once every check has passed. All ranks must call it.
+
+    An attempt that only exports has `built` no model.
+    """
+    group, own, record, batches = context.group, start.own, job.record, job.batches
     commit_record(context, job, start)
     metrics = Metrics(context, own)
-    progress = Progress(first_step=start.step, step=start.step, total_steps=job.batches.total_steps)
+    progress = Progress(first_step=start.step, step=start.step, total_steps=batches.total_steps)
     progress.source, progress.first_loss = own.source if own else None, metrics.resumed_loss
     reached = max(metrics.previous_step, context.assignment.launch.reached_step)
     progress.lost_until_step = reached if reached > start.step else None
     progress.eval_loss = start.scores[-1].loss if start.scores else None
     if group.is_leader:
         progress.data, progress.eval_data = record.train.summary, record.eval.summary if record.eval else None
+    details: dict[str, object] = {}
+    precision = own.manifest.loop.precision if own else "fp32"
+    if built:
+        precision = built.model.precision
+        progress.peak_flops = peak_flops(group.device, precision, group.size)
+        details = {
+            "layout": built.model.grid.describe(),
+            "passes": record.passes and record.passes.plain(),
+            "flopsPerStep": built.flops.of_examples(job.tokens, batches.of_epoch()) / batches.steps_per_epoch,
+            "peakFlops": progress.peak_flops,
+        }
     details["precision"] = str(DTYPES[precision]).removeprefix("torch.")
     _announce(context, agents, record, own, progress, details)
-    if group.is_leader:
-        _mention_new_length(context, job)
-    return metrics, progress
-
-
-def _mention_new_length(context: Context, job: ResolvedJob) -> None:
-    stored, now = job.inputs.stored, job.batches.total_steps
-    if (
-        stored
-        and (before := Batches(len(job.tokens), stored.spec, job.record.train.sizes).total_steps) != now
-    ):
-        message = f"The length changed from {before} to {now} steps; the schedule follows the new length."
-        context.link.event(EventType.LENGTH, message, before=before, totalSteps=now)
+    if group.is_leader and (stored := job.inputs.stored):
+        before, now = (
+            Batches(len(job.tokens), stored.spec, record.train.sizes).total_steps,
+            batches.total_steps,
+        )
+        if before != now:
+            message = f"The length changed from {before} to {now} steps; the schedule follows the new length."
+            context.link.event(EventType.LENGTH, message, before=before, totalSteps=now)
+    return metrics
 
 
 def _announce(

@@ -40,11 +40,11 @@ def import_compiler() -> None:
 
 def compile_step(trainer: Trainer, context: Context) -> None:
     """All ranks must call it."""
-    claim, group, link = context.claim, context.group, context.link
+    group, link = context.group, context.link
     link.enter(WorkerPhase.COMPILING, "Compiling the model.")
     began, model, on_cpu = time.monotonic(), trainer.model, group.device.type == "cpu"
     key = kernel_cache.key_of(group.device, group.rank if model.grid.tensor > 1 else None)
-    with kernel_cache.restored(claim, key, group, link) as found, _settings(found):
+    with kernel_cache.restored(context, key) as found, _settings(found):
         compiler = Compiler(model, lambda: _showing_progress(link))
         trainer.fused_loss = compiler.score
         # The forward pass also loads the backward kernels. Only new ones must run, to be tuned.

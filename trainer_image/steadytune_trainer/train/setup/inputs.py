@@ -10,13 +10,7 @@ from steadytune.errors import BadInput
 from steadytune.events import EventType
 from steadytune.protocol import WorkerPhase
 from steadytune.store.contents import FileId, TokenizedData
-from steadytune.store.record import (
-    BaseModelId,
-    Fingerprints,
-    RunRecord,
-    other_recipe,
-    read_record,
-)
+from steadytune.store.record import BaseModelId, Fingerprints, RunRecord, other_recipe, read_record
 from steadytune_trainer.checkpoint.starting.inheritance import first_tokenizer
 from steadytune_trainer.data.sources.files import check_paths
 from steadytune_trainer.data.tokens.arrow_file import Tokens
@@ -24,15 +18,15 @@ from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.model.base.tokenizer import JobTokenizer
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.end_token import unlearnt_tokens
-from steadytune_trainer.runtime.link import Link
-from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.train.setup.tokenizing import Tokenizing
 
 
 class Inputs:
-    def __init__(self, assignment: Assignment, link: Link) -> None:
-        self._spec, self._root = assignment.launch.spec, assignment.root
-        self._assignment, self._claim, self._link = assignment, assignment.claim, link
+    def __init__(self, context: Context) -> None:
+        self._context, self._claim, self._link = context, context.claim, context.link
+        self._spec, self._root = context.spec, context.assignment.root
+        self._tell = partial(context.link.enter, WorkerPhase.PREPARING)
 
     @cached_property
     def stored(self) -> RunRecord | None:
@@ -49,16 +43,13 @@ class Inputs:
         if stored:
             own = JobTokenizer(self._folder, spec.model, model.chat_template_text, model.inherited)
         else:
-            tell = partial(self._link.enter, WorkerPhase.PREPARING)
-            own = first_tokenizer(spec, self._root, self._folder, model.chat_template_text, tell)
+            own = first_tokenizer(spec, self._root, self._folder, model.chat_template_text, self._tell)
             own.check_length(spec.data)
-        tokens, held_out = Tokenizing(self._assignment, own, self._link).prepare(stored)
+        tokens, held_out = Tokenizing(self._context, own).prepare(stored)
         if not stored:
             model.chat_template_text, model.inherited = own.template, own.inherited
-            model.added_tokens, model.token_rows = (
-                own.vocabulary.pieces or None,
-                self._token_rows(own, tokens),
-            )
+            model.added_tokens = own.vocabulary.pieces or None
+            model.token_rows = self._token_rows(own, tokens)
         return RunRecord(
             spec=spec.model_copy(update={"pod_template": None}),  # It may hold credentials.
             fingerprints=stored.fingerprints if stored else Fingerprints.of(spec, model, tokens, loss_code),
@@ -95,19 +86,14 @@ class Inputs:
         return sorted([*rows, *unlearnt])
 
     def _identify_model(self) -> BaseModelId:
-        spec, stored = self._spec.model, self.stored
+        spec, stored, tell = self._spec.model, self.stored, self._tell
         known = stored.model if stored else BaseModelId(files={})
-        same_name = stored and (stored.spec.model.name, stored.spec.model.revision) == (
-            spec.name,
-            spec.revision,
-        )
-        self._link.enter(WorkerPhase.PREPARING, f"Fetching {spec.name}.")
-        template, tell = (
-            source.locate_template(spec, self._root),
-            partial(self._link.enter, WorkerPhase.PREPARING),
-        )
+        before = stored.spec.model if stored else spec
+        same_name = (before.name, before.revision) == (spec.name, spec.revision)
+        tell(f"Fetching {spec.name}.")
+        template = source.locate_template(spec, self._root)
         # A hub's template is pinned by its text, so a restart does not ask for it.
-        pinned = stored and not template and stored.spec.model.chat_template == spec.chat_template
+        pinned = stored and not template and before.chat_template == spec.chat_template
         text = known.chat_template_text if pinned else tokenizer.fetch_template(spec, self._root, tell)
         if known.commit and same_name:
             self._folder, commit = source.fetch_again(spec, self._root, known, True, tell)
@@ -118,11 +104,11 @@ class Inputs:
                 Skeleton.build(folder, self._spec, with_weights=False)
             self._folder, commit = source.fetch(spec, self._root, commit, on_progress=tell)
         paths = source.model_files(self._folder, spec.trust_remote_code)
-        same_trust = stored and stored.spec.model.trust_remote_code == spec.trust_remote_code
+        same_trust = before.trust_remote_code == spec.trust_remote_code
         if commit and commit == known.commit and same_trust:  # The cache may have gained files of it since.
             paths = [path for path in paths if path.name in known.files]
         place = self._folder.resolve()
-        self._link.enter(WorkerPhase.PREPARING, "Fingerprinting the base model.")
+        tell("Fingerprinting the base model.")
         model = BaseModelId(
             commit=commit,
             files={path.name: FileId.of(path, known.files.get(path.name), self._link.tick) for path in paths},

@@ -36,7 +36,7 @@ def resolve(context: Context) -> ResolvedJob:
     """All ranks must call it."""
     spec, group, link = context.spec, context.group, context.link
     link.enter(WorkerPhase.PREPARING)
-    inputs = Inputs(context.assignment, link)
+    inputs = Inputs(context)
     own_loss = load_own_loss(spec, context.assignment.root, group.from_leader(inputs.stored_loss_code))
     record = group.from_leader(partial(inputs.prepare, own_loss.code_hash if own_loss else None))
     if group.is_leader and not inputs.stored:

@@ -21,6 +21,7 @@ from steadytune_trainer.train.trainer import Trainer
 
 @dataclass(frozen=True)
 class Restored:
+    built: BuiltModel
     trainer: Trainer
     schedule: Schedule
     health: Health
@@ -62,7 +63,7 @@ def restore(
         reference.complete(trainer)
     if first is not start:
         start.restore(context, agents, optimizer.state, built)
-    return Restored(trainer, schedule, health, state)
+    return Restored(built, trainer, schedule, health, state)
 
 
 def _trainer(
@@ -76,6 +77,7 @@ def _trainer(
         record.shortcuts = probe.shortcuts(record.rows)
     attention.switch(model.module, record.shortcuts.attention_per_example)
     trainer = Trainer(
+        context,
         model,
         job.objective,
         optimizer,
@@ -83,8 +85,6 @@ def _trainer(
         built.spec,
         record.rows,
         job.batches,
-        context.group,
-        context.link,
         record.shortcuts.chunked_loss,
     )
     if built.spec.training.compile:

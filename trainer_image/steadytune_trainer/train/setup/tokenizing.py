@@ -26,8 +26,7 @@ from steadytune_trainer.data.tokens.examples import Example, ExampleMaker
 from steadytune_trainer.data.tokens.preparation import prepare
 from steadytune_trainer.data.tokens.showing import CLOSE, OPEN, for_the_log
 from steadytune_trainer.model.base.tokenizer import JobTokenizer
-from steadytune_trainer.runtime.link import Link
-from steadytune_trainer.runtime.wire import Assignment
+from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.train.setup import same_run
 
 Known = dict[str, TokenizedData | None]
@@ -61,10 +60,9 @@ def example_maker(tokenizer: JobTokenizer, data: spec.Data, now: datetime | None
 
 
 class Tokenizing:
-    def __init__(self, assignment: Assignment, tokenizer: JobTokenizer, link: Link) -> None:
-        self._spec, self._root = assignment.launch.spec, assignment.root
-        self._claim, self._link = assignment.claim, link
-        self._tokenizer = tokenizer
+    def __init__(self, context: Context, tokenizer: JobTokenizer) -> None:
+        self._spec, self._root = context.spec, context.assignment.root
+        self._claim, self._link, self._tokenizer = context.claim, context.link, tokenizer
         self._now = datetime.now().astimezone()
 
     def prepare(self, stored: RunRecord | None) -> tuple[TokenizedData, TokenizedData | None]:

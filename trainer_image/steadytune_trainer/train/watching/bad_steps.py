@@ -1,16 +1,14 @@
 """What the loop does about a step that is not finite, whose loss spikes, or whose gradient is zero."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from steadytune.events import EventType
-from steadytune.spec import JobSpec
 from steadytune.status.job import Trouble
 from steadytune.store.manifest import Alarm, Health
 from steadytune.text import counted
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.arrow_file import Tokens
-from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.train.watching import health
 
 NAMED_ROWS, RECORDED_ROWS = 6, 1024
@@ -18,19 +16,13 @@ _EVENTS = {Trouble.LOSS_SPIKE: EventType.LOSS_SPIKE, Trouble.ZERO_GRADIENT: Even
 
 
 class BadSteps:
-    def __init__(
-        self,
-        spec: JobSpec,
-        state: Health,
-        logged_skips: Iterable[int],
-        tokens: Tokens,
-        batches: Batches,
-        link: Link | None,
-    ) -> None:
-        """Only the leader has a `link`. `logged_skips` may lie beyond the step that `state` is of."""
-        self.state, self._logged = state, set(logged_skips)
-        self._named = set(spec.training.skip_steps or [])
-        self._spec, self._tokens, self._batches, self._link = spec, tokens, batches, link
+    def __init__(self, context: Context, state: Health, tokens: Tokens, batches: Batches) -> None:
+        """All ranks must call it. Only the leader tells what it finds."""
+        self.state, self._spec, self.tokens, self._batches = state, context.spec, tokens, batches
+        self._link = context.link if context.group.is_leader else None
+        self._logged = set(context.group.broadcast(context.assignment.history.skipped))
+        """They may lie beyond the step that `state` is of."""
+        self._named = set(context.spec.training.skip_steps or [])
 
     def is_left_out(self, step: int) -> bool:
         """By the spec, or by an earlier attempt. On a GPU, a second try might come out otherwise."""
@@ -84,7 +76,7 @@ class BadSteps:
     def _rows(self, step: int) -> tuple[str, dict[str, Any]]:
         """In words, and as an event's details."""
         examples = sorted(self._batches.examples(step).tolist())
-        places = list(dict.fromkeys(map(self._tokens.origin, examples[:RECORDED_ROWS])))
+        places = list(dict.fromkeys(map(self.tokens.origin, examples[:RECORDED_ROWS])))
         named = "; ".join(", ".join(filter(None, each)) for each in places[:NAMED_ROWS])
         more = f"; and {counted(len(examples) - NAMED_ROWS, 'more row')}" * (len(places) > NAMED_ROWS)
         return named + more, {"step": step, "rows": [{"file": file, "row": row} for file, row in places]}

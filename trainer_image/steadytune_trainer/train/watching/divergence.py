@@ -11,7 +11,6 @@ from steadytune.status.job import Trouble
 from steadytune.store import checkpoints
 from steadytune.store.record import start_from_lines
 from steadytune_trainer.checkpoint.saving.checkpointer import Checkpointer
-from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.train.trainer import Trainer
 from steadytune_trainer.train.watching import health
@@ -22,15 +21,10 @@ LOWER_RATE_BY = 4
 
 class Divergence:
     def __init__(
-        self,
-        context: Context,
-        bad_steps: BadSteps,
-        trainer: Trainer,
-        tokens: Tokens,
-        checkpointer: Checkpointer,
+        self, context: Context, bad_steps: BadSteps, trainer: Trainer, checkpointer: Checkpointer
     ) -> None:
         self._assignment, self._spec, self._health = context.assignment, context.spec, bad_steps.state
-        self._bad_steps, self._trainer, self._tokens = bad_steps, trainer, tokens
+        self._bad_steps, self._trainer, self._tokens = bad_steps, trainer, bad_steps.tokens
         self._checkpointer, self._group, self._link = checkpointer, context.group, context.link
 
     def check_if_due(self, step: int) -> None:

@@ -9,20 +9,14 @@ from steadytune_trainer.data.chat.turn_ends import TurnEnds
 from steadytune_trainer.model.base.tokenizer import JobTokenizer
 from steadytune_trainer.model.forward import inputs_of
 from steadytune_trainer.model.sharded import ShardedModel
-from steadytune_trainer.runtime.group import Group
-from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.context import Context
 
 
 class Sampler:
     def __init__(
-        self,
-        model: ShardedModel,
-        record: RunRecord,
-        tokenizer: JobTokenizer,
-        group: Group,
-        link: Link,
+        self, context: Context, model: ShardedModel, record: RunRecord, tokenizer: JobTokenizer
     ) -> None:
-        self._model, self._record, self._group, self._link = model, record, group, link
+        self._model, self._record, self._group, self._link = model, record, context.group, context.link
         self._tokenizer, self._settings = tokenizer, record.spec.evaluation
 
     @cached_property

@@ -13,8 +13,7 @@ import torch
 
 from steadytune.status.job import Trouble
 from steadytune_trainer.model.sharded import ShardedModel
-from steadytune_trainer.runtime.group import Group
-from steadytune_trainer.runtime.link import Link
+from steadytune_trainer.runtime.context import Context
 
 WINDOW_STEPS = 20
 SLOW_RATIO = 2
@@ -42,14 +41,14 @@ class StepEffort(NamedTuple):
 
 
 class StragglerWatch:
-    def __init__(self, model: ShardedModel, group: Group, link: Link) -> None:
-        self._group, self._link = group, link
+    def __init__(self, context: Context, model: ShardedModel) -> None:
+        self._group, self._link = context.group, context.link
         self._spans: list[tuple[Any, Any]] = []
         self._began: Any = None
         self._history: deque[StepEffort] = deque(maxlen=WINDOW_STEPS)
         self._slow_ranks: deque[int | None] = deque([None] * LASTING_WINDOWS, maxlen=LASTING_WINDOWS)
         # Inside FSDP's own hooks, which hold the collectives.
-        for block in model.blocks if group.size > 1 else []:
+        for block in model.blocks if self._group.size > 1 else []:
             block.register_forward_pre_hook(self._begin)
             block.register_forward_hook(self._end, prepend=True)
 

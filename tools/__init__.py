@@ -1,0 +1,1 @@
+"""Writes the generated files, and packages a release."""
