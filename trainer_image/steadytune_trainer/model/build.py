@@ -25,10 +25,21 @@ LARGE_MODEL_BYTES = 1e9
 
 
 @dataclass
-class _Build:
-    """What the passes work on. Each changes the model in place."""
+class _Layers:
+    """What the passes that replace layers work on. Each changes the model in place."""
 
     skeleton: Skeleton
+    tensor_mesh: DeviceMesh | None
+
+    @property
+    def model(self) -> PreTrainedModel:
+        return self.skeleton.module
+
+
+@dataclass
+class _Build(_Layers):
+    """What the other passes need too."""
+
     spec: JobSpec
     grid: Grid
     mesh: DeviceMesh
@@ -38,14 +49,10 @@ class _Build:
     cache: loading.FrozenCache | None
     data_parallel: DataParallel = field(init=False)
 
-    @property
-    def model(self) -> PreTrainedModel:
-        return self.skeleton.module
 
-
-def _quantize_and_split(build: _Build) -> None:
+def _quantize_and_split(build: _Layers) -> None:
     """In one pass, because a quantized layer packs each tensor-parallel slice by itself."""
-    skeleton, mesh = build.skeleton, build.mesh["tensor"] if build.grid.tensor > 1 else None
+    skeleton, mesh = build.skeleton, build.tensor_mesh
     model, quantized = skeleton.module, set(skeleton.quantized)
     for name in sorted(quantized | skeleton.splits.layers.keys()):
         layer, split = model.get_submodule(name), skeleton.splits.layers.get(name)
@@ -69,7 +76,7 @@ def _wrap_blocks(build: _Build) -> None:
         block.forward = BlockForward(block, number < recomputed)
 
 
-def _fuse_adapters(build: _Build) -> None:
+def _fuse_adapters(build: _Layers) -> None:
     dora.install(build.model)
     lora.fuse(build.model)
 
@@ -116,9 +123,9 @@ def _load(build: _Build) -> None:
     loading.fill_frozen(build.skeleton, build.spec.training.seed, build.on_progress, build.cache)
 
 
+_LAYER_PASSES = (_quantize_and_split, _fuse_adapters)
 PASSES = (
-    _quantize_and_split,
-    _fuse_adapters,
+    *_LAYER_PASSES,
     _drop_no_activations,
     _wrap_blocks,
     _cast_frozen_weights,
@@ -127,6 +134,12 @@ PASSES = (
     _load,
 )
 """They follow `Skeleton.build`, which makes the model without weights and adds the adapter."""
+
+
+def replace_layers(skeleton: Skeleton) -> None:
+    """Gives a skeleton that has no splits the layers that it trains with, and leaves it without weights."""
+    for apply in _LAYER_PASSES:
+        apply(_Layers(skeleton, None))
 
 
 def sharded_model(
@@ -140,7 +153,8 @@ def sharded_model(
     """Not collective, but every rank must call it alike. The trained weights are left unset."""
     model, precision = skeleton.module, precision_of(spec, mesh.device_type)
     blocks = list(layers.blocks(model).values())
-    build = _Build(skeleton, spec, grid, mesh, DTYPES[precision], blocks, on_progress, cache)
+    tensor_mesh = mesh["tensor"] if grid.tensor > 1 else None
+    build = _Build(skeleton, tensor_mesh, spec, grid, mesh, DTYPES[precision], blocks, on_progress, cache)
     for apply in PASSES:
         apply(build)
 

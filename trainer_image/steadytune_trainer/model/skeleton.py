@@ -4,12 +4,13 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from peft import LoraConfig
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from steadytune.errors import BadInput
@@ -22,6 +23,8 @@ from steadytune_trainer.model.base.weights import BaseWeights, untie
 from steadytune_trainer.model.kernels import token_rows
 from steadytune_trainer.model.parallel.tensor_plan import Splits, choose_splits
 from steadytune_trainer.runtime.grid import Grid
+
+_LARGE_ITEMS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,7 @@ def bare_model(folder: Path, trust_code: bool) -> PreTrainedModel:
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     options = {"attn_implementation": "eager"} if capped else {}
     try:
-        with register_module_parameter_registration_hook(_without_values):  # type: ignore[arg-type]
+        with register_module_parameter_registration_hook(_without_values), _NoLargeTensors():  # type: ignore[arg-type]
             model: PreTrainedModel = AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, trust_remote_code=trust_code, **options
             )
@@ -129,6 +132,19 @@ def bare_model(folder: Path, trust_code: bool) -> PreTrainedModel:
         raise unusable("architecture as a causal language model", error) from None
     model.tie_weights()
     return model
+
+
+class _NoLargeTensors(TorchFunctionMode):
+    """A layer allocates a weight before it registers it, and a stack of experts can exceed all memory."""
+
+    def __torch_function__(self, function: Any, _: object, arguments: Any = (), options: Any = None) -> Any:
+        options = options or {}
+        if function in (torch.empty, torch.zeros):
+            tensor = function(*arguments, **options | {"device": "meta"})
+            # A buffer may need its zeros, but is no stack.
+            if tensor.numel() > _LARGE_ITEMS and (function is torch.empty or tensor.ndim == 3):
+                return tensor
+        return function(*arguments, **options)
 
 
 def _without_values(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:

@@ -1,17 +1,22 @@
-"""What a pass holds on a GPU, counted for blocks like Llama's. Other architectures are near it."""
+"""What a pass holds on a GPU. The blocks are traced, and the loss is counted."""
 
+import math
 from dataclasses import dataclass
-
-from peft.tuners.lora import LoraLayer, ParamWrapper
-from torch import nn
+from itertools import accumulate
 
 from steadytune.spec import JobSpec
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.kernels import lm_head
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.passes import Load
-from steadytune_trainer.preflight.sizes import inner_size, setting
+from steadytune_trainer.preflight.sizes import attention_sizes, hidden_size, share_used, vocabulary_size, weights_of
+from steadytune_trainer.preflight.tracing import BlockBytes, trace
 from steadytune_trainer.runtime.grid import Grid
+
+_MOST_EXAMPLES = 8
+"""In a traced row. Shorter examples take longer to trace, and hardly less memory."""
+_TENSORS_FOR_EACH_FEATURE = 2
+"""In fp32, for each input and output of a layer in a block that cannot be traced."""
 
 
 @dataclass(frozen=True)
@@ -24,80 +29,70 @@ class Activations:
     in_loss: int
     """Besides those, while the loss is worked out."""
     in_block: int
-    """Besides those, in one block's backward pass."""
+    """Besides those, at the fullest moment in any block."""
+    untraced: str | None
+    """Why some blocks have only a cautious guess."""
 
 
 def activations_of(skeleton: Skeleton, spec: JobSpec, grid: Grid, load: Load, width: int) -> Activations:
-    blocks, model = layers.blocks(skeleton.module), skeleton.module
-    count = max(1, len(blocks))
-    hidden, heads = setting(skeleton, "hidden_size"), setting(skeleton, "num_attention_heads", default=1)
-    inner, queries = inner_size(skeleton), heads * setting(skeleton, "head_dim", default=hidden // heads)
-    grouped = width < 4 and model.config._attn_implementation != "eager"
-    keys = queries * setting(skeleton, "num_key_value_heads", default=heads) // heads if grouped else queries
-    # Queries, keys, values and the output. Then the three factors of a gated MLP.
-    per_token = len(blocks) * width * (2 * queries + 2 * keys + 3 * inner) // grid.tensor
-    for name, block in blocks.items():
-        per_token += _inputs(skeleton, spec, grid, name, width) + _norms(skeleton, grid, block, width)
-    kept, passing = load.tokens * per_token, load.tokens * width * (3 * inner // grid.tensor + hidden)
-    # PEFT adds an adapter of stacked experts to a copy of their weights, which then gets a gradient too.
-    copies = width * sum(
-        each.get_param().numel() for each in model.modules() if isinstance(each, ParamWrapper)
-    )
-    kept, passing = kept + copies, passing + copies // count
-    if model.config._attn_implementation == "eager":
-        scores = load.pairs * heads // grid.tensor
-        capped = bool(getattr(model.config.get_text_config(), "attn_logit_softcapping", None))
-        kept += len(blocks) * scores * (4 + width * (width < 4) + width * capped)
-    # The last norm's input in fp32, its output, the trained tokens' share of that, and their gradient.
-    in_loss = load.tokens * hidden * (4 + 3 * width) + _logits(skeleton, spec, load.tokens, width)
+    row = _row_like(load)
+    found, scale = trace(skeleton, grid.tensor, width, row), load.tokens / sum(row)
+    blocks = found.blocks or [None]
+    guesses = [] if all(blocks) else _guesses(skeleton, row, width)
+    blocks_bytes = [each or guesses[number] for number, each in enumerate(blocks)]
     # The first blocks are recomputed, when the others have already freed what they kept.
-    recomputed, inputs = spec.training.recomputed(count), load.tokens * hidden * width
-    if recomputed == count:
-        return Activations(count * inputs, inputs, in_loss, kept // count + passing)
-    return Activations(kept - recomputed * (kept // count - inputs), kept // count, in_loss, passing)
+    recomputed = spec.training.recomputed(len(found.blocks))
+    kept = [each.inputs if number < recomputed else each.kept for number, each in enumerate(blocks_bytes)]
+    before = accumulate(kept, initial=0)
+    peak = max(earlier + each.peak for earlier, each in zip(before, blocks_bytes, strict=False))
+    # The last norm's input in fp32, its output, the trained tokens' share of that, and their gradient.
+    in_loss = load.tokens * hidden_size(skeleton) * (4 + 3 * width) + _logits(skeleton, spec, load.tokens, width)
+    return Activations(
+        kept=int(scale * (found.shared + sum(kept))),
+        kept_by_one=int(scale * kept[-1]),
+        in_loss=in_loss,
+        in_block=int(scale * max(0, peak - sum(kept))),
+        untraced=found.failure,
+    )
 
 
-def _trains(module: nn.Module) -> bool:
-    return any(each.requires_grad for each in module.parameters())
+def _row_like(load: Load) -> tuple[int, ...]:
+    """Returns the lengths of examples with about as many tokens and pairs. Similar loads share one trace."""
+    tokens = _rounded(load.tokens)
+    evenly = min(_rounded(16 * load.tokens**2 // load.pairs) / 16, _MOST_EXAMPLES, tokens)
+    others = math.ceil(evenly) - 1
+    if not others:
+        return (tokens,)
+    # One long example and some equal ones have as many pairs as `evenly` equal ones.
+    longest = tokens * (1 + math.sqrt(others * ((others + 1) / evenly - 1))) / (others + 1)
+    short = max(1, int((tokens - longest) / others))
+    return (tokens - others * short, *[short] * others)
 
 
-def _norms(skeleton: Skeleton, grid: Grid, block: nn.Module, width: int) -> int:
-    """For each token. A norm keeps its input in fp32, and if it is trained also what its weight scales."""
-    total, hidden = 0, setting(skeleton, "hidden_size")
-    for name, layer in block.named_modules():
-        weight = getattr(layer, "weight", None)
-        if type(layer).__name__.endswith("Norm") and isinstance(weight, nn.Parameter):
-            size = weight.numel()
-            if size < hidden:  # It is applied to each head.
-                heads = "num_key_value_heads" if name.endswith("k_norm") else "num_attention_heads"
-                size *= setting(skeleton, heads, default=1) // grid.tensor
-            total += size * (4 + width * weight.requires_grad)
-    return total
+def _rounded(number: int) -> int:
+    """Returns it with four leading bits, which is within a sixteenth."""
+    step = 1 << max(0, number.bit_length() - 4)
+    return round(number / step) * step
 
 
-def _inputs(skeleton: Skeleton, spec: JobSpec, grid: Grid, block: str, width: int) -> int:
-    """For each token. A linear layer keeps its input only if it is trained, or its adapter is."""
-    total, shared = 0, set()
-    for name, layer in skeleton.module.get_submodule(block).named_modules(prefix=block):
-        base = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
-        if ".lora_" in name or not isinstance(base, layers.LINEAR) or not _trains(layer):
-            continue
-        split = skeleton.splits.layers.get(name)
-        size = layers.features(base)[0] // (grid.tensor if split and not split.by_output else 1)
-        if spec.lora and base is not layer:
-            total += spec.lora.rank * width
-            if spec.lora.dora:  # The outputs that the magnitudes scale.
-                total += width * layers.features(base)[1] // (grid.tensor if split and split.by_output else 1)
-            if spec.lora.dropout:  # Its own copy, and a mask.
-                total += size * (width + 1)
-                continue
-        if not name.endswith("o_proj"):  # Attention keeps that anyway.
-            shared.add((name.rpartition(".")[0], size))
-    return total + width * sum(size for _, size in shared)
+def _guesses(skeleton: Skeleton, row: tuple[int, ...], width: int) -> list[BlockBytes]:
+    """Returns figures for each block that follow from its weights' shapes alone, and err on the high side."""
+    blocks, tokens = layers.blocks(skeleton.module), sum(row)
+    features = dict.fromkeys(blocks or [""], 0.0)
+    for each in weights_of(skeleton):
+        if each.block in features and len(each.shape) > 1 and ".lora_" not in each.name:
+            features[each.block] += share_used(skeleton, each) * math.prod(each.shape[:-2]) * sum(each.shape[-2:])
+    found, keeps_scores = [], skeleton.module.config._attn_implementation == "eager"
+    for name, count in features.items():
+        heads = sum(each.heads for each in attention_sizes(skeleton, name))
+        scores = keeps_scores * heads * tokens**2 * (4 + 2 * width)
+        kept = int(tokens * count * 4 * _TENSORS_FOR_EACH_FEATURE) + scores
+        found.append(BlockBytes(tokens * hidden_size(skeleton) * width, kept, 2 * kept))
+    return found
 
 
 def _logits(skeleton: Skeleton, spec: JobSpec, tokens: int, width: int) -> int:
-    items = tokens * setting(skeleton, "vocab_size")
+    items = tokens * vocabulary_size(skeleton)
     if not lm_head.plain_head(skeleton.module):
         return 12 * items  # In fp32: the log-probabilities, their gradient and that of the logits.
     # The logits and the log-probabilities. CUDA first copies bf16 to fp32, and a cap adds its slope.

@@ -81,6 +81,12 @@ def warnings(
 
 
 def _of_size(estimate: Estimate, capacity: Capacity, remedy: Callable[[], str]) -> Iterator[str]:
+    if estimate.untraced:
+        yield (
+            "The GPU memory in this plan is a cautious guess, as the model's blocks cannot run without their "
+            f"weights ({estimate.untraced}). If a run shows room to spare, set spec.training.microBatchTokens "
+            "and spec.training.recomputedBlocks yourself."
+        )
     if capacity.gpu and estimate.gpu_bytes > capacity.gpu:
         yield (
             f"This may not fit: each GPU needs about {show_memory(estimate.gpu_bytes)} and has "

@@ -8,14 +8,18 @@ import math
 
 import numpy as np
 from peft.tuners.lora import LoraLayer
+from torch import nn
 
 from steadytune.spec import JobSpec
 from steadytune_trainer.data.batches import Indices, token_budget
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.kernels import lm_head
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight.sizes import RankMemory, Weight, inner_size, setting
+from steadytune_trainer.preflight.sizes import RankMemory, Weight, hidden_size, setting, vocabulary_size
 from steadytune_trainer.runtime.grid import Grid
+
+MIXER_BYTES = 40
+"""What a mixer keeps of a token for each channel of its convolution. Most of it is in fp32 at any precision."""
 
 
 def likely_tokens(spec: JobSpec, grid: Grid, lengths: Indices) -> int:
@@ -58,7 +62,7 @@ def cpu_memory(
 def _activations(skeleton: Skeleton, spec: JobSpec, grid: Grid, tokens: int, width: int) -> int:
     """What a Llama's block keeps for the backward pass. Other architectures are near it."""
     blocks = layers.blocks(skeleton.module)
-    hidden, inner = setting(skeleton, "hidden_size"), inner_size(skeleton)
+    hidden, inner = hidden_size(skeleton), _inner_size(skeleton)
     norms = hidden * (8 + 4 * width)
     per_token = norms + width * (4 * hidden + 4 * inner) / grid.tensor
     if skeleton.module.config._attn_implementation == "eager":
@@ -70,12 +74,25 @@ def _activations(skeleton: Skeleton, spec: JobSpec, grid: Grid, tokens: int, wid
             each.in_features or 0 for each in skeleton.module.modules() if isinstance(each, LoraLayer)
         )
         per_token += inputs * (width + 1) / max(1, len(blocks))
+    per_token += MIXER_BYTES * _mixer_channels(skeleton) / max(1, len(blocks))
     recomputed = spec.training.recomputed(len(blocks))
     return int(tokens * (per_token * max(1, len(blocks) - recomputed) + recomputed * hidden * width))
 
 
+def _inner_size(skeleton: Skeleton) -> int:
+    """Returns that of a block's MLP, or of all the experts that a token goes through."""
+    names = "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim"
+    inner = setting(skeleton, *names, default=4 * hidden_size(skeleton))
+    return inner * setting(skeleton, "num_experts_per_tok", default=skeleton.family.experts_per_token)
+
+
+def _mixer_channels(skeleton: Skeleton) -> int:
+    inside = (each for name in skeleton.family.mixers for each in skeleton.module.get_submodule(name).children())
+    return sum(each.in_channels for each in inside if isinstance(each, nn.Conv1d))
+
+
 def _logits(skeleton: Skeleton, tokens: int, width: int) -> int:
-    items = tokens * setting(skeleton, "vocab_size")
+    items = tokens * vocabulary_size(skeleton)
     if lm_head.plain_head(skeleton.module):
         return min(items, lm_head.CHUNK_LOGITS["cpu"]) * (4 + width)
     return items * (8 + 4 * (width < 4) + width)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -37,6 +38,8 @@ class Estimate:
     steps_per_epoch: int
     micro_batch_tokens: int
     memory: RankMemory
+    untraced: str | None
+    """Why the activations in `memory` are only a cautious guess."""
     checkpoint_bytes: int
     """With checkpoints off, of the weights that wait for the export."""
     checkpoints_kept: int
@@ -63,6 +66,13 @@ class Estimate:
         return self.checkpoints_kept * self.checkpoint_bytes + self.export_bytes
 
 
+class LargestPass(NamedTuple):
+    tokens: int
+    memory: RankMemory
+    """A rank's, at the peak."""
+    untraced: str | None
+
+
 def estimate(
     skeleton: Skeleton, spec: JobSpec, grid: Grid, lengths: Indices, precision: str, on_gpu: bool
 ) -> Estimate:
@@ -72,7 +82,7 @@ def estimate(
     trainable = sum(math.prod(each.shape) for each in weights if each.trained)
     adapter = sum(math.prod(each.shape) for each in weights if ".lora_" in each.name)
     parameters = sum(math.prod(each.shape) for each in weights) - adapter
-    tokens, memory = largest_pass(skeleton, spec, grid, weights, lengths, width, on_gpu)
+    tokens, memory, untraced = largest_pass(skeleton, spec, grid, weights, lengths, width, on_gpu)
 
     saves = spec.checkpoint.enabled or spec.export.enabled
     checkpoint = _checkpoint_bytes(weights, grid, spec.checkpoint.enabled) if saves else 0
@@ -91,6 +101,7 @@ def estimate(
         steps_per_epoch=batches.steps_per_epoch,
         micro_batch_tokens=tokens,
         memory=memory,
+        untraced=untraced,
         checkpoint_bytes=checkpoint,
         checkpoints_kept=_checkpoints_kept(spec, batches) if spec.checkpoint.enabled else int(saves),
         export_bytes=export * spec.export.enabled,
@@ -108,13 +119,12 @@ def largest_pass(
     lengths: Indices,
     width: int,
     on_gpu: bool,
-) -> tuple[int, RankMemory]:
-    """Its tokens, and a rank's memory at the peak."""
+) -> LargestPass:
     if on_gpu:
         loads = largest_passes(spec, grid, Batches(len(lengths), spec), lengths)
-        return loads[0].tokens, gpu_memory(skeleton, spec, grid, weights, loads, width)
+        return LargestPass(loads[0].tokens, *gpu_memory(skeleton, spec, grid, weights, loads, width))
     tokens = likely_tokens(spec, grid, lengths)
-    return tokens, cpu_memory(skeleton, spec, grid, weights, tokens, width)
+    return LargestPass(tokens, cpu_memory(skeleton, spec, grid, weights, tokens, width), None)
 
 
 def _checkpoint_bytes(weights: list[Weight], grid: Grid, with_optimizer: bool) -> int:

@@ -129,9 +129,8 @@ class Fitting:
 
     def _bytes(self, size: PassSize) -> int:
         facts = self._layout.grid, self._weights, self.lengths, DTYPES[self.precision].itemsize
-        return largest_pass(self.skeleton, with_passes(self.spec, size), *facts, bool(self.capacity.gpu))[
-            1
-        ].total
+        largest = largest_pass(self.skeleton, with_passes(self.spec, size), *facts, bool(self.capacity.gpu))
+        return largest.memory.total
 
     def _estimate(self, spec: JobSpec, grid: Grid) -> Estimate:
         return estimate(self.skeleton, spec, grid, self.lengths, self.precision, bool(self.capacity.gpu))

@@ -37,20 +37,21 @@ class _Moment(NamedTuple):
 
 def gpu_memory(
     skeleton: Skeleton, spec: JobSpec, grid: Grid, weights: list[Weight], loads: list[Load], width: int
-) -> RankMemory:
-    """The parts are those at the loss, and what a later peak needs beyond that is added to its own part."""
+) -> tuple[RankMemory, str | None]:
+    """Returns the memory, and why the blocks could not be traced, if so.
+
+    The parts are those at the loss, and what a later peak needs beyond that is added to its own part.
+    """
     rank = _Rank(skeleton, grid, weights, width)
-    moments = [
-        moment
-        for number, load in enumerate(loads)
-        for moment in rank.moments(activations_of(skeleton, spec, grid, load, width), first=number == 0)
-    ]
+    passes = [activations_of(skeleton, spec, grid, load, width) for load in loads]
+    moments = [moment for number, each in enumerate(passes) for moment in rank.moments(each, first=number == 0)]
     at_loss, peak = moments[0], max(moments, key=sum)
     rest = sum(peak) - at_loss.activations
     gradients = min(max(at_loss.gradients, peak.gradients), rest - at_loss.gathered)
     frozen = sum(each.computing_bytes(grid, width) for each in weights if not each.trained)
     held = frozen // (1 if grid.resident else grid.shards) + rank.share
-    return RankMemory(held, 2 * rank.share + gradients, rest - gradients, at_loss.activations)
+    memory = RankMemory(held, 2 * rank.share + gradients, rest - gradients, at_loss.activations)
+    return memory, passes[0].untraced
 
 
 class _Rank:
@@ -66,7 +67,6 @@ class _Rank:
         """Bytes of this rank's slices of the trained weights, as of their gradients and of each moment."""
         self._outer = units.pop("", _Unit())
         self._block = max(units.values(), key=lambda each: each.size, default=_Unit())
-        self._unpacked = width * max((each.items(grid) for each in weights if each.quantized), default=0)
         self._reduces_once = grid.resident or skeleton.trains_only_adapter
 
         model = skeleton.module
@@ -90,7 +90,7 @@ class _Rank:
         yield _Moment(summed + of_head, computing + arriving, activations.kept + activations.in_loss)
 
         # The backward pass begins with a block's weights and the next one's.
-        in_block = computing + self._unpacked + (0 if grid.resident else block.size + arriving)
+        in_block = computing + (0 if grid.resident else block.size + arriving)
         held = activations.kept + activations.in_block
         yield _Moment(summed + of_head, in_block, held)
         # From the second block to the last, there are also its gradients and the previous one's.

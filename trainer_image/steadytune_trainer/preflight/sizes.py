@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
+
+from torch import nn
 
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.kernels import nf4
@@ -47,18 +50,57 @@ class Weight:
         return nf4.packed_bytes(self.items(grid)) if self.quantized else self.items(grid) * width
 
 
+class AttentionSize(NamedTuple):
+    heads: int
+    key_width: int
+    value_width: int
+
+
 def setting(skeleton: Skeleton, *names: str, default: int = 0) -> int:
-    """The first of them that the model's configuration has."""
+    """Returns the first of them that the model's configuration has, as one number for all blocks."""
     config = skeleton.module.config.get_text_config()
-    values: list[Any] = [getattr(config, name, None) for name in names]
-    return next((value for value in values if isinstance(value, int)), default)
+    return _first_number(config, *names) or default
 
 
-def inner_size(skeleton: Skeleton) -> int:
-    """Of a block's MLP, or of all the experts that a token goes through."""
-    names = "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim"
-    inner = setting(skeleton, *names, default=4 * setting(skeleton, "hidden_size"))
-    return inner * setting(skeleton, "num_experts_per_tok", default=1)
+def _first_number(owner: object, *names: str) -> int | None:
+    for name in names:
+        with suppress(AttributeError, RuntimeError):  # The latter is for one that differs between blocks.
+            if isinstance(value := getattr(owner, name), int):
+                return value
+    return None
+
+
+def hidden_size(skeleton: Skeleton) -> int:
+    return setting(skeleton, "hidden_size", default=_embeddings(skeleton).shape[1])
+
+
+def vocabulary_size(skeleton: Skeleton) -> int:
+    return setting(skeleton, "vocab_size", default=len(_embeddings(skeleton)))
+
+
+def _embeddings(skeleton: Skeleton) -> nn.Parameter:
+    return next(skeleton.module.get_input_embeddings().parameters())
+
+
+def attention_sizes(skeleton: Skeleton, block: str) -> list[AttentionSize]:
+    """Returns those of the block's layers in which each token attends to others. A mixer is none of them."""
+    named = skeleton.module.get_submodule(block).named_modules(prefix=block)
+    found = {name: each for name, each in named if type(each).__name__.endswith(("Attention", "MLA"))}
+    sizes = []
+    for name, layer in found.items():
+        if any(other.startswith(f"{name}.") for other in found) or name in skeleton.family.mixers:
+            continue
+        heads = _first_number(layer, "num_heads") or setting(skeleton, "num_attention_heads", default=1)
+        width = _first_number(layer, "qk_head_dim", "head_dim", "head_size") or hidden_size(skeleton) // heads
+        sizes.append(AttentionSize(heads, width, _first_number(layer, "v_head_dim") or width))
+    return sizes
+
+
+def share_used(skeleton: Skeleton, weight: Weight) -> float:
+    """Returns how much of the weight one token meets, which is less than all only among experts."""
+    family = skeleton.family
+    around = (each for each in family.experts if weight.name.startswith(f"{each.path}."))
+    return next((family.experts_per_token / each.count for each in around), 1)
 
 
 def weights_of(skeleton: Skeleton) -> Iterator[Weight]:

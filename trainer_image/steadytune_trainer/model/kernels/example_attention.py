@@ -23,7 +23,7 @@ def attend(
     """With the architecture's `eager` function, or else with torch's kernels."""
     window = options.get("sliding_window")
     if (
-        query.is_cuda
+        not query.is_cpu
         and not eager
         and not _flash_takes_groups(query, max(lengths) > (window or max(lengths)))
     ):
@@ -37,14 +37,15 @@ def attend(
 
 
 def has_flash(query: Tensor) -> bool:
+    """The meta device, on which a plan is traced, stands for a GPU that has it."""
     # On an A10, L4, L40S or RTX card, torch does not train the widths between 192 and 232 with it.
     width = query.shape[-1]
     return (
-        query.is_cuda
+        not query.is_cpu
         and query.dtype != torch.float32
         and width % 8 == 0
         and (width <= 192 or 232 <= width <= 256)
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        and (query.is_meta or torch.cuda.get_device_capability(query.device) >= (8, 0))
     )
 
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from steadytune_trainer.data.batches import Indices
 from steadytune_trainer.data.tokens.arrow_file import Tokens
-from steadytune_trainer.model import layers, lora
+from steadytune_trainer.model import layers
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight.sizes import setting, weights_of
+from steadytune_trainer.preflight.sizes import attention_sizes, share_used, weights_of
 
 # Dense 16-bit TFLOP/s, by the first of these that is part of the GPU's name.
 PEAKS = {
@@ -43,25 +43,21 @@ class Flops:
     per_token: float
     per_trained_token: float
     per_pair: float
-    """Of a token and one that it may attend to, whatever the sliding window."""
+    """Of a token and one that it may attend to, whatever the sliding window. Mixers have none."""
 
     @classmethod
     def of(cls, skeleton: Skeleton) -> Self:
         model = skeleton.module
-        experts = set(map(layers.stored_name, lora.experts(model)))
-        active = setting(skeleton, "num_experts_per_tok", default=1)
         per_token = sum(
-            (4 + 2 * each.trained)
-            * math.prod(each.shape)
-            * (active / each.shape[0] if each.name in experts else 1)
+            (4 + 2 * each.trained) * math.prod(each.shape) * share_used(skeleton, each)
             for each in weights_of(skeleton)
             if each.block and len(each.shape) > 1
         )
         head = model.get_output_embeddings().parameters()
         per_trained_token = sum((4 + 2 * each.requires_grad) * each.numel() for each in head)
-        hidden, heads = setting(skeleton, "hidden_size"), setting(skeleton, "num_attention_heads", default=1)
-        queries = heads * setting(skeleton, "head_dim", default=hidden // heads)
-        return cls(per_token, per_trained_token, 12 * queries * len(layers.blocks(model)))
+        sizes = [each for block in layers.blocks(model) for each in attention_sizes(skeleton, block)]
+        per_pair = sum(6 * each.heads * (each.key_width + each.value_width) for each in sizes)
+        return cls(per_token, per_trained_token, per_pair)
 
     def of_examples(self, tokens: Tokens, examples: Indices) -> float:
         cuts = tokens.rejected_at[examples]
