@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch.distributed as dist
 
 from steadytune_trainer.model.skeleton import Skeleton
+from steadytune_trainer.preflight import activations
 from steadytune_trainer.runtime.link import Link
 from tests.fake_gpu.device import fake_gpu, undisguised
 from tests.fake_gpu.runtime import DEVICE
@@ -42,6 +43,7 @@ def _prepare(log, capability, planted):
         patch.object(Link, "enter", follow),
         patch.object(dist, "init_process_group", connect_without_nccl),
         patch.object(Skeleton, "build", undisguised()(Skeleton.build)),
+        patch.object(activations, "trace", undisguised()(activations.trace)),
         patch("steadytune_trainer.train.attempt.choose_device", lambda _: DEVICE),
         fake_gpu(capability, partial(note, "wait"), partial(note, "kernel")),
     ]

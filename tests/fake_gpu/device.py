@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 import torch.fx.experimental._config
 from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.checkpoint import _allowed_determinism_checks_to_fns
 
@@ -88,7 +88,7 @@ def fake_gpu(capability=(9, 0), on_wait=lambda operation, caller: None, on_kerne
 @contextmanager
 def undisguised():
     """For code that means the meta device itself."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with _pop_mode_temporarily(), _disable_current_modes():
         yield
 
 

@@ -31,7 +31,7 @@ from steadytune_trainer.train.objectives.supervised import Supervised
 from steadytune_trainer.train.optimizer import Optimizer
 from steadytune_trainer.train.trainer import Trainer
 from tests import forked
-from tests.fake_gpu.device import META, fake_gpu
+from tests.fake_gpu.device import META, fake_gpu, undisguised
 from tests.fake_gpu.runtime import DEVICE, GPU_BYTES
 
 
@@ -101,9 +101,10 @@ def first_rank(job, lengths):
     skeleton, link = _skeleton_of(spec), SimpleNamespace(enter=_ignore, tick=_ignore)
     with fake_gpu():
         group, precision = _FirstOfMany(spec.ranks), precision_of(spec, "cuda")
-        plan = choose_layout(
-            spec, GPU_BYTES, lambda grid: estimate(skeleton, spec, grid, tokens.lengths, precision, True)
-        )
+        with undisguised():
+            plan = choose_layout(
+                spec, GPU_BYTES, lambda grid: estimate(skeleton, spec, grid, tokens.lengths, precision, True)
+            )
         model = build.sharded_model(skeleton, spec, plan.grid, group.arrange(plan.grid), _ignore)
         optimizer, chunked = Optimizer(model, spec, group), bool(lm_head.plain_head(model.module))
         attention.switch(model.module, on=attention.is_supported(model.module))

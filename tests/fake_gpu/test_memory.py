@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.fake_gpu import recent
 from tests.fake_gpu.memory import planned_and_tracked
 from tests.runs import merged
 
@@ -46,3 +47,15 @@ def test_the_estimate_is_within_a_twentieth_of_the_tracked_peak(tmp_path, parts,
     plan, peak = planned_and_tracked(merged(job, {"training": {"batchSize": examples}}), [512] * examples)
 
     assert plan.memory.total == pytest.approx(peak, rel=0.05)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", recent.MODELS)
+def test_a_recent_model_s_estimate_is_within_a_tenth_even_without_its_weights(tmp_path, name):
+    model, lengths = {"name": str(recent.write_config(tmp_path, name, whole=False))}, [1500, 500]
+    job = {"model": model, "data": {"train": "unread"}, "training": {"batchSize": 2, "recomputedBlocks": 1}}
+
+    plan, peak = planned_and_tracked(job | LORA, lengths)
+
+    assert plan.untraced is None
+    assert plan.memory.total - plan.memory.weights == pytest.approx(peak - plan.memory.weights, rel=0.1)

@@ -9,7 +9,13 @@ from steadytune_trainer.model import layers
 from steadytune_trainer.model.kernels import lm_head
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.passes import Load
-from steadytune_trainer.preflight.sizes import attention_sizes, hidden_size, share_used, vocabulary_size, weights_of
+from steadytune_trainer.preflight.sizes import (
+    attention_sizes,
+    hidden_size,
+    share_used,
+    vocabulary_size,
+    weights_of,
+)
 from steadytune_trainer.preflight.tracing import BlockBytes, trace
 from steadytune_trainer.runtime.grid import Grid
 
@@ -46,7 +52,9 @@ def activations_of(skeleton: Skeleton, spec: JobSpec, grid: Grid, load: Load, wi
     before = accumulate(kept, initial=0)
     peak = max(earlier + each.peak for earlier, each in zip(before, blocks_bytes, strict=False))
     # The last norm's input in fp32, its output, the trained tokens' share of that, and their gradient.
-    in_loss = load.tokens * hidden_size(skeleton) * (4 + 3 * width) + _logits(skeleton, spec, load.tokens, width)
+    in_loss = load.tokens * hidden_size(skeleton) * (4 + 3 * width) + _logits(
+        skeleton, spec, load.tokens, width
+    )
     return Activations(
         kept=int(scale * (found.shared + sum(kept))),
         kept_by_one=int(scale * kept[-1]),
@@ -81,7 +89,9 @@ def _guesses(skeleton: Skeleton, row: tuple[int, ...], width: int) -> list[Block
     features = dict.fromkeys(blocks or [""], 0.0)
     for each in weights_of(skeleton):
         if each.block in features and len(each.shape) > 1 and ".lora_" not in each.name:
-            features[each.block] += share_used(skeleton, each) * math.prod(each.shape[:-2]) * sum(each.shape[-2:])
+            features[each.block] += (
+                share_used(skeleton, each) * math.prod(each.shape[:-2]) * sum(each.shape[-2:])
+            )
     found, keeps_scores = [], skeleton.module.config._attn_implementation == "eager"
     for name, count in features.items():
         heads = sum(each.heads for each in attention_sizes(skeleton, name))

@@ -87,7 +87,9 @@ def _inner_size(skeleton: Skeleton) -> int:
 
 
 def _mixer_channels(skeleton: Skeleton) -> int:
-    inside = (each for name in skeleton.family.mixers for each in skeleton.module.get_submodule(name).children())
+    inside = (
+        each for name in skeleton.family.mixers for each in skeleton.module.get_submodule(name).children()
+    )
     return sum(each.in_channels for each in inside if isinstance(each, nn.Conv1d))
 
 

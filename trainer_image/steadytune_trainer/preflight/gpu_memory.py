@@ -44,7 +44,9 @@ def gpu_memory(
     """
     rank = _Rank(skeleton, grid, weights, width)
     passes = [activations_of(skeleton, spec, grid, load, width) for load in loads]
-    moments = [moment for number, each in enumerate(passes) for moment in rank.moments(each, first=number == 0)]
+    moments = [
+        moment for number, each in enumerate(passes) for moment in rank.moments(each, first=number == 0)
+    ]
     at_loss, peak = moments[0], max(moments, key=sum)
     rest = sum(peak) - at_loss.activations
     gradients = min(max(at_loss.gradients, peak.gradients), rest - at_loss.gathered)

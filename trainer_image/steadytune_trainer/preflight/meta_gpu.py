@@ -67,7 +67,9 @@ class Allocations(TorchDispatchMode):
         if outline := self._results.get(key):
             return torch.empty_strided(*outline[:2], dtype=outline[2], device="meta")
         result = _KERNELS.get(operator, operator)(*arguments, **options)
-        if isinstance(result, Tensor) and all(result.untyped_storage() is not t.untyped_storage() for t in given):
+        if isinstance(result, Tensor) and all(
+            result.untyped_storage() is not t.untyped_storage() for t in given
+        ):
             self._results[key] = _outline(result)
         return result
 

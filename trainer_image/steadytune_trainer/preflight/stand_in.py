@@ -48,7 +48,9 @@ def stand_in(skeleton: Skeleton, tensor_ranks: int, dtype: torch.dtype) -> PreTr
 
 def _kind(skeleton: Skeleton, name: str, block: nn.Module) -> object:
     """Returns a value that is equal for blocks that compute alike."""
-    found: list[object] = [each.removeprefix(name) for each in skeleton.quantized if each.startswith(f"{name}.")]
+    found: list[object] = [
+        each.removeprefix(name) for each in skeleton.quantized if each.startswith(f"{name}.")
+    ]
     for layer in block.modules():
         found.append(type(layer))
         found += [(each.shape, each.requires_grad) for each in layer._parameters.values() if each is not None]

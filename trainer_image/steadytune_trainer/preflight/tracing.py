@@ -72,7 +72,9 @@ class _Tracer:
                     one_pass.run(self._model, lengths)
             except Exception as error:  # A model's code may raise anything at tensors that have no values.
                 failure = shorten(f"{type(error).__name__}: {error}".splitlines()[0], 120)
-            blocks = [one_pass.found.get(each) for each in layers.blocks(self._model or skeleton.module).values()]
+            blocks = [
+                one_pass.found.get(each) for each in layers.blocks(self._model or skeleton.module).values()
+            ]
             if not failure and not (blocks and all(blocks)):
                 failure = "the model does not call them one by one"
             self._traces[lengths] = Trace(blocks, one_pass.shared, failure)
@@ -127,7 +129,9 @@ class _Pass:
         # The input and the output live only for as long as autograd needs them.
         outputs = forward(leaf.clone())
         total = (next(tensors_in(outputs)) * 1).sum()
-        outlines = tree_map_only(Tensor, lambda each: partial(torch.empty, each.shape, dtype=each.dtype), outputs)
+        outlines = tree_map_only(
+            Tensor, lambda each: partial(torch.empty, each.shape, dtype=each.dtype), outputs
+        )
         del outputs
         kept = sum(changes[start:])
         # Given edges and no tensors, torch leaves `CudaKernels` on for what the backward pass recomputes.
