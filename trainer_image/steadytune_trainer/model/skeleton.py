@@ -20,7 +20,6 @@ from steadytune_trainer.model.base import new_tokens
 from steadytune_trainer.model.base.new_tokens import Vocabulary
 from steadytune_trainer.model.base.tokenizer import JobTokenizer, load_config, unusable
 from steadytune_trainer.model.base.weights import BaseWeights, untie
-from steadytune_trainer.model.family import Family
 from steadytune_trainer.model.kernels import token_rows
 from steadytune_trainer.model.parallel.tensor_plan import Splits, choose_splits
 from steadytune_trainer.runtime.grid import Grid
@@ -99,10 +98,6 @@ class Skeleton:
         if self.weights:
             return self.weights
         return BaseWeights(self.folder, bare_model(self.folder, self.trust_code), self.vocabulary.pieces)
-
-    @cached_property
-    def family(self) -> Family:
-        return Family.of(self.module)
 
     def first_token_rows(self, name: str) -> torch.Tensor:
         """The base model's values for that trained weight."""

@@ -84,8 +84,8 @@ def _of_size(estimate: Estimate, capacity: Capacity, remedy: Callable[[], str]) 
     if estimate.untraced:
         yield (
             "The GPU memory in this plan is a cautious guess, as the model's blocks cannot run without their "
-            f"weights ({estimate.untraced}). If a run shows room to spare, set spec.training.microBatchTokens "
-            "and spec.training.recomputedBlocks yourself."
+            f"weights ({estimate.untraced}). If a run shows room to spare, set "
+            "spec.training.microBatchTokens and spec.training.recomputedBlocks yourself."
         )
     if capacity.gpu and estimate.gpu_bytes > capacity.gpu:
         yield (

@@ -19,7 +19,7 @@ from steadytune_trainer.preflight.sizes import RankMemory, Weight, hidden_size, 
 from steadytune_trainer.runtime.grid import Grid
 
 MIXER_BYTES = 40
-"""What a mixer keeps of a token for each channel of its convolution. Most of it is in fp32 at any precision."""
+"""What a mixer keeps of a token for each channel of its convolution. It is mostly fp32 in any case."""
 
 
 def likely_tokens(spec: JobSpec, grid: Grid, lengths: Indices) -> int:

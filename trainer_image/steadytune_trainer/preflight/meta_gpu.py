@@ -2,8 +2,10 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -45,9 +47,8 @@ class Allocations(TorchDispatchMode):
         self, operator: Any, types: object, arguments: Sequence[Any] = (), options: Any = None
     ) -> Any:
         options = options or {}
-        if operator is aten._local_scalar_dense.default and arguments[0].is_meta:
-            if arguments[0].dtype == torch.bool:
-                return False
+        if operator is aten._local_scalar_dense.default and _is_unknown_flag(arguments[0]):
+            return False
         if operator.is_view:
             return operator(*arguments, **options)
         given = list(tensors_in([*arguments, *options.values()]))
@@ -84,6 +85,10 @@ class Allocations(TorchDispatchMode):
         self.changes.append(size)
 
 
+def _is_unknown_flag(tensor: Tensor) -> bool:
+    return tensor.is_meta and tensor.dtype == torch.bool
+
+
 def _outline(value: object) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
@@ -99,6 +104,18 @@ def _grouped_product(left: Tensor, right: Tensor, offs: Tensor | None = None, *_
 
 
 _KERNELS: dict[object, Callable[..., Tensor]] = {aten._grouped_mm.default: _grouped_product}
+
+
+@contextmanager
+def with_autocast() -> Iterator[None]:
+    """Lets layers turn autocast off for their tensors' device, which torch refuses for the meta device."""
+    stock = torch.autocast.__init__
+
+    def lenient(self: torch.autocast, device_type: str, *others: Any, **options: Any) -> None:
+        stock(self, "cpu" if device_type == "meta" else device_type, *others, **options)
+
+    with patch.object(torch.autocast, "__init__", lenient):
+        yield
 
 
 class CudaKernels(TorchFunctionMode):

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_map_only
+from transformers.utils import logging
 
 from steadytune.text import shorten
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.forward import inputs_of
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight.meta_gpu import Allocations, CudaKernels, tensors_in
+from steadytune_trainer.preflight.meta_gpu import Allocations, CudaKernels, tensors_in, with_autocast
 from steadytune_trainer.preflight.stand_in import stand_in
 
 META = torch.device("meta")
@@ -84,13 +85,15 @@ class _Tracer:
 @contextmanager
 def _leaving_no_mark() -> Iterator[None]:
     """The figures must also be the same each time, so no draw and no collection of garbage may vary."""
-    collects = gc.isenabled()
+    collects, verbosity = gc.isenabled(), logging.get_verbosity()
     gc.disable()
+    logging.set_verbosity(logging.ERROR)  # It would tell of kernels that only the meta device lacks.
     try:
         with torch.random.fork_rng([]), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
             torch.default_generator.manual_seed(0)
             yield
     finally:
+        logging.set_verbosity(verbosity)
         if collects:
             gc.enable()
 
@@ -111,7 +114,7 @@ class _Pass:
         for block in kinds:
             block.forward = partial(self._in_place_of, block, len(kinds))
         inputs = inputs_of(model, [[0] * each for each in lengths], "packed", META)
-        with suppress(_AllMeasured), self._allocations, CudaKernels():
+        with suppress(_AllMeasured), self._allocations, CudaKernels(), with_autocast():
             model(**inputs)
 
     def _in_place_of(self, block: nn.Module, kinds: int, hidden: Tensor, *others: Any, **options: Any) -> Any:
