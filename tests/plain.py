@@ -43,9 +43,7 @@ def load_export(run, folder="model", quietly=True):
 
 
 def summed_loss(model, example):
-    tokens = torch.tensor([example.tokens])
-    labels = tokens.masked_fill(~torch.tensor([example.trained]), -100)
-    return model(input_ids=tokens, labels=labels).loss * sum(example.trained)
+    return -token_log_probs(model, example).sum()
 
 
 @torch.no_grad()
@@ -84,7 +82,13 @@ def untrained(run):
 def token_log_probs(model, example):
     """Of the trained ones."""
     tokens = torch.tensor(example.tokens)
-    every = model(input_ids=tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
+    every = (
+        model(input_ids=tokens[None], use_cache=False)
+        .logits[0, :-1]
+        .float()
+        .log_softmax(-1)
+        .gather(1, tokens[1:, None])
+    )
     return every[torch.tensor(example.trained[1:]), 0]
 
 

@@ -18,7 +18,8 @@ class Targeting(Section):
     """A section that applies to some of the model's layers."""
 
     targets: Layers = [ALL_LINEAR]
-    """Layer name suffixes, such as `q_proj`. `all-linear` is every linear layer except the output head."""
+    """Layer name suffixes, such as `q_proj`. `all-linear` is every linear layer of the language model
+    with its experts, but not the output head or the routers."""
 
     _ALONE: ClassVar = f"{ALL_LINEAR} cannot be combined with other targets; list it alone or remove it"
     cel: ClassVar = {f"size(self.targets) == 1 || !('{ALL_LINEAR}' in self.targets)": _ALONE}
@@ -63,6 +64,9 @@ class Lora(Targeting):
 
     rank: Count = 16
     """The rank of the LoRA matrices."""
+    expert_rank: Count | None = None
+    """The rank for each expert of a mixture, at the same scale. Default: `rank` divided by the experts that a
+    token uses, and at least 1. With `startFrom`, the default is that adapter's."""
     alpha: Annotated[float, Field(gt=0)] | None = None
     """Updates are scaled by alpha / rank. Default: twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0

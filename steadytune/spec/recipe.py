@@ -21,6 +21,7 @@ SECTIONS = ("model", "lora", "data", "training", "startFrom", "preference")
 _NEUTRAL = {
     "spec.data.dropNulls": False,
     "spec.training.epsilon": 1e-8,
+    "spec.training.routerLoss": 0,
     "spec.lora.rslora": False,
     "spec.lora.dora": False,
 }

@@ -63,6 +63,8 @@ class Training(Section):
     """Adam's epsilon."""
     loss: Annotated[str, Field(pattern=FUNCTION_PATTERN, max_length=1024)] | None = None
     """Your own loss, as `file.py:function` or `module:function`. It gets all of the job's permissions."""
+    router_loss: Annotated[float, Field(ge=0)] = 0.0
+    """The weight of a loss that evens out the use of a mixture's experts within each sequence."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm. 0: no clipping."""
     skip_bad_steps: Annotated[int, Field(ge=0, le=1000)] = 0

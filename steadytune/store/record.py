@@ -48,6 +48,18 @@ class Inherited(Record):
     """As in `BaseModelId`."""
 
 
+class Adaptation(Record):
+    """What the run or adapter in `startFrom` has decided of the experts, routers and towers."""
+
+    expert_rank: int | None = None
+    modules: list[str] | None = None
+    """The layers that the adapter has. With None, there is no adapter to decide."""
+    parameters: list[str] = []
+    rank_pattern: dict[str, int] = {}
+    alpha_pattern: dict[str, float] = {}
+    """The last three as in PEFT's configuration."""
+
+
 class BaseModelId(Record):
     commit: str | None = None
     """What a hub model's revision was at the first start."""
@@ -61,6 +73,8 @@ class BaseModelId(Record):
     """The tokens whose rows of the embeddings and the head are trained beside an adapter. With None, a run
     that has new tokens trains all rows."""
     inherited: Inherited = Inherited()
+    adaptation: Adaptation | None = None
+    """With None, the run trains the layers that PEFT chooses, keeps its towers, and quantizes no experts."""
     folders: list[str] = []
     """Where a model that is not from the hub was last seen: from the run folder, and from the root."""
 

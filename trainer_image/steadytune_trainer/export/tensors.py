@@ -12,7 +12,7 @@ from steadytune_trainer.checkpoint.restoring.load import WholeTensors
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.base import wrapper
 from steadytune_trainer.model.base.weights import Tensors, tied_names, untie
-from steadytune_trainer.model.kernels import nf4, token_rows
+from steadytune_trainer.model.kernels import experts, nf4, token_rows
 from steadytune_trainer.model.layers import stored_name
 from steadytune_trainer.model.lora import peft_name
 from steadytune_trainer.model.skeleton import Skeleton
@@ -106,8 +106,9 @@ class WholeModel:
         if name in self._trained.weight_names:
             return self._trained.read([name])[name]
         value, (path, _, attribute) = self._base.read(name), name.rpartition(".")
-        if path in self._skeleton.quantized and attribute == "weight":
-            value = nf4.as_quantized(self._base.model.get_submodule(path), value)
+        if self._skeleton.is_quantized(name):
+            as_quantized = nf4.as_quantized if attribute == "weight" else experts.as_quantized
+            value = as_quantized(self._base.model.get_submodule(path), value)
         if attribute == "weight" and (rows := path + token_rows.SUFFIX) in self._trained.weight_names:
             value = value.to(torch.float32, copy=True)
             value[self._skeleton.vocabulary.token_rows] = self._trained.read([rows])[rows]

@@ -20,7 +20,6 @@ from steadytune_trainer.checkpoint.state import check_fit
 from steadytune_trainer.export import companions, serving
 from steadytune_trainer.export.tensors import Adapter, WholeModel
 from steadytune_trainer.hub.selection import ADAPTER_CONFIG, CONFIG, INDEX, ORIGIN
-from steadytune_trainer.model.base.new_tokens import Vocabulary
 from steadytune_trainer.model.base.weights import Tensors
 from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.model.skeleton import Skeleton
@@ -89,8 +88,7 @@ class ExportRequest:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
         spec, commit = self.record.spec, self.record.model.commit
-        vocabulary = Vocabulary.of_run(self.record.model)
-        skeleton = Skeleton.build(base, spec, self.reads_base_weights, bool(self.record.untied), vocabulary)
+        skeleton = Skeleton.of_run(base, self.record, with_weights=self.reads_base_weights)
         trained = WholeTensors(self.checkpoint)
         check_fit(trained.manifest, skeleton.trainable)
         notes = companions.write(self.record, base, folder, self.is_adapter)

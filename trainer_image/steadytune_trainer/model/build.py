@@ -12,10 +12,12 @@ from transformers import PreTrainedModel
 from steadytune.spec import JobSpec
 from steadytune_trainer.model import dora, layers, loading, lora
 from steadytune_trainer.model.blocks import BlockForward
+from steadytune_trainer.model.kernels import experts
 from steadytune_trainer.model.kernels.nf4 import Nf4Linear
 from steadytune_trainer.model.parallel.data_parallel import DataParallel, Fsdp, SingleRank
 from steadytune_trainer.model.parallel.tensor_linear import SplitLinear, TensorExchange
 from steadytune_trainer.model.precision import DTYPES, precision_of, retype
+from steadytune_trainer.model.routing import Routing
 from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime import memory
@@ -46,7 +48,7 @@ class _Build:
 def _quantize_and_split(build: _Build) -> None:
     """In one pass, because a quantized layer packs each tensor-parallel slice by itself."""
     skeleton, mesh = build.skeleton, build.mesh["tensor"] if build.grid.tensor > 1 else None
-    model, quantized = skeleton.module, set(skeleton.quantized)
+    model, quantized = skeleton.module, set(skeleton.quantized) - set(skeleton.grouped)
     for name in sorted(quantized | skeleton.splits.layers.keys()):
         layer, split = model.get_submodule(name), skeleton.splits.layers.get(name)
         exchange, is_quantized = TensorExchange(split, mesh) if split and mesh else None, name in quantized
@@ -59,6 +61,11 @@ def _quantize_and_split(build: _Build) -> None:
             model.set_submodule(name, Nf4Linear(layer, exchange))
         elif exchange:
             model.set_submodule(name, SplitLinear(layer, exchange))
+
+
+def _group_experts(build: _Build) -> None:
+    for path in build.skeleton.grouped:
+        experts.install(build.model.get_submodule(path), quantized=path in build.skeleton.quantized)
 
 
 def _wrap_blocks(build: _Build) -> None:
@@ -96,9 +103,9 @@ def _shard(build: _Build) -> None:
         build.data_parallel = Fsdp(
             model, build.blocks, build.grid, build.mesh, build.dtype, adapted, only_adapter
         )
-    for layer in model.modules():
-        if isinstance(layer, Nf4Linear):
-            retype(layer.weight, torch.uint8)
+    for name, weight in model.named_parameters():
+        if skeleton.is_quantized(layers.plain_name(name)):
+            retype(weight, torch.uint8)
 
 
 def _tune_for_device(build: _Build) -> None:
@@ -118,6 +125,7 @@ def _load(build: _Build) -> None:
 
 PASSES = (
     _quantize_and_split,
+    _group_experts,
     _fuse_adapters,
     _drop_no_activations,
     _wrap_blocks,
@@ -146,4 +154,9 @@ def sharded_model(
 
     trainable = build.data_parallel.trainable()
     partial = [each for name, each in trainable.items() if layers.inside(name, skeleton.splits.partial)]
-    return ShardedModel(model, blocks, trainable, grid, mesh, precision, partial, build.data_parallel)
+    family, routing = skeleton.family, None
+    if family.experts and all(each.is_groupable for each in family.experts):
+        routing = Routing(model, family, with_loss=spec.training.router_loss > 0)
+    return ShardedModel(
+        model, blocks, trainable, grid, mesh, precision, partial, build.data_parallel, routing
+    )

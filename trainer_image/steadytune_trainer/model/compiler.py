@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from steadytune_trainer.model.blocks import BlockForward, Forward
 from steadytune_trainer.model.kernels import attention, lm_head
+from steadytune_trainer.model.kernels.experts import GroupedExperts
 from steadytune_trainer.model.sharded import ShardedModel
 
 BLOCKS, LOSS = "blocks", "loss"
@@ -28,6 +29,10 @@ class Compiler:
         self._forwards = [each.forward for each in model.blocks if isinstance(each.forward, BlockForward)]
         if not attention.is_on(model.module):
             self.obstacles[BLOCKS] = "This model does not take attention per example."
+        elif any(isinstance(each.forward, GroupedExperts) for each in model.module.modules()):
+            self.obstacles[BLOCKS] = "Experts under an adapter have a backward pass of their own."
+        elif model.routing and model.routing.with_loss:
+            self.obstacles[BLOCKS] = "spec.training.routerLoss reads the routers within them."
         for forward in self._forwards:
             forward.compiled = partial(_run_block, self._compile(BLOCKS, forward.eager))
         self.score: lm_head.Scorer | None = partial(_run_score, self._compile(LOSS, lm_head.score))

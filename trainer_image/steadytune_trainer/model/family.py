@@ -2,7 +2,7 @@
 
 import dis
 import inspect
-import re
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 from typing import Self
@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 from steadytune_trainer.model import layers
 
 _PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
-_HARMLESS = ("device", "shape")
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,8 @@ class Experts:
     stacks: list[str]
     """The names of its weights that have a matrix for each expert. Without any, each expert is a layer."""
     router: str | None
+    is_groupable: bool
+    """Whether transformers' interface for experts describes all that it computes."""
     scorer: str | None
     """The layer in the router, or the router itself, whose weight has a row for each expert."""
 
@@ -41,6 +42,8 @@ class Family:
     """State-space and linear-attention layers, which are known by their convolution."""
     uncalled: list[str]
     """Linear layers whose owner computes with their weight, and so would go past an adapter."""
+    inspected: list[str]
+    """Those, and the ones whose owner asks for their weight's type. They cannot be quantized."""
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
@@ -50,13 +53,20 @@ class Family:
         mixers = [
             name for name, each in own.items() if any(isinstance(c, nn.Conv1d) for c in each.children())
         ]
-        uncalled = [
-            f"{name}.{child}"
+        uses = {
+            f"{name}.{child}": _uses_of_weights(owner.__class__).get(child, set()) - {"device", "shape"}
             for name, owner in own.items()
             for child, layer in owner.named_children()
-            if name and isinstance(layer, layers.LINEAR) and child in _weights_read_by(type(owner))
-        ]
-        return cls(towers, experts, _experts_per_token(model) if experts else 1, mixers, uncalled)
+            if name and isinstance(layer, layers.LINEAR)
+        }
+        return cls(
+            towers=towers,
+            experts=experts,
+            experts_per_token=_experts_per_token(model) if experts else 1,
+            mixers=mixers,
+            uncalled=[name for name, found in uses.items() if found - {"dtype"}],
+            inspected=[name for name, found in uses.items() if found],
+        )
 
     @property
     def routers(self) -> list[str]:
@@ -71,9 +81,9 @@ def _towers(model: PreTrainedModel) -> list[str]:
     if model.config.get_text_config() is model.config:
         return []
     decoder, text = model.get_decoder(), {model.get_input_embeddings(), model.get_output_embeddings()}
-    place = next(name for name, each in model.named_modules() if each is decoder).rpartition(".")[0]
     if decoder is model:
         return []
+    place = next(name for name, each in model.named_modules() if each is decoder).rpartition(".")[0]
     return [
         f"{place}.{name}".lstrip(".")
         for name, child in model.get_submodule(place).named_children()
@@ -87,13 +97,12 @@ def _experts(modules: dict[str, nn.Module], path: str) -> Experts | None:
     if not (stacks or isinstance(module, nn.ModuleList | nn.ModuleDict)):
         return None
     count = len(next(iter(stacks.values()))) if stacks else len(list(module.children()))
-    for name, sibling in modules[parent].named_children():
-        if re.fullmatch("gate|router", name):
-            weights = sibling.named_parameters(prefix=f"{parent}.{name}")
-            rows = (key for key, each in weights if key.endswith(".weight") and each.shape[:-1] == (count,))
-            scorer = next(rows, "").removesuffix(".weight") or None
-            return Experts(path, count, list(stacks), f"{parent}.{name}", scorer)
-    return Experts(path, count, list(stacks), None, None)
+    is_groupable = hasattr(module, "has_gate") and not getattr(module, "has_post_expert_norm", False)
+    router = next((f"{parent}.{name}" for name in ("gate", "router") if f"{parent}.{name}" in modules), None)
+    weights = modules[router].named_parameters(prefix=router) if router else ()
+    scorers = (name for name, each in weights if name.endswith(".weight") and each.shape[:-1] == (count,))
+    scorer = next(scorers, "").removesuffix(".weight") or None
+    return Experts(path, count, list(stacks), router, is_groupable, scorer)
 
 
 def _experts_per_token(model: PreTrainedModel) -> int:
@@ -102,19 +111,17 @@ def _experts_per_token(model: PreTrainedModel) -> int:
 
 
 @cache
-def _weights_read_by(owner: type) -> set[str]:
-    """Returns each `name` for which one of its methods has `name.weight`.
+def _uses_of_weights(owner: type) -> dict[str, set[str | None]]:
+    """Returns, for each `name.weight` in the class's methods, the attribute that is asked of it, or None.
 
     Running the model would not tell, as a fused kernel that reads the weight is used only on a GPU.
     """
-    found = set()
+    uses = defaultdict(set)
     for name, method in vars(owner).items():
-        if inspect.isfunction(method := inspect.unwrap(method)) and "init" not in name:
-            loaded = [
-                each.argval if each.opname == "LOAD_ATTR" else None for each in dis.get_instructions(method)
-            ]
-            triples = zip(loaded, loaded[1:], loaded[2:], strict=False)
-            found |= {
-                layer for layer, part, use in triples if layer and part == "weight" and use not in _HARMLESS
-            }
-    return found
+        if inspect.isfunction(method) and "init" not in name:
+            steps = dis.get_instructions(inspect.unwrap(method))
+            loaded = [each.argval if each.opname == "LOAD_ATTR" else None for each in steps]
+            for layer, part, use in zip(loaded, loaded[1:], loaded[2:], strict=False):
+                if layer and part == "weight":
+                    uses[layer].add(use)
+    return uses

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from steadytune_trainer.model import dora, layers, lora
-from steadytune_trainer.model.kernels import token_rows
+from steadytune_trainer.model.kernels import experts, token_rows
 from steadytune_trainer.model.kernels.nf4 import Nf4Linear, as_quantized
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime.slices import copy_own_slice
@@ -80,6 +80,8 @@ def _read(
             whole = skeleton.files.read(layers.plain_name(name))
         if isinstance(layer := model.get_submodule(path), Nf4Linear):
             whole = layer.value_of(attribute, whole, weight.device)
+        elif skeleton.is_quantized(layers.plain_name(name)):
+            whole = experts.packed(layer, whole, weight.device)
         copy_own_slice(weight, whole)
         done += weight.numel()
         on_progress(done / total)

@@ -2,11 +2,12 @@
 
 import math
 import warnings
+from collections import defaultdict
 from typing import Any
 
 import torch
 from peft import LoraConfig, LoraModel
-from peft.tuners.lora import Linear
+from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 from peft.tuners.lora.layer import dispatch_default
 from torch import nn
 from transformers import PreTrainedModel
@@ -19,8 +20,6 @@ from steadytune.text import shorten
 from steadytune_trainer.model import layers
 
 PEFT_PREFIX = "base_model.model."
-ALWAYS_ALLOWED_RANK = 256
-"""So that a job can be tried on a tiny model."""
 
 
 def peft_name(name: str) -> str:
@@ -42,61 +41,22 @@ class _Injector(LoraModel):
         return layer
 
 
-def experts(model: nn.Module) -> list[str]:
-    """A mixture of experts keeps them stacked in one weight, with no layer for each."""
-    return [
-        name
-        for name, weight in model.named_parameters()
-        if weight.ndim == 3 and "expert" in name and not name.endswith(".weight")
-    ]
-
-
-def problems(model: PreTrainedModel, lora: spec.Lora) -> list[str]:
-    found = []
-    width = next(model.get_input_embeddings().parameters()).shape[1]
-    if lora.rank > max(width, ALWAYS_ALLOWED_RANK):
-        found.append(
-            f"spec.lora.rank: {lora.rank:,} is above the model's width of {width:,}, so the adapter would be "
-            "larger than the model. Write one such as 16, or remove spec.lora to train all weights."
-        )
-    if lora.targets != [spec.ALL_LINEAR]:
-        kind = "a linear or embedding layer"
-        found += layers.complain(
-            model, "spec.lora.targets", lora.targets, _adaptable(model) + experts(model), kind
-        )
-    weighted = [name for name, each in model.named_modules() if name and any(True for _ in each.parameters())]
-    return found + layers.complain(
-        model, "spec.lora.extraModules", lora.extra_modules or [], weighted, "a layer with weights"
-    )
-
-
-def _adaptable(model: nn.Module) -> list[str]:
-    return [name for name, each in model.named_modules() if isinstance(each, (*layers.LINEAR, nn.Embedding))]
-
-
-def extra_modules(model: PreTrainedModel, endings: list[str]) -> list[str]:
-    """The outermost layers to train in full. To name one of two tied layers is to name both."""
-    modules = dict(model.named_modules())
-    named = layers.ending_in(modules, *endings)
-    weights = {weight for name in named for weight in modules[name].parameters()}
-    named += [
-        name for name, module in modules.items() if not weights.isdisjoint(module.parameters(recurse=False))
-    ]
-    return sorted({name for name in named if not layers.inside(name.rpartition(".")[0], named)})
-
-
-def add_adapter(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> LoraConfig:
+def add_adapter(
+    model: PreTrainedModel, lora: spec.Lora, extras: list[str], targets: dict[str, Any]
+) -> LoraConfig:
     """Changes `model` in place, and freezes all but the adapter and the `extras`."""
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(alpha) if (alpha := lora.alpha_or_default).is_integer() else alpha,  # type: ignore[arg-type]
-        lora_dropout=lora.dropout,
+        # PEFT would refuse to load an adapter for experts that names a dropout.
+        lora_dropout=0.0 if targets.get("target_parameters") else lora.dropout,
         use_rslora=lora.rslora,
         use_dora=lora.dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        **_targets(model, lora, extras),
+        **targets,
     )
+    keeps_names = all("." in name for name in targets["target_modules"])
     trained = [weight for name in extras for weight in model.get_submodule(name).parameters()]
     try:
         # The warnings are of ties and transposed layers, which we see to.
@@ -106,49 +66,29 @@ def add_adapter(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> L
         raise BadInput(
             f"spec.lora: PEFT cannot adapt this model: {shorten(' '.join(str(error).split()), 400)}"
         ) from None
+    if keeps_names:  # PEFT has shortened them, with no regard to a tower that is not there.
+        config.target_modules = targets["target_modules"]
+    for layer in model.modules() if lora.dropout > config.lora_dropout else ():
+        if isinstance(layer, LoraLayer):
+            layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
     for weight in trained:
         weight.requires_grad_()
     return config
 
 
-def _targets(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> dict[str, Any]:
-    if lora.targets == [spec.ALL_LINEAR]:
-        linear = [name for name in layers.linear_layers(model) if not layers.inside(name, extras)]
-        if not linear:
-            raise BadInput(
-                "spec.lora.extraModules: it leaves no layer to adapt. Remove lora to train all weights."
+def describe(model: nn.Module) -> str:
+    """Says which layers have an adapter, by rank."""
+    names = defaultdict(set)
+    for path, layer in model.named_modules():
+        if isinstance(layer, LoraLayer):
+            *_, parent, last = f".{layers.plain_name(path)}".split(".")
+            name = f"{last}.{layer.parameter_name}" if isinstance(layer, ParamWrapper) else last
+            names[layer.r["default"]].add(
+                f"experts.*.{name}" if parent.isdecimal() and ".experts." in path else name
             )
-        return {
-            "target_modules": linear if spares_experts(model, lora, extras) else spec.ALL_LINEAR,
-            "exclude_modules": sorted(set(layers.linear_layers(model)) - set(linear)) or None,
-        }
-    adaptable, stacked = _adaptable(model), experts(model)
-    for name in layers.ending_in(adaptable + stacked, *lora.targets):
-        if layers.inside(name, extras):
-            raise BadInput(
-                f"spec.lora: {name} is among the targets, and extraModules also "
-                "trains it, or a layer that is tied to it, in full. Remove it from one of the two."
-            )
-    of_experts = [each for each in lora.targets if layers.ending_in(stacked, each)]
-    if of_experts and lora.dropout:
-        raise BadInput(
-            f"spec.lora.dropout: PEFT has no dropout for stacked experts ({', '.join(of_experts)}). "
-            "Remove the dropout, or those targets."
-        )
-    return {
-        "target_modules": [each for each in lora.targets if layers.ending_in(adaptable, each)],
-        "target_parameters": of_experts or None,
-    }
-
-
-def spares_experts(model: PreTrainedModel, lora: spec.Lora, extras: list[str]) -> bool:
-    """PEFT's `all-linear` takes in stacked experts and their router, but has no dropout or DoRA there."""
-    stacked = experts(model)
-    routers = {name.rpartition(".experts")[0] for name in stacked}
-    clash = any(layers.inside(name, routers) for name in extras) or any(
-        layers.inside(n, extras) for n in stacked
+    return "; ".join(
+        f"rank {rank} on {', '.join(sorted(names[rank]))}" for rank in sorted(names, reverse=True)
     )
-    return lora.targets == [spec.ALL_LINEAR] and bool(stacked) and (lora.dropout > 0 or lora.dora or clash)
 
 
 class _FusedLinear(Linear):

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from steadytune_trainer.model.parallel.data_parallel import DataParallel
+from steadytune_trainer.model.routing import Routing
 from steadytune_trainer.runtime.grid import Grid
 from steadytune_trainer.runtime.slices import local
 
@@ -28,6 +29,7 @@ class ShardedModel:
     partial: list[nn.Parameter]
     """Those of which each tensor-parallel rank computes only a share of the gradient."""
     data_parallel: DataParallel
+    routing: Routing | None
 
     def owned_by(self, rank: int) -> set[str]:
         """Of the ranks that hold the same slice of a weight, one owns it: it alone counts it and saves it."""

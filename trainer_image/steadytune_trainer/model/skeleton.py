@@ -4,24 +4,35 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from peft import LoraConfig
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from steadytune.errors import BadInput
 from steadytune.spec import ALL_LINEAR, JobSpec, Quantization
-from steadytune_trainer.model import dora, layers, lora
+from steadytune.store.record import Adaptation, RunRecord
+from steadytune_trainer.model import dora, layers, lora, routing, targets
 from steadytune_trainer.model.base import new_tokens
 from steadytune_trainer.model.base.new_tokens import Vocabulary
 from steadytune_trainer.model.base.tokenizer import JobTokenizer, load_config, unusable
 from steadytune_trainer.model.base.weights import BaseWeights, untie
+from steadytune_trainer.model.family import Family
 from steadytune_trainer.model.kernels import token_rows
 from steadytune_trainer.model.parallel.tensor_plan import Splits, choose_splits
 from steadytune_trainer.runtime.grid import Grid
+
+_OUR_CHOICE = Adaptation()
 
 
 @dataclass(frozen=True)
@@ -32,12 +43,17 @@ class Skeleton:
     extras: list[str]
     """The layers that are trained in full beside the adapter."""
     quantized: list[str]
+    """Linear layers, and experts."""
     splits: Splits
     folder: Path
     trust_code: bool
     vocabulary: Vocabulary
     with_token_rows: list[str]
     """The layers of which the rows in `vocabulary` are trained."""
+    family: Family
+    adaptation: Adaptation | None
+    grouped: list[str]
+    """The experts that are frozen, and that an adapter or NF4 has us compute."""
 
     @classmethod
     def build(
@@ -47,6 +63,7 @@ class Skeleton:
         with_weights: bool,
         untied: bool = False,
         vocabulary: Vocabulary | None = None,
+        adaptation: Adaptation | None = _OUR_CHOICE,
     ) -> Self:
         """`with_weights` also holds the model against its files. Else `untied` tells what they say.
 
@@ -54,6 +71,8 @@ class Skeleton:
         """
         Grid.of(spec)
         model, quantization = bare_model(folder, spec.model.trust_remote_code), spec.model.quantization
+        family = Family.of(model)
+        _leave_out_towers(model, family, adaptation)
         pieces, rows = vocabulary = vocabulary or JobTokenizer(folder, spec.model).vocabulary
         weights = BaseWeights(folder, model, pieces) if with_weights else None
         new_tokens.grow(model, pieces)
@@ -61,40 +80,65 @@ class Skeleton:
             untie(model)
         if weights and spec.lora:
             model = deepcopy(model)
-        problems = lora.problems(model, spec.lora) if spec.lora else []
-        if quantization and quantization.targets != [ALL_LINEAR]:
-            linear = [name for name, each in model.named_modules() if isinstance(each, layers.LINEAR)]
-            field = "spec.model.quantization.targets"
-            problems += layers.complain(model, field, quantization.targets, linear, "a linear layer")
-        if spec.training.recomputed(1) and not model.supports_gradient_checkpointing:
-            problems.append(
-                "spec.training.activationCheckpointing: this model does not support it. Remove it."
-            )
-        if problems:
-            raise BadInput(*problems)
+        _check_spec(model, family, spec)
 
         per_token = new_tokens.layers_of(model)
         in_full = per_token if rows is None and (pieces or spec.model.add_tokens) else []
-        extras = lora.extra_modules(model, (spec.lora.extra_modules or []) + in_full) if spec.lora else []
+        extras = targets.extra_modules(model, (spec.lora.extra_modules or []) + in_full) if spec.lora else []
         with_rows = [name for name in per_token if spec.lora and rows and not layers.inside(name, extras)]
-        quantized = _quantized(model, quantization, extras) if quantization else []
+        quantized = (
+            _quantized(model, family if adaptation else None, quantization, extras) if quantization else []
+        )
         splits = choose_splits(model, spec.training.tensor_parallel)
-        adapter = lora.add_adapter(model, spec.lora, extras) if spec.lora else None
-        if spec.lora and spec.lora.dora and (problem := dora.problem(model)):
-            raise BadInput(problem)
+        adapter = None
+        if spec.lora:
+            chosen = targets.choose(model, family, spec.lora, extras, adaptation)
+            adapter = lora.add_adapter(model, spec.lora, extras, chosen)
+            if spec.lora.dora and (problem := dora.problem(model)):
+                raise BadInput(problem)
         _check_token_rows(model, with_rows, quantized)
         token_rows.install(model, with_rows, rows or [])
-        trust_code = spec.model.trust_remote_code
-        return cls(
-            model, weights, adapter, extras, quantized, splits, folder, trust_code, vocabulary, with_rows
+        frozen = (
+            each.path for each in family.experts if each.is_groupable and not layers.inside(each.path, extras)
         )
+        return cls(
+            module=model,
+            weights=weights,
+            adapter=adapter,
+            extras=extras,
+            quantized=quantized,
+            splits=splits,
+            folder=folder,
+            trust_code=spec.model.trust_remote_code,
+            vocabulary=vocabulary,
+            with_token_rows=with_rows,
+            family=family,
+            adaptation=adaptation,
+            grouped=list(frozen) if spec.lora else [],
+        )
+
+    @classmethod
+    def of_run(cls, folder: Path, record: RunRecord, *, with_weights: bool) -> Self:
+        vocabulary, untied = Vocabulary.of_run(record.model), bool(record.untied)
+        return cls.build(folder, record.spec, with_weights, untied, vocabulary, record.model.adaptation)
+
+    def with_spec(self, spec: JobSpec) -> Self:
+        """Returns the same model for other settings, without its weights."""
+        return self.build(self.folder, spec, False, vocabulary=self.vocabulary, adaptation=self.adaptation)
 
     @cached_property
     def files(self) -> BaseWeights:
         """Opened at the first use, as a restart from memory needs none of them."""
         if self.weights:
             return self.weights
-        return BaseWeights(self.folder, bare_model(self.folder, self.trust_code), self.vocabulary.pieces)
+        model = bare_model(self.folder, self.trust_code)
+        _leave_out_towers(model, self.family, self.adaptation)
+        return BaseWeights(self.folder, model, self.vocabulary.pieces)
+
+    def is_quantized(self, weight: str) -> bool:
+        """Takes the weight's name in the model without an adapter."""
+        path, _, attribute = weight.rpartition(".")
+        return path in self.quantized and (attribute == "weight" or weight in self.family.stacks)
 
     def first_token_rows(self, name: str) -> torch.Tensor:
         """The base model's values for that trained weight."""
@@ -122,13 +166,57 @@ def bare_model(folder: Path, trust_code: bool) -> PreTrainedModel:
     options = {"attn_implementation": "eager"} if capped else {}
     try:
         with register_module_parameter_registration_hook(_without_values):  # type: ignore[arg-type]
-            model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            model: PreTrainedModel = _model_class(config).from_config(
                 config, dtype=torch.float32, trust_remote_code=trust_code, **options
             )
     except (ValueError, ImportError, OSError) as error:
         raise unusable("architecture as a causal language model", error) from None
     model.tie_weights()
     return model
+
+
+def _model_class(config: PreTrainedConfig) -> Any:
+    if config.is_encoder_decoder:
+        problem = "has an encoder and a decoder"
+    elif type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", {}
+    ):
+        return AutoModelForCausalLM
+    elif type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    else:
+        problem = "does not generate text from text"
+    raise BadInput(
+        f"spec.model.name: a model of the type {config.model_type} {problem}. Name a causal language model."
+    )
+
+
+def _leave_out_towers(model: PreTrainedModel, family: Family, adaptation: Adaptation | None) -> None:
+    """Text does not pass through them, and an export copies their weights. An encoder takes no memory.
+
+    The rest stays, frozen, as some models embed tokens with it.
+    """
+    if adaptation is None:
+        return
+    for path in family.towers:
+        tower, (parent, _, name) = model.get_submodule(path).requires_grad_(False), path.rpartition(".")
+        is_adapted = any(layers.inside(each, [path]) for each in adaptation.modules or ())
+        if isinstance(tower, PreTrainedModel) and not is_adapted:
+            setattr(model.get_submodule(parent), name, None)
+
+
+def _check_spec(model: PreTrainedModel, family: Family, spec: JobSpec) -> None:
+    problems = targets.problems(model, family, spec.lora) if spec.lora else []
+    if (quantization := spec.model.quantization) and quantization.targets != [ALL_LINEAR]:
+        linear = [name for name, each in model.named_modules() if isinstance(each, layers.LINEAR)]
+        names, field = linear + [each.path for each in family.experts], "spec.model.quantization.targets"
+        problems += layers.complain(model, field, quantization.targets, names, "a linear layer")
+    if spec.training.recomputed(1) and not model.supports_gradient_checkpointing:
+        problems.append("spec.training.activationCheckpointing: this model does not support it. Remove it.")
+    if problems:
+        raise BadInput(*problems)
+    if spec.training.router_loss:
+        routing.check(family)
 
 
 def _without_values(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:
@@ -149,21 +237,31 @@ def _check_token_rows(model: PreTrainedModel, names: list[str], quantized: list[
             )
 
 
-def _quantized(model: PreTrainedModel, quantization: Quantization, extras: list[str]) -> list[str]:
-    linear = layers.linear_layers(model)
+def _quantized(
+    model: PreTrainedModel, family: Family | None, quantization: Quantization, extras: list[str]
+) -> list[str]:
+    """Without a `family`, it knows only linear layers."""
+    experts = [each.path for each in family.experts if each.is_groupable] if family else []
+    left_out = family.towers + family.routers + family.inspected if family else []
     if quantization.targets == [ALL_LINEAR]:
-        return [name for name in linear if not layers.inside(name, extras)]
+        return [
+            name
+            for name in layers.linear_layers(model) + experts
+            if not layers.inside(name, extras + left_out)
+        ]
     every = [name for name, each in model.named_modules() if isinstance(each, layers.LINEAR)]
-    names = layers.ending_in(every, *quantization.targets)
+    names = layers.ending_in(every + experts, *quantization.targets)
     embedding = model.get_input_embeddings().weight
     for name in names:
-        if layers.inside(name, extras) or model.get_submodule(name).weight is embedding:
-            why = (
-                "is trained in full"
-                if layers.inside(name, extras)
-                else "shares its weight with the embeddings"
-            )
-            raise BadInput(
-                f"spec.model.quantization.targets: {name} {why}, so it cannot be quantized. Remove it."
-            )
+        if layers.inside(name, extras):
+            why = "is trained in full"
+        elif getattr(model.get_submodule(name), "weight", None) is embedding:
+            why = "shares its weight with the embeddings"
+        elif family and name in family.inspected:
+            why = "has a weight that the model reads directly"
+        else:
+            continue
+        raise BadInput(
+            f"spec.model.quantization.targets: {name} {why}, so it cannot be quantized. Remove it."
+        )
     return names

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from steadytune.spec import JobSpec
 from steadytune.status.job import PassSize
 from steadytune.units import seconds, show_bytes, show_memory, show_seconds
-from steadytune_trainer.model import layers, lora
 from steadytune_trainer.model.build import LARGE_MODEL_BYTES
 from steadytune_trainer.model.precision import DTYPES
 from steadytune_trainer.model.skeleton import Skeleton
@@ -148,16 +147,14 @@ def _of_model(spec: JobSpec, skeleton: Skeleton) -> Iterator[str]:
             "ranks in this model, so each is split alone, at more traffic, or left whole. "
             "A lower spec.training.tensorParallel may be faster."
         )
-    stacked = [layers.plain_name(name) for name in lora.experts(model)]
-    if stacked and spec.model.quantization:
-        yield "spec.model.quantization covers linear layers only. The experts stay as they are."
-    if spec.lora and lora.spares_experts(model, spec.lora, skeleton.extras):
+    family = skeleton.family
+    if spec.model.quantization and family.stacks and not set(skeleton.quantized) & set(skeleton.grouped):
+        yield "spec.model.quantization leaves this model's experts as they are."
+    if spec.lora and spec.lora.dora and family.stacks:
+        yield "The experts get no adapter, as PEFT has no DoRA for them. Remove spec.lora.dora to adapt them."
+    asks_for_loss = family.experts and getattr(model.config.get_text_config(), "output_router_logits", False)
+    if asks_for_loss and not spec.training.router_loss:
         yield (
-            "all-linear leaves out the experts and their router, which PEFT cannot adapt with dropout, with "
-            "DoRA or beside extraModules among them. Remove those from spec.lora to adapt the experts too."
-        )
-    if stacked and getattr(model.config.get_text_config(), "output_router_logits", False):
-        yield (
-            "The model's config.json asks for a load-balancing loss, which is not added: it would make the "
-            "result depend on how examples are batched. Set output_router_logits to false to silence this."
+            "The model's config.json asks for a load-balancing loss over a batch, which is not added. Set "
+            "spec.training.routerLoss for one over each sequence."
         )

@@ -11,6 +11,7 @@ from steadytune.store.record import RunRecord
 from steadytune.units import show_bytes
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.arrow_file import Tokens
+from steadytune_trainer.model import lora
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import advice, checklist, disk
@@ -84,15 +85,14 @@ def check(
         )
         found = checklist.run(subject, list(Needs) if fresh else [Needs.PLAN, Needs.MACHINE])
         if fresh:
+            adapter = lora.describe(skeleton.module)
+            message = f"Training {plan.trainable:,} of {plan.parameters:,} parameters in {precision}, "
+            message += plan.grid.describe()
+            if spec.checkpoint.enabled:
+                message += f"; a checkpoint takes {show_bytes(plan.checkpoint_bytes)}"
             link.event(
                 EventType.PLAN,
-                f"Training {plan.trainable:,} of {plan.parameters:,} parameters in {precision}, "
-                f"{plan.grid.describe()}"
-                + (
-                    f"; a checkpoint takes {show_bytes(plan.checkpoint_bytes)}."
-                    if spec.checkpoint.enabled
-                    else "."
-                ),
+                f"{message}. The adapter has {adapter}." if adapter else f"{message}.",
                 trainable=plan.trainable,
                 parameters=plan.parameters,
                 checkpointBytes=plan.checkpoint_bytes,

@@ -8,7 +8,6 @@ import numpy as np
 from steadytune.errors import BadInput
 from steadytune.spec import JobSpec
 from steadytune.spec.jobfile import parse_spec
-from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import advice
 from steadytune_trainer.preflight.fitting import Fitting
 
@@ -119,9 +118,7 @@ def _fits(fitting: Fitting, settings: Settings) -> bool:
     try:
         spec, skeleton = parse_spec(written), fitting.skeleton
         if settings.keys() & {"lora", "model.quantization"}:
-            skeleton = Skeleton.build(
-                skeleton.folder, spec, with_weights=False, vocabulary=skeleton.vocabulary
-            )
+            skeleton = skeleton.with_spec(spec)
         lengths = fitting.lengths
         if spec.data.max_length:
             lengths = lengths.clip(max=_sequences(spec) * spec.data.max_length)

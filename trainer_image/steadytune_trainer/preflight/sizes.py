@@ -62,7 +62,7 @@ def inner_size(skeleton: Skeleton) -> int:
 
 
 def weights_of(skeleton: Skeleton) -> Iterator[Weight]:
-    model, quantized = skeleton.module, set(skeleton.quantized)
+    model = skeleton.module
     blocks = {weight: name for name, block in layers.blocks(model).items() for weight in block.parameters()}
     for name, weight in model.named_parameters():
         path, _, attribute = name.rpartition(".")
@@ -70,7 +70,7 @@ def weights_of(skeleton: Skeleton) -> Iterator[Weight]:
         split, dimension = skeleton.splits.layers.get(layer), None
         if split and half in ("", "B.default" if split.by_output else "A.default"):
             dimension = split.dimension(model.get_submodule(path), attribute)
-        is_quantized = not half and layer in quantized and attribute == "weight"
+        is_quantized = skeleton.is_quantized(layers.plain_name(name))
         yield Weight(
             stored_name(name),
             blocks.get(weight, ""),

@@ -45,6 +45,8 @@ class LoggedStep:
     reward_margin: float | None = None
     token_accuracy: float | None = None
     tokens_per_second: float | None = None
+    expert_load: float | None = None
+    idle_experts: float | None = None
     samples: list[Sample] | None = None
 
 

@@ -73,6 +73,10 @@ def render(history: RunHistory, now: float) -> str:
                 charts.curve(history, "Token accuracy", lambda step: step.token_accuracy),
                 charts.curve(history, "Tokens per second", lambda step: step.tokens_per_second),
             ),
+            _pair(
+                charts.curve(history, "Load of the busiest expert", lambda step: step.expert_load),
+                charts.curve(history, "Share of idle experts", lambda step: step.idle_experts),
+            ),
         ),
         section("Samples", *_samples(history)),
         section(

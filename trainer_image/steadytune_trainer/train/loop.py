@@ -100,6 +100,7 @@ class Loop:
         sums = self.group.sum_by_name(
             stop=[link.stop.requested],
             losses=found.sums if found else [],
+            routing=found.routing if found else [],
             flags=flags,
             effort=self.stragglers.effort(work),
         )
@@ -107,6 +108,8 @@ class Loop:
         self.stragglers.record(sums["effort"], took := time.monotonic() - began)
         progress.step, progress.epoch = step, step / self.schedule.batches.steps_per_epoch
         line: Line = self._account(found, sums["losses"], took) if found else {"skipped": 1}
+        if found and (routing := self.trainer.model.routing):
+            line |= routing.metrics(sums["routing"], found.sequences)
         line |= {"epoch": progress.epoch, "lossScale": scale.value if scale else None}
         return line, any(sums["stop"])
 

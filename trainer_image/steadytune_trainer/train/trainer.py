@@ -43,6 +43,9 @@ class Pass:
     trained_tokens: int
     tokens: int
     gradient_norm: float
+    routing: list[float]
+    """This rank's share of what `Routing.metrics` takes, in a mixture of experts."""
+    sequences: int
 
 
 class Trainer:
@@ -91,24 +94,31 @@ class Trainer:
         """
         indices, first_scale = self.batches.examples(step), self.loss_scale
         terms = self._objective.count_terms(tokens, indices)
+        sequences = len(indices) * (2 if self._spec.preference else 1)
         while True:
             # FSDP averages over ranks, and we want their sum.
-            sums = self._backward(tokens, indices, step, self._scale * self.model.grid.data / terms)
+            weight = self._scale * self.model.grid.data / terms
+            sums = self._backward(tokens, indices, step, weight, terms / sequences)
             norm = self._optimizer.gradient_norm(sums[0]) / self._scale
             if math.isfinite(norm):
                 trained, length = (
                     int(each[indices].sum()) for each in (tokens.trained_counts, tokens.lengths)
                 )
-                return Pass((sums * self._counts_loss).tolist(), terms, trained, length, norm)
+                own, count = (sums * self._counts_loss).tolist(), 1 + len(self.metrics)
+                return Pass(own[:count], terms, trained, length, norm, own[count:], sequences)
             self._optimizer.forget_gradients()
             if self._scale <= 1:
                 self.loss_scale = first_scale
                 return None
             self.loss_scale = LossScale(value=self._scale / 2)
 
-    def _backward(self, tokens: Tokens, indices: Indices, step: int, weight: float) -> torch.Tensor:
-        """The objective's sums. Nothing here waits for the device."""
-        total = torch.zeros(1 + len(self.metrics), dtype=torch.float64, device=self._group.device)
+    def _backward(
+        self, tokens: Tokens, indices: Indices, step: int, weight: float, terms_per_sequence: float
+    ) -> torch.Tensor:
+        """Returns the objective's sums, and then the routing's. Nothing here waits for the device."""
+        routing = self.model.routing
+        size = 1 + len(self.metrics) + (routing.size if routing else 0)
+        total = torch.zeros(size, dtype=torch.float64, device=self._group.device)
         self._set_mode(training=True)
         micro_batches = self._micro_batches(tokens, indices)
         self.own_lengths = self._computed_lengths(micro_batches)
@@ -116,9 +126,17 @@ class Trainer:
             torch.manual_seed(int(digest([self._spec.training.seed, step, self._share, number]), 16))
             self.model.data_parallel.before_pass(last=number == len(micro_batches) - 1)
             self._link.enter(WorkerPhase.FORWARD)
+            if routing:
+                routing.listen()
             sums = self._sums(self._objective, examples, weight)
+            loss = sums[0]
+            if routing:
+                lengths = [len(each.tokens) for example in examples for each in example.sequences]
+                imbalance, load = routing.measure(lengths, padded=self._rows != "packed")
+                loss = loss + self._spec.training.router_loss * terms_per_sequence * imbalance
+                sums = torch.cat([sums, imbalance[None], load])
             self._link.enter(WorkerPhase.BACKWARD)
-            sums[0].backward(torch.full_like(sums[0], weight))
+            loss.backward(torch.full_like(loss, weight))
             total += sums.detach()
         self.model.complete_gradients()
         return total

@@ -1,13 +1,14 @@
-"""A job that starts from a run or an adapter goes on with its tokenizer and its chat template."""
+"""A job that starts from a run or an adapter goes on with its tokenizer, chat template and experts."""
 
 import json
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from steadytune.errors import BadInput
 from steadytune.spec import JobSpec
-from steadytune.store.record import Inherited, NewToken, RunRecord
+from steadytune.store.record import Adaptation, Inherited, NewToken, RunRecord
 from steadytune.text import shorten
 from steadytune_trainer.checkpoint.starting import adapter_files, start_from
 from steadytune_trainer.checkpoint.starting.adapter_files import FIELD, AdapterFiles
@@ -16,6 +17,7 @@ from steadytune_trainer.hub.selection import ORIGIN, TEMPLATE, VOCABULARIES
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.base import new_tokens, tokenizer
 from steadytune_trainer.model.base.tokenizer import JobTokenizer
+from steadytune_trainer.model.lora import PEFT_PREFIX
 from steadytune_trainer.model.skeleton import bare_model
 
 _ROLES = ("bos_token", "eos_token", "pad_token")
@@ -32,6 +34,28 @@ def first_tokenizer(spec: JobSpec, root: Path, base: Path, template: str | None,
     if template not in (None, theirs):
         inherited.template_args = {}
     return JobTokenizer(base, spec.model, template or theirs, inherited)
+
+
+def first_adaptation(spec: JobSpec, root: Path, tell: Tell) -> Adaptation | None:
+    """Of a run that has not begun."""
+    if not spec.start_from:
+        return Adaptation()
+    if not spec.start_from.adapter:
+        other = start_from.open_other(spec, root)[1]
+        theirs, rank = other.model.adaptation, other.spec.lora and other.spec.lora.expert_rank
+        return theirs and theirs.model_copy(update={"expert_rank": rank or theirs.expert_rank})
+    adapter = AdapterFiles.find(spec.start_from.adapter, root, tell)
+    try:
+        with safe_open(adapter.folder / adapter_files.WEIGHTS, "pt") as file:
+            keys = [key.removeprefix(PEFT_PREFIX) for key in file.keys() if ".lora_A" in key]  # noqa: SIM118
+        return Adaptation(
+            modules=sorted({key.partition(".lora_A")[0] for key in keys}),
+            parameters=adapter.config.get("target_parameters") or [],
+            rank_pattern=adapter.config.get("rank_pattern") or {},
+            alpha_pattern=adapter.config.get("alpha_pattern") or {},
+        )
+    except (ValueError, SafetensorError) as error:
+        raise adapter_files.damaged(adapter.folder, error) from None
 
 
 def _of_run(other: RunRecord) -> tuple[str | None, Inherited]:

@@ -137,7 +137,7 @@ def _would_fit(
     with suppress(BadInput, ValueError):
         lora = Lora.model_validate(written)
         changed = spec.model_copy(update={"lora": lora})
-        built = Skeleton.build(skeleton.folder, changed, with_weights=False, vocabulary=skeleton.vocabulary)
+        built = skeleton.with_spec(changed)
         return _misfit(lora, config, has, built) is None
     return False
 

@@ -22,6 +22,10 @@ def open_other(spec: JobSpec, root: Path) -> tuple[RunFolder, RunRecord]:
     if (other := read_record(folder)) is None:
         raise BadInput(f"{FIELD}.run: {folder.path} has not trained yet. Let it save a checkpoint first.")
     _check_settings(spec, other.spec)
+    if spec.lora and spec.lora.expert_rank and not other.model.adaptation:
+        raise BadInput(
+            f"{FIELD}: that run's adapter decides the experts' ranks. Remove spec.lora.expertRank."
+        )
     theirs = {*(other.spec.model.add_tokens or ()), *(each.content for each in other.model.inherited.tokens)}
     if not theirs.issuperset(spec.model.add_tokens or ()):
         raise BadInput(

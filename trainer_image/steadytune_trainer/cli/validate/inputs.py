@@ -12,7 +12,7 @@ from steadytune.store import checkpoints
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint.starting import start_from
-from steadytune_trainer.checkpoint.starting.inheritance import first_tokenizer
+from steadytune_trainer.checkpoint.starting.inheritance import first_adaptation, first_tokenizer
 from steadytune_trainer.checkpoint.starting.peft_adapter import PeftAdapter
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.data.batches import Batches
@@ -48,8 +48,9 @@ def read_inputs(
     has_weights = not commit and any(path.suffix == ".safetensors" for path in source.model_files(folder))
     with Activity() as activity:
         own = _tokenizer(spec, root, folder, stored, activity)
+        adaptation = stored.model.adaptation if stored else first_adaptation(spec, root, activity.tell)
     vocabulary = Vocabulary.of_run(stored.model) if stored else own.vocabulary
-    skeleton = Skeleton.build(folder, spec, with_weights=has_weights, vocabulary=vocabulary)
+    skeleton = Skeleton.build(folder, spec, has_weights, vocabulary=vocabulary, adaptation=adaptation)
     if not (commit or has_weights or spec.model.name.startswith(buckets.SCHEME)):
         warnings.append(f"{folder} has no .safetensors weights. They are needed to run the job.")
     with Activity() as activity:

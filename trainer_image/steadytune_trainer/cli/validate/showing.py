@@ -11,6 +11,7 @@ from steadytune_trainer.cli.validate.duration import Duration
 from steadytune_trainer.cli.validate.inputs import JobInputs
 from steadytune_trainer.data import mix
 from steadytune_trainer.data.tokens.survey import Survey, describe_lengths
+from steadytune_trainer.model import lora
 from steadytune_trainer.preflight import advice
 from steadytune_trainer.preflight.node_counts import NodeCounts
 from steadytune_trainer.preflight.tiers import TierPlan
@@ -44,6 +45,7 @@ def describe(
     rows: dict[str, str | list[str] | None] = {
         "Model": f"{spec.model.name}{quantized}: {plan.parameters:,} parameters",
         "Trainable": f"{plan.trainable:,} parameters ({plan.trainable / plan.parameters:.2%})",
+        "Adapter": lora.describe(inputs.skeleton.module) or None,
         "Data": train.summary.describe(),
         "Sources": list(map(mix.describe, _shares(spec, train))),
         "Loss": _objective(spec),
@@ -82,6 +84,7 @@ def facts(
     return {
         "parameters": plan.parameters,
         "trainableParameters": plan.trainable,
+        "adapter": lora.describe(inputs.skeleton.module) or None,
         "steps": plan.steps,
         "stepsPerEpoch": plan.steps_per_epoch,
         "precision": plan.precision,

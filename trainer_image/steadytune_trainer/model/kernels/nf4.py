@@ -59,6 +59,18 @@ def unpack(packed: torch.Tensor, shape: tuple[int, int], dtype: torch.dtype) -> 
     return row.view(-1)[:items].view(shape)
 
 
+def unpack_stack(packed: torch.Tensor, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+    """Unpacks one matrix, or one from each row of `packed`."""
+    items = math.prod(shape)
+    if packed.ndim == 1:
+        return unpack(packed.clone(), shape, dtype)  # A row's scales need not be aligned.
+    if items % BLOCK:
+        return torch.stack([unpack_stack(each, shape, dtype) for each in packed])
+    scales, codes = packed.split([4 * items // BLOCK, items // 2], dim=1)
+    as_one = torch.cat([scales.flatten(), codes.flatten()])
+    return unpack(as_one, (len(packed) * shape[0], shape[1]), dtype).view(-1, *shape)
+
+
 def _multiply(
     tensor: torch.Tensor, packed: torch.Tensor, shape: list[int], bounds: list[int], backward: bool
 ) -> torch.Tensor:

@@ -10,7 +10,6 @@ from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.frozen import FrozenWeights
 from steadytune_trainer.model import build
 from steadytune_trainer.model.base import source
-from steadytune_trainer.model.base.new_tokens import Vocabulary
 from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import checks
@@ -50,9 +49,8 @@ class ModelBuilder:
     def skeleton(self) -> Skeleton:
         """Once a run has looked at the weights' files, it opens them only to read from them."""
         record = self._job.record
-        untied, vocabulary = record.untied, Vocabulary.of_run(record.model)
-        skeleton = Skeleton.build(self.base, self._context.spec, untied is None, bool(untied), vocabulary)
-        record.untied = skeleton.weights.untied if skeleton.weights else untied
+        skeleton = Skeleton.of_run(self.base, record, with_weights=record.untied is None)
+        record.untied = skeleton.weights.untied if skeleton.weights else record.untied
         return skeleton
 
     def build(self, step: int, *, is_fresh: bool) -> BuiltModel:

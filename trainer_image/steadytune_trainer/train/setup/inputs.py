@@ -11,7 +11,7 @@ from steadytune.events import EventType
 from steadytune.protocol import WorkerPhase
 from steadytune.store.contents import FileId, TokenizedData
 from steadytune.store.record import BaseModelId, Fingerprints, RunRecord, other_recipe, read_record
-from steadytune_trainer.checkpoint.starting.inheritance import first_tokenizer
+from steadytune_trainer.checkpoint.starting.inheritance import first_adaptation, first_tokenizer
 from steadytune_trainer.data.sources.files import check_paths
 from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.model.base import source, tokenizer
@@ -45,6 +45,7 @@ class Inputs:
         else:
             own = first_tokenizer(spec, self._root, self._folder, model.chat_template_text, self._tell)
             own.check_length(spec.data)
+            model.adaptation = first_adaptation(spec, self._root, self._tell)
         tokens, held_out = Tokenizing(self._context, own).prepare(stored)
         if not stored:
             model.chat_template_text, model.inherited = own.template, own.inherited
@@ -117,6 +118,7 @@ class Inputs:
             added_tokens=known.added_tokens,
             token_rows=known.token_rows,
             inherited=known.inherited,
+            adaptation=known.adaptation,
             folders=[] if commit else [os.path.relpath(place, self._claim.folder.path.resolve()), str(place)],
         )
         if stored and model.fingerprint != known.fingerprint:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from steadytune_trainer.data.batches import Indices
 from steadytune_trainer.data.tokens.arrow_file import Tokens
-from steadytune_trainer.model import layers, lora
+from steadytune_trainer.model import layers
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.sizes import setting, weights_of
 
@@ -48,12 +48,12 @@ class Flops:
     @classmethod
     def of(cls, skeleton: Skeleton) -> Self:
         model = skeleton.module
-        experts = set(map(layers.stored_name, lora.experts(model)))
-        active = setting(skeleton, "num_experts_per_tok", default=1)
+        experts = set(skeleton.family.stacks)
+        active = skeleton.family.experts_per_token
         per_token = sum(
             (4 + 2 * each.trained)
             * math.prod(each.shape)
-            * (active / each.shape[0] if each.name in experts else 1)
+            * (active / each.shape[0] if layers.plain_name(each.name) in experts else 1)
             for each in weights_of(skeleton)
             if each.block and len(each.shape) > 1
         )

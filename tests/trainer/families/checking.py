@@ -1,0 +1,85 @@
+"""What it means that an architecture works: a plain loop's losses, an exact resume, and a usable export."""
+
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model
+from transformers import AutoConfig
+from transformers.pytorch_utils import Conv1D
+
+from steadytune.store.folder import RunFolder
+from steadytune.store.record import read_record
+from steadytune_trainer.model.base import wrapper
+from steadytune_trainer.model.kernels import nf4
+from steadytune_trainer.model.lora import first_value
+from steadytune_trainer.model.skeleton import Skeleton
+from tests import plain
+from tests.trainer.families.shrinking import auto_class
+
+LORA = {"lora": {"rank": 4}, "export": {"merge": True}}
+METHODS = {"full": {}, "LoRA": LORA, "QLoRA": LORA | {"model": {"quantization": {}}}}
+
+
+def load(folder):
+    """With stock transformers, which must find every weight."""
+    nf4.kernels()  # Or PEFT imports bitsandbytes itself, which then asks the hub on some CPUs.
+    kind = auto_class(AutoConfig.from_pretrained(folder))
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    model, found = kind.from_pretrained(folder, **options)
+    assert not any(found.values()), found
+    return model
+
+
+def base_of(run):
+    """Under QLoRA, each quantized matrix has the values that bitsandbytes gives it."""
+    model = load(folder := Path(run.spec["model"]["name"]))
+    skeleton = Skeleton.of_run(folder, read_record(RunFolder(run.path)), with_weights=False)
+    prefixes = wrapper.prefixes(skeleton.module, folder, False)
+    for path in skeleton.quantized:
+        layer = model.get_submodule(wrapper.renamed(path, prefixes))
+        is_transposed = getattr(layer, "is_transposed", isinstance(layer, Conv1D))
+        for name, weight in layer.named_parameters():
+            for matrix in [] if "bias" in name else weight.data if weight.ndim == 3 else [weight.data]:
+                matrix = matrix.T if is_transposed else matrix
+                rounded = nf4.kernels().quantize_4bit(matrix.reshape(1, -1), blocksize=64, quant_type="nf4")
+                matrix.copy_(nf4.kernels().dequantize_4bit(*rounded).view(matrix.shape))
+    return model, {theirs: ours for ours, theirs in prefixes.items()}
+
+
+def untrained(run):
+    """Stock PEFT adapts the layers that the export names, and gets the run's first values."""
+    model, back = base_of(run)
+    if "lora" not in run.spec:
+        return model
+    config = PeftConfig.from_pretrained(run.path / "model")
+    config.inference_mode = False
+    with warnings.catch_warnings(action="ignore"):
+        adapted = get_peft_model(model, config)
+    for name, weight in model.named_parameters():
+        if ".lora_" in name:
+            weight.data = first_value(wrapper.renamed(name.replace(".default", ""), back), weight.shape, 42)
+    return adapted
+
+
+def check(new_job, folder, method, *parts):
+    """Returns the run, which was killed once."""
+    parts = [{"model": {"name": str(folder)}, "checkpoint": {"everySteps": 1}}, METHODS[method], *parts]
+    whole = new_job(*parts).run()
+    run = new_job(*parts)
+    run.run({("forward", 3): "hang"}, kill_when=lambda: 2 in run.steps_saved()).run()
+    assert run.details("start", "step") == [0, 2]
+    run.assert_same_result(whole)
+
+    _, expected = plain.train(run, model=untrained(run).train())
+    plain.assert_same_losses(run.metrics(), expected)
+    assert run.metrics()[0]["gradNorm"] == pytest.approx(expected[0]["gradNorm"], rel=1e-3)
+
+    exports = [load(run.path / ("merged" if "lora" in run.spec else "model"))]
+    if "lora" in run.spec:
+        exports.append(PeftModel.from_pretrained(base_of(run)[0], run.path / "model"))
+    for model in exports:
+        loss = plain.mean_loss(model.eval(), plain.examples(run, "eval"))
+        assert loss == pytest.approx(run.metrics()[-1]["evalLoss"], abs=1e-4)
+    return run
