@@ -16,7 +16,6 @@ from steadytune_trainer.model.parallel.tensor_linear import Split
 from steadytune_trainer.model.parallel.tensor_plan import Splits
 from steadytune_trainer.model.precision import retype
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight.sizes import weights_of
 
 _PLACE = re.compile(r"idx|layer_(id|index|num)")
 """In the name of an attribute that says only where its block is."""
@@ -30,18 +29,18 @@ def stand_in(skeleton: Skeleton, tensor_ranks: int, dtype: torch.dtype) -> PreTr
         first = firsts.setdefault(_kind(skeleton, name, block), block)
         copies[id(block)] = deepcopy(first, copies)
         if block is not first:
-            repeated.append(name)
+            repeated.append(f"{name}.")
     copy = deepcopy(model, copies)
     for name, split in skeleton.splits.layers.items():
         # Around any other layer, the inputs and the outputs are whole.
-        if split.paired and not layers.inside(name, repeated):
+        if split.paired and not name.startswith(tuple(repeated)):
             _keep_one_part(copy.get_submodule(name), split, tensor_ranks)
-    quantized = [name for name in skeleton.quantized if not layers.inside(name, repeated)]
-    build.replace_layers(replace(skeleton, module=copy, quantized=quantized, splits=Splits()))
-    packed = {each.name for each in weights_of(skeleton) if each.quantized}
+    quantized = [name for name in skeleton.quantized if not name.startswith(tuple(repeated))]
+    grouped = [name for name in skeleton.grouped if not name.startswith(tuple(repeated))]
+    build.replace_layers(replace(skeleton, module=copy, quantized=quantized, grouped=grouped, splits=Splits()))
     for name, weight in copy.named_parameters():
         if weight.is_floating_point():
-            retype(weight, torch.uint8 if name in packed else dtype)
+            retype(weight, torch.uint8 if skeleton.is_quantized(layers.plain_name(name)) else dtype)
     attention.switch(copy, on=attention.is_supported(copy))
     return copy.train()
 
