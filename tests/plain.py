@@ -4,7 +4,14 @@ import warnings
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, get_scheduler
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    FineGrainedFP8Config,
+    Mxfp4Config,
+    get_scheduler,
+)
 
 from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.model.kernels import nf4
@@ -16,17 +23,18 @@ def examples(run, part="train"):
     return [tokens[index] for index in range(len(tokens))]
 
 
-def load(folder, quantized=False):
+def load(folder, quantized=False, dtype=torch.float32, auto_class=AutoModelForCausalLM):
     nf4.kernels()  # Or PEFT imports bitsandbytes itself, which then asks the hub on some CPUs.
-    options = {}
-    if getattr(AutoConfig.from_pretrained(folder), "attn_logit_softcapping", None):
+    config, options = AutoConfig.from_pretrained(folder), {}
+    if release := getattr(config, "quantization_config", None):
+        kind = Mxfp4Config if release["quant_method"] == "mxfp4" else FineGrainedFP8Config
+        options["quantization_config"] = kind(dequantize=True)
+    if getattr(config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     if quantized:
         options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         options["device_map"] = "cpu"  # Also where there is a GPU.
-    model, found = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, **options
-    )
+    model, found = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     assert not any(found.values()), found
     # Not eval(), in which bitsandbytes rounds to bf16 on some CPUs. These models have no dropout.
     return model.train()

@@ -100,7 +100,8 @@ class Export(Section):
     merge: bool = False
     """Also write `merged/`, the base model with the LoRA adapter added in."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """The dtype of a full or merged model. `auto` is the training precision. Adapters stay fp32."""
+    """The dtype of a full or merged model. `auto` is the training precision, but bf16 in place of fp32 for a
+    quantized release. Adapters stay fp32."""
     publish: Annotated[str, Field(max_length=1024)] | None = None
     """Also upload it to `s3://bucket/path` or `hf://owner/name`. With `merge`, that is the merged model."""
 

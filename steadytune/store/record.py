@@ -60,6 +60,8 @@ class BaseModelId(Record):
     token_rows: list[int] | None = None
     """The tokens whose rows of the embeddings and the head are trained beside an adapter. With None, a run
     that has new tokens trains all rows."""
+    quantized_with: str | None = None
+    """The method by which the published weights are quantized, such as `fp8`."""
     inherited: Inherited = Inherited()
     folders: list[str] = []
     """Where a model that is not from the hub was last seen: from the run folder, and from the root."""

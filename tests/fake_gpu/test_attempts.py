@@ -15,7 +15,7 @@ from steadytune.store.record import read_record
 from steadytune_trainer.checkpoint.saving import mapping, snapshot
 from steadytune_trainer.model.kernels import example_attention
 from steadytune_trainer.train.optimizer import Optimizer
-from tests import tiny
+from tests import releases, tiny
 from tests.fake_gpu.attempts import OnFakeGpus
 from tests.runs import merged
 
@@ -105,6 +105,15 @@ def test_a_job_trains_saves_and_resumes_without_needless_waits(new_job, parts, l
     assert job.waits("evaluating") == {("copy to the host", "Trainer._own_sums")}
     assert job.waits("take_0") == FOR_A_SNAPSHOT
     assert attention_kernels(job) == {VARLEN}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("build", "recipe"), [(releases.build_fp8, NF4), (releases.build_gpt_oss, {})])
+def test_a_quantized_release_loads_onto_the_device(new_job, tmp_path, build, recipe):
+    job = new_job(recipe, {"model": {"name": str(build(tmp_path / "release"))}, "nodes": 2}).run()
+
+    assert "CUDA rank" in job.events("start")[0]["message"]
+    assert job.steps_saved() == [2]
 
 
 def as_large_slots():

@@ -19,7 +19,7 @@ from steadytune_trainer.data.tokens.examples import Example
 from steadytune_trainer.model.forward import compute_loss
 from steadytune_trainer.model.kernels import attention
 from steadytune_trainer.train.objectives.supervised import Supervised
-from tests import plain, tiny
+from tests import plain, releases, tiny
 from tests.forked import Forked
 from tests.gpu import broken
 from tests.runs import merged, tiny_spec
@@ -105,6 +105,14 @@ def test_a_job_changes_the_weights_as_a_plain_loop_does(new_job, device, job, re
     plain.load_export(run)
     assert run.details("start", "shortcuts") == [{"attentionPerExample": True, "chunkedLoss": True}]
     assert is_rounding(gaps), gaps
+
+
+@pytest.mark.parametrize("job", ["full-fsdp", "lora-resident"])
+def test_an_fp8_release_trains_as_its_dequantized_weights_do(new_job, once, job):
+    run = new_job(job, model={"name": str(once("fp8-release", releases.build_fp8))}).run()
+
+    plain.load_export(run)
+    assert is_rounding(gaps := gaps_to_a_plain_loop(run)), gaps
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_weights_are_found_as_transformers_finds_them(new_job, edited, change):
     [
         ({"num_hidden_layers": 3}, "its files lack 9 of the model's weights, such as model.layers.2."),
         ({"intermediate_size": 64}, "is [64, 128] in its files, but config.json makes it [64, 64]"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "this model is quantized"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "this model is quantized with gptq"),
     ],
 )
 def test_files_that_do_not_make_the_model_are_refused(new_job, edited, config, message):

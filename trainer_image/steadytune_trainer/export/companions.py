@@ -16,7 +16,7 @@ from steadytune.store.record import RunRecord
 from steadytune_trainer.data.chat.turn_ends import TurnEnds
 from steadytune_trainer.hub import selection
 from steadytune_trainer.hub.selection import CONFIG, GENERATION, INDEX, PROCESSOR_NAMES, TOKENIZER_CONFIG
-from steadytune_trainer.model.base import source, tokenizer
+from steadytune_trainer.model.base import release_format, source, tokenizer
 from steadytune_trainer.model.base.tokenizer import JobTokenizer
 
 MORE_TEMPLATES = "additional_chat_templates"
@@ -115,6 +115,7 @@ def update_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype, trus
     """`model` has grown and been untied as the export has."""
     before, now = tokenizer.load_config(folder, trust_code), model.config
     with _edited(folder / CONFIG) as config:
+        release_format.remove_from_json(config)
         parts = [config, *(config[name] for name in before.sub_configs if isinstance(config.get(name), dict))]
         for part in parts:
             # transformers 4 reads the first of these names, and so do later ones if it is alone.

@@ -90,12 +90,12 @@ class WholeModel:
 
     def outline(self, group: list[str]) -> Tensors:
         if group[0] in self._unused:
-            return {name: each.to("meta") for name, each in self.read(group).items()}
+            return {name: self._unused[name].exported(self._dtype, outline=True) for name in group}
         return self._finish({name: self._shapes[name].to("meta") for name in group})
 
     def read(self, group: list[str]) -> Tensors:
         if group[0] in self._unused:
-            return {name: self._unused[name].map() for name in group}
+            return {name: self._unused[name].exported(self._dtype) for name in group}
         return self._finish({name: self._value(name) for name in group})
 
     def _finish(self, tensors: Tensors) -> Tensors:

@@ -54,7 +54,10 @@ class ExportRequest:
     def dtype_name(self) -> str:
         if self.is_adapter:
             return "fp32"
-        return self.checkpoint.read_manifest().loop.precision if self.precision == "auto" else self.precision
+        if self.precision != "auto":
+            return self.precision
+        trained_in = self.checkpoint.read_manifest().loop.precision
+        return "bf16" if trained_in == "fp32" and self.record.model.quantized_with else trained_in
 
     def origin(self) -> bytes:
         """Tells this export from any other."""

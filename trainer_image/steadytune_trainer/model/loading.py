@@ -77,7 +77,7 @@ def _read(
         elif name.endswith(token_rows.SUFFIX):
             whole = skeleton.first_token_rows(name)
         else:
-            whole = skeleton.files.read(layers.plain_name(name))
+            whole = skeleton.files.read(layers.plain_name(name), weight.dtype)
         if isinstance(layer := model.get_submodule(path), Nf4Linear):
             whole = layer.value_of(attribute, whole, weight.device)
         copy_own_slice(weight, whole)

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from steadytune.errors import BadInput
 from steadytune.spec import ALL_LINEAR, JobSpec, Quantization
 from steadytune_trainer.model import dora, layers, lora
-from steadytune_trainer.model.base import new_tokens
+from steadytune_trainer.model.base import new_tokens, release_format
 from steadytune_trainer.model.base.new_tokens import Vocabulary
 from steadytune_trainer.model.base.tokenizer import JobTokenizer, load_config, unusable
 from steadytune_trainer.model.base.weights import BaseWeights, untie
@@ -112,11 +112,8 @@ class Skeleton:
 def bare_model(folder: Path, trust_code: bool) -> PreTrainedModel:
     """Its weights are on the meta device. Buffers, such as rotary frequencies, are real and exact."""
     config = load_config(folder, trust_code)
-    if getattr(config, "quantization_config", None):
-        raise BadInput(
-            "spec.model.name: this model is quantized. Name its unquantized original; for QLoRA, also set "
-            "spec.model.quantization."
-        )
+    if release_format.read(folder):
+        release_format.remove_from_loaded(config)
     # The default kernel cannot cap attention logits, and would train another model than the one described.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     options = {"attn_implementation": "eager"} if capped else {}

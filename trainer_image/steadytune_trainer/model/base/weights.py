@@ -2,16 +2,14 @@
 
 A tensor is only mapped from its file, so a rank that takes a slice reads no more than that. Those that
 transformers converts on loading, such as a layer's experts, go through its converters one by one.
+A quantized tensor is dequantized whole, before any converter.
 """
 
-import json
 from collections import defaultdict
 from copy import deepcopy
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -23,23 +21,11 @@ from transformers.core_model_loading import (
 )
 
 from steadytune_trainer.hub.errors import BadModel
-from steadytune_trainer.hub.selection import INDEX, WEIGHTS
-from steadytune_trainer.model.base import new_tokens
-from steadytune_trainer.model.base.source import model_files
+from steadytune_trainer.model.base import new_tokens, release_format
+from steadytune_trainer.model.base.stored import Stored, check_plain, list_tensors, serves_quantized_kernels
 from steadytune_trainer.model.base.tokenizer import unusable
 
 Tensors = dict[str, torch.Tensor]
-
-
-class _Stored(NamedTuple):
-    path: Path
-    key: str
-    shape: list[int]
-
-    def map(self) -> torch.Tensor:
-        with safe_open(self.path, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(self.key)
-        return tensor
 
 
 class BaseWeights:
@@ -47,22 +33,25 @@ class BaseWeights:
         """Checks that the files hold all of `model`, which must never get an adapter. Then it grows."""
         self.model, wanted = model, model.state_dict()
         self.untied = False
-        self.unused: dict[str, _Stored] = {}
+        self.unused: dict[str, Stored] = {}
         """What the files hold beside this model's weights, such as a vision tower's."""
         transforms = get_model_conversion_mapping(model)
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._converters = {pattern: each for each in converters for pattern in each.source_patterns}
-        self._sources: dict[str, list[tuple[_Stored, str | None]]] = defaultdict(list)
-        for stored in sorted(_list_tensors(folder), key=lambda each: dot_natural_key(each.key)):
+        self._sources: dict[str, list[tuple[Stored, str | None]]] = defaultdict(list)
+        form = release_format.read(folder)
+        for stored in sorted(list_tensors(folder, form), key=lambda each: dot_natural_key(each.key)):
             name, pattern = rename_source_key(
                 stored.key, renamings, converters, model.base_model_prefix, wanted
             )
             if name not in wanted and stored.key in wanted:
                 name, pattern = stored.key, None
             if name in wanted:
+                if form:
+                    check_plain(stored, wanted[name])
                 self._sources[name].append((stored, pattern))
-            else:
+            elif not (form and serves_quantized_kernels(stored.key)):
                 self.unused[stored.key] = stored
         model._weight_conversions = [each for each in transforms if each.was_used()]  # type: ignore[assignment]
 
@@ -85,10 +74,13 @@ class BaseWeights:
         self._pieces, self._per_token = pieces, new_tokens.layers_of(model) if pieces else []
         new_tokens.grow(model, pieces or {})
 
-    def read(self, name: str) -> torch.Tensor:
-        """In the type that it is stored in. It must not be written to."""
+    def read(self, name: str, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Returns the weight's exact values, in any type. They must not be written to.
+
+        A caller that will round them to `dtype` can say so, which halves the memory for an FP8 weight.
+        """
         name = self._aliases.get(name, name)
-        stored = self._convert(self._first[name])[name]
+        stored = self._convert(self._first[name], dtype=dtype)[name]
         if self._pieces and name.rpartition(".")[0] in self._per_token:
             return new_tokens.grown(stored, self._pieces)
         return stored
@@ -105,10 +97,10 @@ class BaseWeights:
         reverted: Tensors = revert_weight_conversion(self.model, group)
         return reverted
 
-    def _convert(self, first: str, outline: bool = False) -> Tensors:
+    def _convert(self, first: str, outline: bool = False, dtype: torch.dtype | None = None) -> Tensors:
         converter = None
         for stored, pattern in self._sources[first]:
-            tensor = torch.empty(stored.shape, device="meta") if outline else stored.map()
+            tensor = torch.empty(stored.shape, device="meta") if outline else stored.read(dtype)
             if pattern is None:
                 return {first: tensor}
             converter = converter or deepcopy(self._converters[pattern])
@@ -153,20 +145,3 @@ def untie(model: PreTrainedModel) -> None:
             own = torch.nn.Parameter(weight.data, weight.requires_grad)
             setattr(model.get_submodule(layer), attribute, own)
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-
-
-def _list_tensors(folder: Path) -> list[_Stored]:
-    paths = [path for path in model_files(folder) if path.suffix == ".safetensors"]
-    found = []
-    try:
-        if (whole := folder / WEIGHTS) in paths:
-            paths = [whole]
-        elif (folder / INDEX).exists():
-            index = json.loads((folder / INDEX).read_bytes())
-            paths = sorted({folder / name for name in index["weight_map"].values()})
-        for path in paths:
-            with safe_open(path, "pt") as file:
-                found += [_Stored(path, key, file.get_slice(key).get_shape()) for key in file.keys()]  # noqa: SIM118
-    except (ValueError, KeyError, SafetensorError, FileNotFoundError) as error:
-        raise unusable("weights", error) from None
-    return found

@@ -14,7 +14,7 @@ from steadytune.store.record import BaseModelId, Fingerprints, RunRecord, other_
 from steadytune_trainer.checkpoint.starting.inheritance import first_tokenizer
 from steadytune_trainer.data.sources.files import check_paths
 from steadytune_trainer.data.tokens.arrow_file import Tokens
-from steadytune_trainer.model.base import source, tokenizer
+from steadytune_trainer.model.base import release_format, source, tokenizer
 from steadytune_trainer.model.base.tokenizer import JobTokenizer
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.end_token import unlearnt_tokens
@@ -109,6 +109,7 @@ class Inputs:
             paths = [path for path in paths if path.name in known.files]
         place = self._folder.resolve()
         tell("Fingerprinting the base model.")
+        form = release_format.read(self._folder)
         model = BaseModelId(
             commit=commit,
             files={path.name: FileId.of(path, known.files.get(path.name), self._link.tick) for path in paths},
@@ -116,6 +117,7 @@ class Inputs:
             chat_template_text=text,
             added_tokens=known.added_tokens,
             token_rows=known.token_rows,
+            quantized_with=form.method if form else None,
             inherited=known.inherited,
             folders=[] if commit else [os.path.relpath(place, self._claim.folder.path.resolve()), str(place)],
         )
