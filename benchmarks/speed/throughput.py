@@ -70,12 +70,14 @@ class Race:
 
     def peers(self, search, unsloth):
         work, batch = self._work, self._batch // self._ranks
-        settings = trl_settings(batch, work.on_gpu, search, work.brief)
-        found = {name: self._peer_starter(name, each, "trl_sft") for name, each in settings.items()}
+        found = self.trl(trl_settings(batch, work.on_gpu, search, work.brief))
         if unsloth and self._method != "Full" and self._ranks == 1:
             for name, each in unsloth_settings(batch).items():
                 found[name] = self._peer_starter(name, each, "unsloth_sft", unsloth)
         return found
+
+    def trl(self, settings):
+        return {name: self._peer_starter(name, each, "trl_sft") for name, each in settings.items()}
 
     def _spec(self, data, count):
         changes = {

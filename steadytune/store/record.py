@@ -17,6 +17,8 @@ from steadytune.store.manifest import Checksummed, Damaged
 
 Rows = Literal["packed", "padded", "single"]
 """How examples share a forward pass: in one row, in a row each, or not at all."""
+Mixing = Literal["boundaries", "perExample"]
+"""How a hybrid's mixers keep packed examples apart: they are told where each ends, or are called for each."""
 
 
 class Shortcuts(Record):
@@ -24,6 +26,7 @@ class Shortcuts(Record):
 
     attention_per_example: bool = False
     chunked_loss: bool = False
+    mixers: Mixing | None = None
 
 
 class NewToken(Record):

@@ -23,7 +23,7 @@ def lets_examples_see_each_other():
     """Except in the probe before step 1, which would turn packing off."""
 
     def init(spans, lengths, device, real=attention.Spans.__init__):
-        real(spans, lengths if set(lengths) == {PROBE_TOKENS} else [sum(lengths)], device)
+        real(spans, lengths if max(lengths) == PROBE_TOKENS else [sum(lengths)], device)
 
     attention.Spans.__init__ = init
 

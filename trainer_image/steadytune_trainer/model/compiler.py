@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.utils._pytree import tree_leaves
 
+from steadytune_trainer.model import mixers
 from steadytune_trainer.model.blocks import BlockForward, Forward
 from steadytune_trainer.model.kernels import attention, lm_head
 from steadytune_trainer.model.sharded import ShardedModel
@@ -28,6 +29,8 @@ class Compiler:
         self._forwards = [each.forward for each in model.blocks if isinstance(each.forward, BlockForward)]
         if not attention.is_on(model.module):
             self.obstacles[BLOCKS] = "This model does not take attention per example."
+        if mixers.of(model.module):
+            self.obstacles[BLOCKS] = "A hybrid's mixers would need a new graph for each row."
         for forward in self._forwards:
             forward.compiled = partial(_run_block, self._compile(BLOCKS, forward.eager))
         self.score: lm_head.Scorer | None = partial(_run_score, self._compile(LOSS, lm_head.score))

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from steadytune.store.record import Rows
+from steadytune_trainer.model import mixers
 from steadytune_trainer.model.kernels import attention, lm_head
 
 IGNORED = -100
@@ -125,6 +126,9 @@ def inputs_of(
     else:
         tensors["attention_mask"] = _lay_out([[1] * len(each) for each in sequences], rows, 0)
     inputs: dict[str, Any] = {name: each.to(device, non_blocking=True) for name, each in tensors.items()}
-    if attention.is_on(model):
+    is_hybrid = rows == "packed" and mixers.of(model) is not None
+    if is_hybrid or attention.is_on(model):
         inputs["spans"] = attention.Spans([len(each) for each in sequences], device)
+    if is_hybrid:
+        inputs |= mixers.boundaries(inputs["spans"])
     return inputs | {"use_cache": False}

@@ -1,9 +1,14 @@
 """Tries each shortcut on the real model before step 1, and takes only those that change no result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
 import torch
 from transformers import PreTrainedModel
 
-from steadytune.store.record import Rows, Shortcuts
+from steadytune.store.record import Mixing, Rows, Shortcuts
+from steadytune_trainer.model import mixers
 from steadytune_trainer.model.forward import inputs_of
 from steadytune_trainer.model.kernels import attention, lm_head
 from steadytune_trainer.model.sharded import ShardedModel
@@ -23,47 +28,69 @@ class Probe:
         self._one, self._other, self._probe = torch.randint(
             self._config.vocab_size, (3, PROBE_TOKENS), generator=generator
         ).tolist()
+        # Of an odd length, so that the probe begins in the middle of any group of tokens that a layer forms.
+        self._one, self._other = self._one[1:], self._other[1:]
         self._alone = self._run("padded", self._probe)[0]
 
     def rows(self) -> Rows:
         """Packs only if it sees that one example in a row cannot affect the next."""
         if _depends_on_longest_row(self._module, self._longest):
             return "single"
-        return "packed" if self._packs()[0] else "padded"
+        return "packed" if self._packing else "padded"
 
     def shortcuts(self, rows: Rows) -> Shortcuts:
-        return Shortcuts(
-            chunked_loss=bool(lm_head.plain_head(self._module)) and self._head_is_all_there_is(),
-            attention_per_example=rows == "packed"
-            and attention.is_supported(self._module)
-            and self._attends_per_example(),
-        )
+        packing = self._packing if rows == "packed" else None
+        chunked = bool(lm_head.plain_head(self._module)) and self._head_is_all_there_is()
+        return (packing or Shortcuts()).model_copy(update={"chunked_loss": chunked})
 
-    @torch.no_grad()
-    def _run(self, rows: Rows, *sequences: list[int]) -> tuple[torch.Tensor, attention.Spans | None]:
-        inputs = inputs_of(self._module, list(sequences), rows, self._group.device)
-        logits = self._module(**inputs).logits[0, -PROBE_TOKENS:].float()
-        self._model.reshard()
-        return logits, inputs.get("spans")
+    @cached_property
+    def _packing(self) -> Shortcuts | None:
+        """The fastest way that keeps examples apart.
 
-    def _packs(self) -> tuple[bool, attention.Spans | None]:
-        after_one, spans = self._run("packed", self._one, self._probe)
-        after_other, _ = self._run("packed", self._other, self._probe)
+        A hybrid is never packed as it is: a leak that is too small to see now could grow in training.
+        """
+        mixings: list[Mixing | None] = ["boundaries", "perExample"] if self._calls_mixers() else [None]
+        for mixing in mixings:
+            for per_example in [True, False] if attention.is_supported(self._module) else [False]:
+                if self.packs(way := Shortcuts(attention_per_example=per_example, mixers=mixing)):
+                    return way
+        return None
+
+    def packs(self, way: Shortcuts) -> bool:
+        """Says whether, with these shortcuts, an example gives in a row what it gives alone."""
+        with _trying(self._module, way) as outcomes:
+            after_one, spans = self._run("packed", self._one, self._probe)
+            after_other, _ = self._run("packed", self._other, self._probe)
         scale = self._alone.abs().max()
         # Rows of one shape take the same kernels, so any leak shows. Another shape brings its own rounding.
         leaks = (after_one - after_other).abs().max() > 1e-5 * scale
         rounding = 1e-3 if self._model.precision == "fp32" else 0.1
         misplaced = (after_one - self._alone).abs().max() > rounding * scale
-        return not self._group.any(bool(leaks or misplaced)), spans
+        unserved = False in outcomes or (way.attention_per_example and not self._names_everything(spans))
+        return not self._group.any(bool(leaks or misplaced or unserved))
 
-    def _attends_per_example(self) -> bool:
-        attention.switch(self._module, on=True)
-        packs, spans = self._packs()
-        attention.switch(self._module, on=False)
-        # The probe is too short to feel a window, so the layers must have named the one that is configured.
+    @torch.no_grad()
+    def _run(self, rows: Rows, *sequences: list[int]) -> tuple[torch.Tensor, attention.Spans | None]:
+        inputs = inputs_of(self._module, list(sequences), rows, self._group.device)
+        if spans := inputs.get("spans"):
+            spans.on_trial = True
+        logits = self._module(**inputs).logits[0, -PROBE_TOKENS:].float()
+        self._model.reshard()
+        return logits, spans
+
+    def _calls_mixers(self) -> bool:
+        """A convolution may also belong to a part of the model that text never reaches."""
+        if not mixers.is_supported(self._module):
+            return False
+        with _trying(self._module, Shortcuts(mixers="perExample")) as outcomes:
+            self._run("packed", self._one, self._probe)
+        return bool(outcomes)
+
+    def _names_everything(self, spans: attention.Spans | None) -> bool:
+        """The probe is too short to feel a window, so the layers must have named the one that is set."""
         limits = (getattr(self._config, name, None) for name in ("sliding_window", "attention_chunk_size"))
-        named = spans.windows if spans else set()
-        return packs and bool(named) and set(filter(None, limits)) <= named
+        named = spans.windows if spans and not spans.unserved else set()
+        return bool(named) and set(filter(None, limits)) <= named
 
     @torch.no_grad()
     def _head_is_all_there_is(self) -> bool:
@@ -79,6 +106,34 @@ class Probe:
             theirs, _ = self._run("padded", self._probe)
         same = len(ours) == 1 and torch.equal(ours[0].float(), theirs[None])
         return not self._group.any(not same)
+
+
+def take_shortcuts(model: ShardedModel, shortcuts: Shortcuts, longest_example: int, group: Group) -> None:
+    """Switches on those of a run's record. All ranks must call it.
+
+    Boundaries are tried again, as this attempt's image or device may lack the kernels that read them.
+    """
+    if shortcuts.mixers == "boundaries" and not Probe(model, longest_example, group).packs(shortcuts):
+        shortcuts = shortcuts.model_copy(update={"mixers": "perExample"})
+    _switch(model.module, shortcuts)
+
+
+def _switch(model: PreTrainedModel, shortcuts: Shortcuts) -> None:
+    attention.switch(model, shortcuts.attention_per_example)
+    mixers.switch(model, shortcuts.mixers)
+
+
+@contextmanager
+def _trying(model: PreTrainedModel, shortcuts: Shortcuts) -> Iterator[set[bool]]:
+    """Yields whether the calls of mixers worked."""
+    _switch(model, shortcuts)
+    outcomes: set[bool] = set()
+    if hybrid := mixers.of(model):
+        hybrid.begin_trial(outcomes)
+    yield outcomes
+    if hybrid:
+        hybrid.end_trial()
+    _switch(model, Shortcuts())
 
 
 def _depends_on_longest_row(model: PreTrainedModel, longest: int) -> bool:

@@ -16,7 +16,7 @@ from steadytune.spec import JobSpec
 from steadytune.status.data import DataSummary, cut_or_drop
 from steadytune_trainer.data.sources.request import Request
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight import advice, remedies
+from steadytune_trainer.preflight import advice, fast_kernels, remedies
 from steadytune_trainer.preflight.estimate import Estimate
 from steadytune_trainer.preflight.fitting import Fitting
 
@@ -116,6 +116,14 @@ def _slow_precision(job: Subject) -> Iterator[str]:
         )
 
 
+def _slow_mixers(job: Subject) -> Iterator[str]:
+    if job.device.type == "cuda" and (packages := fast_kernels.missing(job.skeleton.module)):
+        yield (
+            "This hybrid model's mixers fall back on slow code in torch, because the image lacks "
+            f"{' and '.join(packages)}. The results are right. For speed, add that to the image."
+        )
+
+
 CHECKS = (
     Check("the plan", Needs.PLAN, _plan),
     Check("what is lost of the data", Needs.PLAN, _losses),
@@ -123,6 +131,7 @@ CHECKS = (
     Check("that the longest row fits into memory", Needs.TOKENS, _long_rows),
     Check("the compiler", Needs.MACHINE, _compiler),
     Check("the precision", Needs.MACHINE, _slow_precision),
+    Check("a hybrid's fast kernels", Needs.MACHINE, _slow_mixers),
 )
 
 

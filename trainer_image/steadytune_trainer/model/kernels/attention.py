@@ -1,10 +1,9 @@
 """Attention within each example of a packed row, so that its cost follows the examples and not the row.
 
 transformers builds no mask for an implementation that it does not know. As for FlashAttention, the layer's
-arguments then say all there is to say: the scale, the sliding window and the cap.
+arguments then say all there is to say: the scale, the sliding window, the cap and the sinks.
 """
 
-import inspect
 import sys
 from itertools import accumulate
 from typing import Any
@@ -14,13 +13,11 @@ from torch import nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, PreTrainedModel
 
-from steadytune_trainer.model.kernels import attention_operator, example_attention
+from steadytune_trainer.model.kernels import attention_operator, example_attention, lean_attention
 from steadytune_trainer.model.kernels.example_attention import Attention
 
 SDPA, EAGER = "example_sdpa", "example_eager"
 _OURS = {"sdpa": SDPA, "eager": EAGER}
-_GROUPS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-"""Older versions of torch take grouped keys and values without being told."""
 
 
 class Spans:
@@ -34,22 +31,27 @@ class Spans:
         """Only its length counts. A graph would take a plain number for a constant."""
         self.windows: set[int | None] = set()
         """The sliding windows that layers have asked for."""
+        self.on_trial = self.unserved = False
+        """Whether the row is the probe's, and whether a layer then asked for more than we compute."""
 
 
 def is_supported(model: PreTrainedModel) -> bool:
     """By the architecture's own word. The probe before step 1 checks it."""
-    known = model.config._attn_implementation in _OURS
-    return known and model._supports_flash_attn and model._supports_attention_backend
+    known = model.config.get_text_config()._attn_implementation in _OURS
+    replaceable = model._supports_attention_backend or model._can_set_attn_implementation()
+    return known and model._supports_flash_attn and replaceable
 
 
 def is_on(model: PreTrainedModel) -> bool:
-    return model.config._attn_implementation in _OURS.values()
+    return model.config.get_text_config()._attn_implementation in _OURS.values()
 
 
 def switch(model: PreTrainedModel, on: bool) -> None:
+    """Changes the language model's attention, and not that of any tower."""
     names = _OURS if on else {ours: stock for stock, ours in _OURS.items()}
-    if name := names.get(model.config._attn_implementation):
-        model.config._attn_implementation = name
+    for config in (model.config, model.config.get_text_config()):
+        if name := names.get(config._attn_implementation):
+            config._attn_implementation = {"": name}
 
 
 def _attend(
@@ -57,7 +59,7 @@ def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: None = None,
+    attention_mask: torch.Tensor | None = None,
     spans: Spans | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
@@ -66,6 +68,11 @@ def _attend(
     window, eager = options.get("sliding_window"), layer.config._attn_implementation == EAGER
     if not (compiling := torch.compiler.is_compiling()):
         spans.windows.add(window)
+        if spans.on_trial and _asks_for_more(query, key, attention_mask, options):
+            spans.unserved = True
+            return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[-1]), None
+        if eager and ("s_aux" in options or options.get("softcap")) and getattr(layer, "is_causal", True):
+            return _with_sinks_or_cap(query, key, value, spans, options), None
     if not (eager or options.get("dropout")) and has_kernel(query, value):
         return _in_one_kernel(query, key, value, spans, window, options.get("scaling")), None
     if not compiling:
@@ -75,6 +82,26 @@ def _attend(
     if not plain or any(torch.is_tensor(each) for name, each in options.items() if name != "position_ids"):
         raise NotImplementedError("its attention has features of its own")
     return attention_operator.attend(query, key, value, spans.host_edges, **options), None
+
+
+def _asks_for_more(
+    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, options: dict[str, Any]
+) -> bool:
+    """Finds a layer's own mask, bias or choice of keys, which a short row may not show in its result."""
+    others = (each for name, each in options.items() if name != "position_ids" and torch.is_tensor(each))
+    return mask is not None or key.shape[2] != query.shape[2] or any(each.ndim > 2 for each in others)
+
+
+def _with_sinks_or_cap(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spans: Spans, options: dict[str, Any]
+) -> torch.Tensor:
+    settings = lean_attention.settings_of(options)
+    kernel: lean_attention.EachExample | lean_attention.WholeRow
+    if has_kernel(query, value) and not (settings.cap or settings.dropout):
+        kernel = lean_attention.WholeRow(spans.edges, max(spans.lengths), settings)
+    else:
+        kernel = lean_attention.EachExample(spans.lengths, settings, lean_attention.new_seed(settings))
+    return lean_attention.attend(kernel, query, key, value, options.get("s_aux"))
 
 
 def has_kernel(query: torch.Tensor, value: torch.Tensor) -> bool:
@@ -94,7 +121,7 @@ def _in_one_kernel(
     scale: float | None,
 ) -> torch.Tensor:
     query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
-    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0), **_GROUPS}
+    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0), **lean_attention.GROUPS}
     longest = spans.longest.shape[0]
     output = varlen_attn(query, key, value, spans.edges, spans.edges, longest, longest, **options)
     assert isinstance(output, torch.Tensor)
@@ -102,7 +129,7 @@ def _in_one_kernel(
 
 
 def _eager_of(layer: nn.Module) -> Attention:
-    """Each architecture has its own, which knows of its caps and sinks."""
+    """Returns the function that the layer's architecture has for it."""
     modules = (sys.modules[each.__module__] for each in type(layer).__mro__)
     found: Attention = next(filter(None, (getattr(m, "eager_attention_forward", None) for m in modules)))
     return found

@@ -7,8 +7,7 @@ from steadytune.store.manifest import Health, LoopState
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.saving.trial import try_saving
 from steadytune_trainer.checkpoint.state import State
-from steadytune_trainer.model.kernels import attention
-from steadytune_trainer.model.probe import Probe
+from steadytune_trainer.model.probe import Probe, take_shortcuts
 from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.train.optimizer import Optimizer
 from steadytune_trainer.train.schedule import Schedule
@@ -70,12 +69,13 @@ def _trainer(
     context: Context, job: ResolvedJob, built: BuiltModel, optimizer: Optimizer, beginning: Beginning
 ) -> Trainer:
     record, model = job.record, built.model
+    longest = int(job.tokens.lengths.max())
     if record.rows is None or record.shortcuts is None:
         context.link.enter(WorkerPhase.PROBING, "Checking which shortcuts this model allows.")
-        probe = Probe(model, int(job.tokens.lengths.max()), context.group)
+        probe = Probe(model, longest, context.group)
         record.rows = record.rows or probe.rows()
         record.shortcuts = probe.shortcuts(record.rows)
-    attention.switch(model.module, record.shortcuts.attention_per_example)
+    take_shortcuts(model, record.shortcuts, longest, context.group)
     trainer = Trainer(
         context,
         model,
