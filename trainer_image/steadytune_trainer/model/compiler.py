@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.utils._pytree import tree_leaves
 
+from steadytune_trainer.model import mixers
 from steadytune_trainer.model.blocks import BlockForward, Forward
 from steadytune_trainer.model.kernels import attention, lm_head
 from steadytune_trainer.model.kernels.experts import GroupedExperts
@@ -33,6 +34,8 @@ class Compiler:
             self.obstacles[BLOCKS] = "Experts under an adapter have a backward pass of their own."
         elif model.routing and model.routing.with_loss:
             self.obstacles[BLOCKS] = "spec.training.routerLoss reads the routers within them."
+        elif mixers.of(model.module):
+            self.obstacles[BLOCKS] = "A hybrid's mixers would need a new graph for each row."
         for forward in self._forwards:
             forward.compiled = partial(_run_block, self._compile(BLOCKS, forward.eager))
         self.score: lm_head.Scorer | None = partial(_run_score, self._compile(LOSS, lm_head.score))
