@@ -18,7 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.examples import Example
-from steadytune_trainer.model import build
+from steadytune_trainer.model import build, mixers
 from steadytune_trainer.model.kernels import attention, lm_head
 from steadytune_trainer.model.layers import plain_name
 from steadytune_trainer.model.precision import precision_of
@@ -108,6 +108,7 @@ def first_rank(job, lengths):
         model = build.sharded_model(skeleton, spec, plan.grid, group.arrange(plan.grid), _ignore)
         optimizer, chunked = Optimizer(model, spec, group), bool(lm_head.plain_head(model.module))
         attention.switch(model.module, on=attention.is_supported(model.module))
+        mixers.switch(model.module, "perExample" if mixers.is_supported(model.module) else None)
         batches = Batches(len(lengths), spec)
         trainer = Trainer(
             Context(None, group, link), model, Supervised(), optimizer, None, spec, "packed", batches, chunked

@@ -10,7 +10,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
 
-from steadytune_trainer.model import build, layers
+from steadytune_trainer.model import build, layers, mixers
 from steadytune_trainer.model.kernels import attention
 from steadytune_trainer.model.parallel.tensor_linear import Split
 from steadytune_trainer.model.parallel.tensor_plan import Splits
@@ -37,11 +37,15 @@ def stand_in(skeleton: Skeleton, tensor_ranks: int, dtype: torch.dtype) -> PreTr
             _keep_one_part(copy.get_submodule(name), split, tensor_ranks)
     quantized = [name for name in skeleton.quantized if not name.startswith(tuple(repeated))]
     grouped = [name for name in skeleton.grouped if not name.startswith(tuple(repeated))]
-    build.replace_layers(replace(skeleton, module=copy, quantized=quantized, grouped=grouped, splits=Splits()))
+    build.replace_layers(
+        replace(skeleton, module=copy, quantized=quantized, grouped=grouped, splits=Splits())
+    )
     for name, weight in copy.named_parameters():
         if weight.is_floating_point():
             retype(weight, torch.uint8 if skeleton.is_quantized(layers.plain_name(name)) else dtype)
     attention.switch(copy, on=attention.is_supported(copy))
+    # The fast kernels cannot run here. They keep less than the code in torch that they replace.
+    mixers.switch(copy, "perExample" if mixers.is_supported(copy) else None)
     return copy.train()
 
 
