@@ -89,7 +89,7 @@ def _ignore(*_):
 def _skeleton_of(spec):
     skeleton = Skeleton.build(Path(spec.model.name), spec, with_weights=False)
     shapes = {plain_name(name): each.shape for name, each in skeleton.module.state_dict().items()}
-    files = SimpleNamespace(read=lambda name: torch.zeros((), dtype=torch.bfloat16).expand(shapes[name]))
+    files = SimpleNamespace(read=lambda name, *_: torch.zeros((), dtype=torch.bfloat16).expand(shapes[name]))
     return replace(skeleton, weights=files)
 
 

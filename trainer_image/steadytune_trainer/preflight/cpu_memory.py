@@ -13,7 +13,7 @@ from torch import nn
 from steadytune.spec import JobSpec
 from steadytune_trainer.data.batches import Indices, token_budget
 from steadytune_trainer.model import layers
-from steadytune_trainer.model.kernels import lm_head
+from steadytune_trainer.model.kernels import attention, lm_head
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.sizes import RankMemory, Weight, hidden_size, setting, vocabulary_size
 from steadytune_trainer.runtime.grid import Grid
@@ -65,7 +65,7 @@ def _activations(skeleton: Skeleton, spec: JobSpec, grid: Grid, tokens: int, wid
     hidden, inner = hidden_size(skeleton), _inner_size(skeleton)
     norms = hidden * (8 + 4 * width)
     per_token = norms + width * (4 * hidden + 4 * inner) / grid.tensor
-    if skeleton.module.config._attn_implementation == "eager":
+    if _counts_scores(skeleton):
         per_token += (
             setting(skeleton, "num_attention_heads", default=1) * tokens * (4 + 2 * width) / grid.tensor
         )
@@ -77,6 +77,12 @@ def _activations(skeleton: Skeleton, spec: JobSpec, grid: Grid, tokens: int, wid
     per_token += MIXER_BYTES * _mixer_channels(skeleton) / max(1, len(blocks))
     recomputed = spec.training.recomputed(len(blocks))
     return int(tokens * (per_token * max(1, len(blocks) - recomputed) + recomputed * hidden * width))
+
+
+def _counts_scores(skeleton: Skeleton) -> bool:
+    """Our attention keeps none, but a dense model's figures have counted them from the start."""
+    is_lean = bool(skeleton.family.experts) and attention.is_supported(skeleton.module)
+    return skeleton.module.config._attn_implementation == "eager" and not is_lean
 
 
 def _inner_size(skeleton: Skeleton) -> int:

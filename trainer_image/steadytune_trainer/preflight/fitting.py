@@ -83,6 +83,17 @@ class Fitting:
             return self._layout
         return self._estimate(with_passes(self.spec, size), self._layout.grid)
 
+    def skeleton_for(self, spec: JobSpec) -> Skeleton:
+        """Returns the model with that spec's adapter and quantization. Each is built, and so traced, once."""
+        method = spec.model_dump_json(include={"lora", "model"})
+        if method not in self._other_skeletons:
+            self._other_skeletons[method] = self.skeleton.with_spec(spec)
+        return self._other_skeletons[method]
+
+    @cached_property
+    def _other_skeletons(self) -> dict[str, Skeleton]:
+        return {}
+
     @cached_property
     def _layout(self) -> Estimate:
         capacity = self.capacity

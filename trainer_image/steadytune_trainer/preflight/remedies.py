@@ -118,7 +118,7 @@ def _fits(fitting: Fitting, settings: Settings) -> bool:
     try:
         spec, skeleton = parse_spec(written), fitting.skeleton
         if settings.keys() & {"lora", "model.quantization"}:
-            skeleton = skeleton.with_spec(spec)
+            skeleton = fitting.skeleton_for(spec)
         lengths = fitting.lengths
         if spec.data.max_length:
             lengths = lengths.clip(max=_sequences(spec) * spec.data.max_length)

@@ -59,7 +59,7 @@ class AttentionSize(NamedTuple):
 def setting(skeleton: Skeleton, *names: str, default: int = 0) -> int:
     """Returns the first of them that the model's configuration has, as one number for all blocks."""
     config = skeleton.module.config.get_text_config()
-    return _first_number(config, *names) or default
+    return default if (value := _first_number(config, *names)) is None else value
 
 
 def _first_number(owner: object, *names: str) -> int | None:
