@@ -23,6 +23,11 @@ def examples(run, part="train"):
     return [tokens[index] for index in range(len(tokens))]
 
 
+def round_to_nf4(matrix):
+    rounded = nf4.kernels().quantize_4bit(matrix.reshape(1, -1), blocksize=64, quant_type="nf4")
+    matrix.copy_(nf4.kernels().dequantize_4bit(*rounded).view(matrix.shape))
+
+
 def load(folder, quantized=False, dtype=torch.float32, auto_class=AutoModelForCausalLM):
     nf4.kernels()  # Or PEFT imports bitsandbytes itself, which then asks the hub on some CPUs.
     config, options = AutoConfig.from_pretrained(folder), {}
@@ -36,6 +41,9 @@ def load(folder, quantized=False, dtype=torch.float32, auto_class=AutoModelForCa
         options["device_map"] = "cpu"  # Also where there is a GPU.
     model, found = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     assert not any(found.values()), found
+    for name, weight in model.named_parameters() if quantized else ():
+        for matrix in weight.data if ".experts." in name else ():  # transformers leaves them as they are.
+            round_to_nf4(matrix)
     # Not eval(), in which bitsandbytes rounds to bf16 on some CPUs. These models have no dropout.
     return model.train()
 
@@ -64,11 +72,24 @@ def logits(model, example):
     return model(input_ids=torch.tensor([example.tokens])).logits
 
 
+def _on_experts(model, lora):
+    """The default for a Mixtral, in PEFT's terms."""
+    rank = lora.get("expertRank", max(1, lora["rank"] // model.config.num_experts_per_tok))
+    stacks = ["gate_up_proj", "down_proj"]
+    return {
+        "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
+        "target_parameters": stacks,
+        "rank_pattern": dict.fromkeys(stacks, rank),
+        "alpha_pattern": dict.fromkeys(stacks, 2 * rank),
+    }
+
+
 def _with_adapter(model, lora):
+    targets = {"target_modules": lora.get("targets", "all-linear")}
     config = LoraConfig(
         r=lora["rank"],
         lora_alpha=2 * lora["rank"],
-        target_modules=lora.get("targets", "all-linear"),
+        **_on_experts(model, lora) if model.config.model_type == "mixtral" else targets,
         use_rslora=lora.get("rslora", False),
         use_dora=lora.get("dora", False),
         modules_to_save=lora.get("extraModules"),

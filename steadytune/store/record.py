@@ -26,6 +26,8 @@ class Shortcuts(Record):
 
     attention_per_example: bool = False
     chunked_loss: bool = False
+    logits_divisor: float | None = None
+    """What the model divides its logits by, which the chunked loss must then do."""
     mixers: Mixing | None = None
 
 

@@ -16,6 +16,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from steadytune.spec.jobfile import parse_spec
+from steadytune.store.record import Shortcuts
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.examples import Example
 from steadytune_trainer.model import build, mixers
@@ -111,7 +112,15 @@ def first_rank(job, lengths):
         mixers.switch(model.module, "perExample" if mixers.is_supported(model.module) else None)
         batches = Batches(len(lengths), spec)
         trainer = Trainer(
-            Context(None, group, link), model, Supervised(), optimizer, None, spec, "packed", batches, chunked
+            Context(None, group, link),
+            model,
+            Supervised(),
+            optimizer,
+            None,
+            spec,
+            "packed",
+            batches,
+            Shortcuts(chunked_loss=chunked),
         )
         yield plan, trainer, optimizer, tokens
 

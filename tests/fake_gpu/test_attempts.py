@@ -116,6 +116,14 @@ def test_a_quantized_release_loads_onto_the_device(new_job, tmp_path, build, rec
     assert job.steps_saved() == [2]
 
 
+@pytest.mark.parametrize("method", [LORA, NF4], ids=["LoRA", "NF4"])
+def test_adapted_experts_and_the_routers_loss_wait_no_more(new_job, method):
+    job = new_job(method, training(routerLoss=0.01), architecture="mixtral").run()
+
+    assert job.waits(*STEP) == AFTER_THE_PASSES
+    assert "_grouped_mm" in job.kernels("forward") & job.kernels("backward")
+
+
 def as_large_slots():
     return patch.object(mapping, "SMALL_BYTES", 0)
 

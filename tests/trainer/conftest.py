@@ -50,9 +50,13 @@ def small_spec(once, model_of):
     data = once(
         "few-rows", lambda folder: [tiny.write_data(folder / f"{n}.jsonl", n, seed=n) for n in (6, 3)]
     )
+    return small_spec_of(model_of(), data / "6.jsonl", data / "3.jsonl")
+
+
+def small_spec_of(model, train, held_out):
     return {
-        "model": {"name": model_of()},
-        "data": {"train": f"{data}/6.jsonl", "eval": f"{data}/3.jsonl", "shuffle": False},
+        "model": {"name": str(model)},
+        "data": {"train": str(train), "eval": str(held_out), "shuffle": False},
         "training": {
             "epochs": 2,
             "batchSize": 5,

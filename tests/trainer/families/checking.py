@@ -42,9 +42,7 @@ def base_of(run):
         is_transposed = getattr(layer, "is_transposed", isinstance(layer, Conv1D))
         for name, weight in layer.named_parameters():
             for matrix in [] if "bias" in name else weight.data if weight.ndim == 3 else [weight.data]:
-                matrix = matrix.T if is_transposed else matrix
-                rounded = nf4.kernels().quantize_4bit(matrix.reshape(1, -1), blocksize=64, quant_type="nf4")
-                matrix.copy_(nf4.kernels().dequantize_4bit(*rounded).view(matrix.shape))
+                plain.round_to_nf4(matrix.T if is_transposed else matrix)
     return model, {theirs: ours for ours, theirs in prefixes.items()}
 
 

@@ -204,8 +204,8 @@ TOO_LITTLE_MEMORY = {
             {"training": {"tensorParallel": 2}, "nodes": 2},
             "no plan to split k_proj, o_proj, q_proj, v_proj",
         ),
-        ("mixtral", {"lora": {"dropout": 0.1}}, "all-linear leaves out the experts"),
-        ("mixtral", {"lora": {}, "model": {"quantization": {}}}, "covers linear layers only"),
+        ("mixtral", {"lora": {"dora": True}}, "The experts get no adapter"),
+        ("mixtral", {"lora": {}, "model": {"quantization": {"targets": ["q_proj"]}}}, "experts as they are"),
     ],
 )
 def test_warnings(validate, model_of, architecture, changes, message):
@@ -248,7 +248,11 @@ def quantizing(*targets):
             "a layer that is tied to it",
         ),
         ("llama", {"lora": {"extraModules": ["layers"]}}, "it leaves no layer to adapt"),
-        ("mixtral", {"lora": {"targets": ["down_proj"], "dropout": 0.1}}, "no dropout for stacked experts"),
+        ("mixtral", {"lora": {"targets": ["down_proj"], "dora": True}}, "no DoRA for stacked experts"),
+        ("mixtral", {"lora": {"targets": ["up_proj"]}}, "gate_proj and up_proj as one. Name both"),
+        ("llama", {"lora": {"expertRank": 2}}, "expertRank: this model has no experts"),
+        ("llama", {"training": {"routerLoss": 0.1}}, "routerLoss: this model has no experts"),
+        ("mamba", {"lora": {"targets": ["dt_proj"]}}, "so an adapter there would have no effect"),
         ("llama", quantizing("lm_head"), "shares its weight with the embeddings"),
         ("llama", quantizing("embed_tokens"), "embed_tokens is not a linear layer"),
         ("llama", {"training": {"tensorParallel": 2}, "nodes": 3}, "2 does not divide the job's 3 ranks"),

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Self
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from steadytune_trainer.model import layers
 
@@ -41,7 +43,7 @@ class Family:
     mixers: list[str]
     """State-space and linear-attention layers, which are known by their convolution."""
     uncalled: list[str]
-    """Linear layers whose owner computes with their weight, and so would go past an adapter."""
+    """Linear layers whose weight is used in another way than by one product, which an adapter would miss."""
     inspected: list[str]
     """Those, and the ones whose owner asks for their weight's type. They cannot be quantized."""
 
@@ -54,7 +56,7 @@ class Family:
             name for name, each in own.items() if any(isinstance(c, nn.Conv1d) for c in each.children())
         ]
         uses = {
-            f"{name}.{child}": _uses_of_weights(owner.__class__).get(child, set()) - {"device", "shape"}
+            f"{name}.{child}": _uses(owner, child, layer)
             for name, owner in own.items()
             for child, layer in owner.named_children()
             if name and isinstance(layer, layers.LINEAR)
@@ -108,6 +110,18 @@ def _experts(modules: dict[str, nn.Module], path: str) -> Experts | None:
 def _experts_per_token(model: PreTrainedModel) -> int:
     values = (getattr(model.config.get_text_config(), name, None) for name in _PER_TOKEN)
     return next((each for each in values if isinstance(each, int) and each > 0), 1)
+
+
+def _uses(owner: nn.Module, name: str, layer: nn.Module) -> set[str | None]:
+    """Returns what is asked of a linear layer's weight, besides the plain product. None is all of it."""
+    if type(layer).forward not in (nn.Linear.forward, Conv1D.forward):
+        inputs, outputs = layers.features(layer)
+        try:
+            if layer(torch.empty(1, 3, inputs, device="meta")).shape != (1, 3, outputs):
+                return {None}
+        except (AttributeError, RuntimeError, TypeError):
+            return {None}
+    return _uses_of_weights(owner.__class__).get(name, set()) - {"device", "shape"}
 
 
 @cache

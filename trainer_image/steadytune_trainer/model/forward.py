@@ -49,6 +49,7 @@ def compute_loss(
     device: torch.device,
     chunked: bool = False,
     fused: lm_head.Scorer | None = None,
+    logits_divisor: float | None = None,
 ) -> torch.Tensor:
     """`loss_of` is a callback because it may need the head's weights, which FSDP holds only during the pass.
 
@@ -64,9 +65,9 @@ def compute_loss(
     scored, chosen = (each.to(device, non_blocking=True) for each in (scored, labels.flatten()[scored]))
 
     def from_hidden_states(hidden: torch.Tensor) -> torch.Tensor:
-        return loss_of(
-            lm_head.ChunkedLogProbs(model, hidden.flatten(0, 1).index_select(0, scored), chosen, fused)
-        )
+        hidden = hidden.flatten(0, 1).index_select(0, scored)
+        hidden = hidden / logits_divisor if logits_divisor else hidden
+        return loss_of(lm_head.ChunkedLogProbs(model, hidden, chosen, fused))
 
     with lm_head.replaced(model, from_hidden_states):
         loss: torch.Tensor = model(**inputs)

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from steadytune.store.record import Mixing, Rows, Shortcuts
 from steadytune_trainer.model import mixers
+from steadytune_trainer.model.base.tokenizer import unusable
 from steadytune_trainer.model.forward import inputs_of
 from steadytune_trainer.model.kernels import attention, lm_head
 from steadytune_trainer.model.sharded import ShardedModel
@@ -30,7 +31,10 @@ class Probe:
         ).tolist()
         # Of an odd length, so that the probe begins in the middle of any group of tokens that a layer forms.
         self._one, self._other = self._one[1:], self._other[1:]
-        self._alone = self._run("padded", self._probe)[0]
+        try:
+            self._alone = self._run("padded", self._probe)[0]
+        except (AttributeError, LookupError, NotImplementedError, TypeError, ValueError) as error:
+            raise unusable("architecture for training on text alone", error) from None
 
     def rows(self) -> Rows:
         """Packs only if it sees that one example in a row cannot affect the next."""
@@ -40,8 +44,9 @@ class Probe:
 
     def shortcuts(self, rows: Rows) -> Shortcuts:
         packing = self._packing if rows == "packed" else None
-        chunked = bool(lm_head.plain_head(self._module)) and self._head_is_all_there_is()
-        return (packing or Shortcuts()).model_copy(update={"chunked_loss": chunked})
+        divisor = self._logits_divisor() if lm_head.plain_head(self._module) else None
+        found = {"chunked_loss": bool(divisor), "logits_divisor": None if divisor == 1 else divisor}
+        return (packing or Shortcuts()).model_copy(update=found)
 
     @cached_property
     def _packing(self) -> Shortcuts | None:
@@ -93,8 +98,8 @@ class Probe:
         return bool(named) and set(filter(None, limits)) <= named
 
     @torch.no_grad()
-    def _head_is_all_there_is(self) -> bool:
-        """Some models scale their logits, or have code of their own after the head."""
+    def _logits_divisor(self) -> float | None:
+        """Returns None for a model that has other code of its own after the head."""
         module, layer = self._module, lm_head.plain_head(self._module)
         assert layer
         ours: list[torch.Tensor] = []
@@ -104,8 +109,13 @@ class Probe:
 
         with layer.register_forward_pre_hook(beside):
             theirs, _ = self._run("padded", self._probe)
-        same = len(ours) == 1 and torch.equal(ours[0].float(), theirs[None])
-        return not self._group.any(not same)
+        # The chunked loss divides the head's input, which would leave out a bias or a cap.
+        is_linear = layer.bias is None and not lm_head.cap_of(module)
+        for divisor in [1, getattr(self._config, "logits_scaling", None) or 1] if is_linear else [1]:
+            same = len(ours) == 1 and torch.equal((ours[0] / divisor).float(), theirs[None])
+            if not self._group.any(not same):
+                return divisor
+        return None
 
 
 def take_shortcuts(model: ShardedModel, shortcuts: Shortcuts, longest_example: int, group: Group) -> None:

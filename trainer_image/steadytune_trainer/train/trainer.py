@@ -13,7 +13,7 @@ from steadytune.protocol import WorkerPhase
 from steadytune.records import digest
 from steadytune.spec import JobSpec
 from steadytune.store.manifest import LossScale
-from steadytune.store.record import Rows
+from steadytune.store.record import Rows, Shortcuts
 from steadytune_trainer.data.batches import Batches, Indices, MicroBatch, split, token_budget
 from steadytune_trainer.data.tokens.arrow_file import Tokens
 from steadytune_trainer.data.tokens.examples import Example
@@ -59,12 +59,12 @@ class Trainer:
         spec: JobSpec,
         rows: Rows,
         batches: Batches,
-        chunked_loss: bool = False,
+        shortcuts: Shortcuts,
     ) -> None:
         group, link = context.group, context.link
         self.model, self.batches, self.metrics = model, batches, objective.metrics
         self._spec, self._rows, self._group, self._link = spec, rows, group, link
-        self._objective, self._optimizer, self._chunked = objective, optimizer, chunked_loss
+        self._objective, self._optimizer, self._shortcuts = objective, optimizer, shortcuts
         self.fused_loss: Scorer | None = None
         self.own_lengths: list[int] = []
         """Of the sequences that this rank computed in the last step, with their padding."""
@@ -165,8 +165,9 @@ class Trainer:
             loss_of,
             self._rows,
             self._group.device,
-            self._chunked,
+            self._shortcuts.chunked_loss,
             self.fused_loss,
+            self._shortcuts.logits_divisor,
         )
 
     def update(self, step: int, gradient_norm: float) -> float:

@@ -85,7 +85,7 @@ def _trainer(
         built.spec,
         record.rows,
         job.batches,
-        record.shortcuts.chunked_loss,
+        record.shortcuts,
     )
     if built.spec.training.compile:
         compile_step(trainer, context)
