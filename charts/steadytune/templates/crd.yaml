@@ -1113,8 +1113,8 @@ spec:
                     - bf16
                     - fp16
                     - fp32
-                    description: The dtype of a full or merged model. `auto` is the training precision. Adapters
-                      stay fp32.
+                    description: The dtype of a full or merged model. `auto` is the training precision, but bf16
+                      in place of fp32 for a quantized release. Adapters stay fp32.
                     default: auto
                   publish:
                     type: string

@@ -116,6 +116,14 @@ def test_each_code_is_multiplied_by_the_scale_of_its_block(original, section, bl
     assert torch.equal(weights_of(folder).read(UP), stored[UP].float() * scales)
 
 
+def test_compressed_tensors_rounds_to_the_type_of_its_scales(original):
+    folder = releases.with_weight_scales(original(), compressed_tensors(), (1, 64))
+    releases.edit(folder, lambda weights: weights | {f"{UP}_scale": weights[f"{UP}_scale"].bfloat16()})
+    stored = load_file(folder / "model.safetensors")
+
+    assert torch.equal(weights_of(folder).read(UP), stored[UP].bfloat16() * stored[f"{UP}_scale"])
+
+
 def test_the_parts_of_a_table_share_a_scale(original):
     parts = {f"table.shard_{n}.weight": torch.full((2, 3), n + 1.0).to(releases.FP8) for n in range(2)}
     parts["table.weight_scale"] = torch.tensor([0.25])
@@ -174,7 +182,7 @@ def test_the_plan_needs_no_weights_and_is_that_of_the_original(original, command
         (folder / "model.safetensors").unlink()
         result = command("validate", job, "--json")
         assert result.status == 0, result.err
-        return json.loads(result.out)
+        return json.loads(result.out) | {"warnings": None}  # They name the folder.
 
     ours, theirs = plan(releases.mxfp4(original("gpt_oss"))), plan(original("gpt_oss", "plain"))
     assert ours == theirs

@@ -12,7 +12,7 @@ Block = tuple[int, int]
 """The rows and columns that share a scale."""
 CHUNK_ITEMS = 1 << 18
 """So many values are in fp32 at a time, few enough to stay in the processor's cache."""
-FP4_TYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+_FP4_TYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 _EXPONENT_TYPES = (torch.uint8, torch.float8_e8m0fnu)
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -43,19 +43,17 @@ def result_type(scale_type: torch.dtype, wanted: torch.dtype | None) -> torch.dt
     return wanted if wanted and wanted.is_floating_point else torch.float32
 
 
-def dequantize(codes: torch.Tensor, scales: torch.Tensor, block: Block, dtype: torch.dtype) -> torch.Tensor:
-    """Returns the values of a matrix, or of a stack of them. With FP4, it is twice as wide as `codes`."""
-    *stack, rows, stored_columns = codes.shape
-    columns = stored_columns * 2 if codes.dtype in FP4_TYPES else stored_columns
+def dequantize(codes: torch.Tensor, scales: torch.Tensor, block: Block, result: torch.Tensor) -> None:
+    """Fills `result`, a matrix or a stack of them. With FP4, it is twice as wide as `codes`."""
+    *stack, rows, columns = result.shape
     height, width = block
     grid = _grid(list(scales.shape), codes.ndim)
     scales = scales.reshape(grid).expand(*stack, *grid[-2:]).reshape(-1, *grid[-2:])
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
-    result = torch.empty(len(scales), rows, columns, dtype=dtype)
     step, padding = max(1, CHUNK_ITEMS // columns), -columns % width
-    matrices = codes.view(-1, rows, stored_columns)
-    for matrix, own_scales, output in zip(matrices, scales, result, strict=True):
+    matrices, outputs = codes.view(len(scales), rows, -1), result.view(-1, rows, columns)
+    for matrix, own_scales, output in zip(matrices, scales, outputs, strict=True):
         factors = own_scales.float()
         for start in range(0, rows, step):
             values = _decode(matrix[start : start + step])
@@ -64,7 +62,6 @@ def dequantize(codes: torch.Tensor, scales: torch.Tensor, block: Block, dtype: t
             block_rows = torch.arange(start, start + len(values)) // height
             values.view(len(values), -1, width).mul_(factors[block_rows, :, None])
             output[start : start + step] = values[:, :columns]
-    return result.view(*stack, rows, columns)
 
 
 def _grid(scales: list[int], dimensions: int) -> list[int]:
@@ -79,7 +76,7 @@ def _decode(codes: torch.Tensor) -> torch.Tensor:
     if codes.itemsize > 1:
         return codes.to(torch.float32, copy=True)
     every_byte = torch.arange(256, dtype=torch.uint8)
-    if codes.dtype in FP4_TYPES:
+    if codes.dtype in _FP4_TYPES:
         magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=torch.float32)
         halves = torch.stack([every_byte % 16, every_byte // 16], dim=1)
         table = torch.cat([magnitudes, -magnitudes])[halves.int()].view(torch.int64).flatten()

@@ -14,8 +14,8 @@ from steadytune_trainer.hub.selection import CONFIG
 from steadytune_trainer.model.base.tokenizer import unusable
 
 SECTION = "quantization_config"
-_COMPRESSED = "compressed-tensors"
-_METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "mxfp4", _COMPRESSED)
+COMPRESSED = "compressed-tensors"
+_METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "mxfp4", COMPRESSED)
 _WEIGHT_AND_SCALE = ("float-quantized", "naive-quantized", "mxfp8-quantized")
 """The formats of compressed-tensors that store nothing else."""
 Json = dict[str, Any]
@@ -70,7 +70,7 @@ def _parse(section: Json) -> ReleaseFormat:
         method = "bitsandbytes"
     if method not in _METHODS:
         raise _refusal(str(method or f"a method that its {CONFIG} does not name"))
-    if method == _COMPRESSED:
+    if method == COMPRESSED:
         blocks = [weights.get("block_structure") for weights in _compressed_weights(section)]
     else:
         blocks = [section.get("weight_block_size", (128, 128))]
@@ -83,18 +83,18 @@ def _parse(section: Json) -> ReleaseFormat:
 def _compressed_weights(section: Json) -> list[Json]:
     """Returns how each group of layers stores its weights, all of which must be plain FP8."""
     if section.get("transform_config"):
-        raise _refusal(f"{_COMPRESSED} (rotated weights)")
+        raise _refusal(f"{COMPRESSED} (rotated weights)")
     if (sparsity := (section.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        raise _refusal(f"{_COMPRESSED} ({sparsity})")
+        raise _refusal(f"{COMPRESSED} ({sparsity})")
     groups = [group for group in (section.get("config_groups") or {}).values() if group.get("weights")]
     for group in groups:
         weights = group["weights"]
         number = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
         packing = group.get("format") or section.get("format")
         if number != "float8" or packing not in _WEIGHT_AND_SCALE:
-            raise _refusal(f"{_COMPRESSED} ({number}, {packing})")
+            raise _refusal(f"{COMPRESSED} ({number}, {packing})")
         if not weights.get("symmetric", True) or weights.get("actorder") in ("group", "dynamic", True):
-            raise _refusal(f"{_COMPRESSED} (zero points or reordered groups)")
+            raise _refusal(f"{COMPRESSED} (zero points or reordered groups)")
     return [group["weights"] for group in groups]
 
 

@@ -53,14 +53,19 @@ class Quantized:
     codes: InFile
     scales: InFile
     block: dequantizing.Block
+    in_scales_type: bool = False
+    """Whether its format rounds each value to the type of the scales."""
 
     def read(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Dequantizes it, exactly unless the caller will round it to `dtype` anyway."""
         codes, scales = self.codes.read(), self.scales.read()
-        dtype = dequantizing.result_type(scales.dtype, dtype)
+        dtype = scales.dtype if self.in_scales_type else dequantizing.result_type(scales.dtype, dtype)
+        values = torch.empty(self.shape, dtype=dtype)
         if self.codes.key.endswith(_MXFP4_CODES):
-            return dequantizing.dequantize(codes.flatten(-2), scales, self.block, dtype).mT
-        return dequantizing.dequantize(codes, scales, self.block, dtype)
+            dequantizing.dequantize(codes.flatten(-2), scales, self.block, values.mT)
+        else:
+            dequantizing.dequantize(codes, scales, self.block, values)
+        return values
 
     def exported(self, dtype: torch.dtype, outline: bool = False) -> torch.Tensor:
         """Returns its values in the export's type."""
@@ -128,10 +133,13 @@ def _pair(codes: InFile, scales: InFile, form: ReleaseFormat) -> Quantized:
         # Each byte of I8 holds two FP4 values. Of F4, the files give the shape of the values.
         shape = [*codes.shape[:-1], 2 * math.prod(codes.shape[-1:])] if codes.kind == "I8" else codes.shape
         if block := dequantizing.find_block(shape, scales.shape, form.blocks):
-            return Quantized(codes.key, shape, codes, scales, block)
+            # compressed-tensors multiplies in the scales' type, but transformers does experts itself.
+            by_library = form.method == release_format.COMPRESSED and ".experts." not in codes.key
+            rounded = by_library and scales.kind in ("BF16", "F16")
+            return Quantized(codes.key, shape, codes, scales, block, in_scales_type=rounded)
     raise BadModel(
-        f"{codes.key} is {codes.kind} of shape {codes.shape} with scales of shape {scales.shape}, which is no "
-        f"known layout of {form.method}. Name the unquantized original."
+        f"{codes.key} is {codes.kind} of shape {codes.shape} with scales of shape {scales.shape}, which is "
+        f"no known layout of {form.method}. Name the unquantized original."
     )
 
 
@@ -153,10 +161,9 @@ def _list_files(folder: Path) -> list[InFile]:
             paths = sorted({folder / name for name in index["weight_map"].values()})
         for path in paths:
             with safe_open(path, "pt") as file:
-                parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-                found += [
-                    InFile(path, key, each.get_shape(), each.get_dtype()) for key, each in parts.items()
-                ]
+                for key in file.keys():  # noqa: SIM118
+                    tensor = file.get_slice(key)
+                    found.append(InFile(path, key, tensor.get_shape(), tensor.get_dtype()))
     except (ValueError, KeyError, SafetensorError, FileNotFoundError) as error:
         raise unusable("weights", error) from None
     return found
