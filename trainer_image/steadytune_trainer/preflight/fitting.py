@@ -60,6 +60,20 @@ class Fitting:
             size for size in self._ladder[self._ladder.index(self.usual) :] if self._bytes(size) <= least
         )
 
+    def can_fit(self) -> bool:
+        """Says whether the size that `choose` finds would fit. It traces as few passes as it can."""
+        if not (gpu := self.capacity.gpu):
+            return not advice.lack_of_memory(self._layout, self.capacity)
+        grid, width = Grid.of(self.spec), DTYPES[self.precision].itemsize
+        # A trained weight has two moments, and all three are in fp32.
+        state = sum(
+            12 * w.items(grid) if w.trained else w.computing_bytes(grid, width) for w in self._weights
+        )
+        if state // grid.data > gpu:
+            return False
+        sizes = self.usual, self._ladder[-1]
+        return any(not advice.lack_of_memory(self.estimate(size), self.capacity) for size in sizes)
+
     def keep(self, size: PassSize) -> PassSize:
         """An earlier choice, as far as the spec still leaves it open."""
         return self._size(

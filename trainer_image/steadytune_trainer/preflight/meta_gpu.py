@@ -46,7 +46,10 @@ class Allocations(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: object, arguments: Sequence[Any] = (), options: Any = None
     ) -> Any:
-        options = options or {}
+        with torch._C.DisableTorchFunction():
+            return self._dispatch(operator, arguments, options or {})
+
+    def _dispatch(self, operator: Any, arguments: Sequence[Any], options: Any) -> Any:
         if operator is aten._local_scalar_dense.default and _is_unknown_flag(arguments[0]):
             return False
         if operator.is_view:

@@ -8,7 +8,6 @@ import numpy as np
 from steadytune.errors import BadInput
 from steadytune.spec import JobSpec
 from steadytune.spec.jobfile import parse_spec
-from steadytune_trainer.preflight import advice
 from steadytune_trainer.preflight.fitting import Fitting
 
 MOST_NODES, SHORTEST = 256, 256
@@ -122,7 +121,6 @@ def _fits(fitting: Fitting, settings: Settings) -> bool:
         lengths = fitting.lengths
         if spec.data.max_length:
             lengths = lengths.clip(max=_sequences(spec) * spec.data.max_length)
-        changed = replace(fitting, skeleton=skeleton, spec=spec, lengths=lengths)
-        return not advice.lack_of_memory(changed.estimate(changed.choose()), fitting.capacity)
+        return replace(fitting, skeleton=skeleton, spec=spec, lengths=lengths).can_fit()
     except BadInput:
         return False
