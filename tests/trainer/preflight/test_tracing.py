@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight import advice
+from steadytune_trainer.preflight import advice, meta_gpu
 from steadytune_trainer.preflight.fitting import Fitting
 from steadytune_trainer.train.watching.flops import Flops
 from tests.fake_gpu import recent
@@ -79,6 +79,21 @@ def test_a_block_that_needs_values_gets_a_cautious_guess_and_a_warning(llama):
     assert 1.2 < guessed.memory.activations / traced.memory.activations < 4
     warnings = advice.warnings(fitting.spec, fitting.skeleton, guessed, fitting.capacity, str)
     assert any("a cautious guess" in each and "item()" in each for each in warnings)
+
+
+def test_a_block_that_loops_over_its_tokens_is_traced_on_fewer(llama):
+    def by_token(_, x):
+        lengths.append(x.shape[1])
+        return torch.cat([each.exp() for each in x.split(1, dim=1)], dim=1)
+
+    lengths = []
+    with patch.object(LlamaMLP, "forward", lambda _, x: x.exp() * 1):
+        at_once = plan_of(fitting_of(llama, [2048]))
+    with patch.object(LlamaMLP, "forward", by_token), patch.object(meta_gpu, "MOST_CHANGES", 2000):
+        looped = plan_of(fitting_of(llama, [2048]))
+
+    assert (looped.untraced, lengths) == (None, [2048, 256])
+    assert looped.memory.activations == pytest.approx(at_once.memory.activations, rel=0.05)
 
 
 def test_experts_that_are_larger_than_any_memory_are_never_allocated(tmp_path):

@@ -41,10 +41,9 @@ class Activations:
 
 
 def activations_of(skeleton: Skeleton, spec: JobSpec, grid: Grid, load: Load, width: int) -> Activations:
-    row = _row_like(load)
-    found, scale = trace(skeleton, grid.tensor, width, row), load.tokens / sum(row)
-    blocks = found.blocks or [None]
-    guesses = [] if all(blocks) else _guesses(skeleton, row, width)
+    found = trace(skeleton, grid.tensor, width, _row_like(load))
+    blocks, scale = found.blocks or [None], load.tokens / found.tokens
+    guesses = [] if all(blocks) else _guesses(skeleton, found.tokens, width)
     blocks_bytes = [each or guesses[number] for number, each in enumerate(blocks)]
     # The first blocks are recomputed, when the others have already freed what they kept.
     recomputed = spec.training.recomputed(len(found.blocks))
@@ -83,10 +82,9 @@ def _rounded(number: int) -> int:
     return round(number / step) * step
 
 
-def _guesses(skeleton: Skeleton, row: tuple[int, ...], width: int) -> list[BlockBytes]:
+def _guesses(skeleton: Skeleton, tokens: int, width: int) -> list[BlockBytes]:
     """Returns figures for each block that follow from its weights' shapes alone, and err on the high side."""
-    blocks, tokens = layers.blocks(skeleton.module), sum(row)
-    features = dict.fromkeys(blocks or [""], 0.0)
+    features = dict.fromkeys(layers.blocks(skeleton.module) or [""], 0.0)
     for each in weights_of(skeleton):
         if each.block in features and len(each.shape) > 1 and ".lora_" not in each.name:
             features[each.block] += (

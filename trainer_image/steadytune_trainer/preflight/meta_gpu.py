@@ -16,6 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from steadytune_trainer.model.kernels.example_attention import has_flash
 
 aten = torch.ops.aten
+MOST_CHANGES = 60_000
+"""They take a few seconds. A layer that loops over its tokens would go on for minutes."""
+
+
+class TooManyOperations(Exception):
+    pass
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -54,6 +60,8 @@ class Allocations(TorchDispatchMode):
             return False
         if operator.is_view:
             return operator(*arguments, **options)
+        if len(self.changes) > MOST_CHANGES:
+            raise TooManyOperations
         given = list(tensors_in([*arguments, *options.values()]))
         known = {id(each.untyped_storage()) for each in given}
         result = self._run(operator, arguments, options, given)

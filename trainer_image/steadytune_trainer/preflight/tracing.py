@@ -22,11 +22,18 @@ from steadytune.text import shorten
 from steadytune_trainer.model import layers
 from steadytune_trainer.model.forward import inputs_of
 from steadytune_trainer.model.skeleton import Skeleton
-from steadytune_trainer.preflight.meta_gpu import Allocations, CudaKernels, tensors_in, with_autocast
+from steadytune_trainer.preflight.meta_gpu import (
+    Allocations,
+    CudaKernels,
+    TooManyOperations,
+    tensors_in,
+    with_autocast,
+)
 from steadytune_trainer.preflight.stand_in import stand_in
 
 META = torch.device("meta")
 _DTYPES = {2: torch.bfloat16, 4: torch.float32}
+_SHORTER, _SHORTEST = 8, 64
 
 
 @dataclass(frozen=True)
@@ -39,13 +46,18 @@ class BlockBytes:
     """In either pass, with what it keeps and without the gradients of its weights."""
 
 
+_UNUSED = BlockBytes(0, 0, 0)
+
+
 @dataclass(frozen=True)
 class Trace:
+    tokens: int
+    """Fewer than were asked for, if those took too many operations."""
     blocks: list[BlockBytes | None]
     """None for those that could not be run."""
-    shared: int = 0
+    shared: int
     """Bytes of what all blocks are given, such as masks."""
-    failure: str | None = None
+    failure: str | None
 
 
 _TRACERS = WeakKeyDictionary[nn.Module, dict[tuple[int, int], "_Tracer"]]()
@@ -66,20 +78,27 @@ class _Tracer:
 
     def trace(self, skeleton: Skeleton, lengths: tuple[int, ...]) -> Trace:
         if lengths not in self._traces:
-            one_pass, failure = _Pass(), None
-            try:
-                with _leaving_no_mark():
-                    self._model = self._model or stand_in(skeleton, *self._settings)
-                    one_pass.run(self._model, lengths)
-            except Exception as error:  # A model's code may raise anything at tensors that have no values.
-                failure = shorten(f"{type(error).__name__}: {error}".splitlines()[0], 120)
-            blocks = [
-                one_pass.found.get(each) for each in layers.blocks(self._model or skeleton.module).values()
-            ]
-            if not failure and not (blocks and all(blocks)):
-                failure = "the model does not call them one by one"
-            self._traces[lengths] = Trace(blocks, one_pass.shared, failure)
+            self._traces[lengths] = self._new_trace(skeleton, lengths)
         return self._traces[lengths]
+
+    def _new_trace(self, skeleton: Skeleton, lengths: tuple[int, ...]) -> Trace:
+        one_pass, failure = _Pass(), None
+        try:
+            with _leaving_no_mark():
+                self._model = self._model or stand_in(skeleton, *self._settings)
+                one_pass.run(self._model, lengths)
+        except Exception as error:  # A model's code may raise anything at tensors that have no values.
+            if isinstance(error, TooManyOperations) and sum(lengths) > _SHORTEST:
+                return self.trace(skeleton, (sum(lengths) // _SHORTER,))
+            failure = shorten(f"{type(error).__name__}: {error}".splitlines()[0], 120)
+        if not (failure or one_pass.found):
+            failure = "the model calls none of them"
+        # Text passes some by, such as those that attend to an image.
+        missing = None if failure else _UNUSED
+        blocks = layers.blocks(self._model or skeleton.module).values()
+        return Trace(
+            sum(lengths), [one_pass.found.get(each, missing) for each in blocks], one_pass.shared, failure
+        )
 
 
 @contextmanager
@@ -110,7 +129,7 @@ class _Pass:
         self._allocations = Allocations()
 
     def run(self, model: Any, lengths: tuple[int, ...]) -> None:
-        kinds = set(layers.blocks(model).values())
+        kinds = {each for each in layers.blocks(model).values() if list(each.parameters())}
         for block in kinds:
             block.forward = partial(self._in_place_of, block, len(kinds))
         inputs = inputs_of(model, [[0] * each for each in lengths], "packed", META)
