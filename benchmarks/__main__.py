@@ -24,7 +24,7 @@ from benchmarks.harness.work import LLAMAS, Work
 ON_GPU = ["saves", "snapshots", "throughput"]
 ON_CPU = ["saves", "slow", "recovery", "throughput", "goodput", "scale", "snapshots"]
 ON_CPU += ["tiers", "tiers_goodput", "overhead", "soak", "spares", "compiled_restart"]
-ON_CPU += ["large_slots", "long_run", "hybrid"]
+ON_CPU += ["large_slots", "long_run", "hybrid", "experts"]
 # Each measure is the module of its name in one of these packages, and has `measure` and `report`.
 PACKAGES = {
     "recovery": [
@@ -32,7 +32,7 @@ PACKAGES = {
         *("compiled_restart", "long_run", "job", "cluster", "elastic"),
     ],
     "saving": ["saves", "slow", "snapshots", "overhead", "soak", "large_slots"],
-    "speed": ["throughput", "preference", "hybrid"],
+    "speed": ["throughput", "preference", "hybrid", "experts"],
     "scale": ["scale"],
 }
 MEASURES = {name: f"benchmarks.{package}.{name}" for package, names in PACKAGES.items() for name in names}

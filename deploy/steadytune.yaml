@@ -192,8 +192,8 @@ spec:
                         type: array
                         minItems: 1
                         maxItems: 256
-                        description: Layer name suffixes, such as `q_proj`. `all-linear` is every linear layer except
-                          the output head.
+                        description: Layer name suffixes, such as `q_proj`. `all-linear` is every linear layer of
+                          the language model with its experts, but not the output head or the routers.
                         default:
                         - all-linear
                         items:
@@ -237,8 +237,8 @@ spec:
                     type: array
                     minItems: 1
                     maxItems: 256
-                    description: Layer name suffixes, such as `q_proj`. `all-linear` is every linear layer except
-                      the output head.
+                    description: Layer name suffixes, such as `q_proj`. `all-linear` is every linear layer of the
+                      language model with its experts, but not the output head or the routers.
                     default:
                     - all-linear
                     items:
@@ -250,6 +250,13 @@ spec:
                     minimum: 1
                     description: The rank of the LoRA matrices.
                     default: 16
+                    maximum: 2147483648
+                    exclusiveMaximum: true
+                  expertRank:
+                    type: integer
+                    minimum: 1
+                    description: 'The rank for each expert of a mixture, at the same scale. Default: `rank` divided
+                      by the experts that a token uses, and at least 1. With `startFrom`, the default is that adapter''s.'
                     maximum: 2147483648
                     exclusiveMaximum: true
                   alpha:
@@ -806,6 +813,12 @@ spec:
                     maxLength: 1024
                     description: Your own loss, as `file.py:function` or `module:function`. It gets all of the job's
                       permissions.
+                  routerLoss:
+                    type: number
+                    minimum: 0
+                    description: The weight of a loss that evens out the use of a mixture's experts within each
+                      sequence.
+                    default: 0.0
                   maxGradNorm:
                     type: number
                     minimum: 0
@@ -946,6 +959,10 @@ spec:
                     To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.loss) == has(oldSelf.loss) && (!has(self.loss) || self.loss == oldSelf.loss)
                   message: 'loss cannot be edited, as it defines the run; create a new job with a new storage.path.
+                    To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
+                - rule: has(self.routerLoss) == has(oldSelf.routerLoss) && (!has(self.routerLoss) || self.routerLoss
+                    == oldSelf.routerLoss)
+                  message: 'routerLoss cannot be edited, as it defines the run; create a new job with a new storage.path.
                     To go on from this one there, add `startFrom: {run: <this job''s storage.path>, restore: all}`'
                 - rule: has(self.maxGradNorm) == has(oldSelf.maxGradNorm) && (!has(self.maxGradNorm) || self.maxGradNorm
                     == oldSelf.maxGradNorm)
@@ -1157,8 +1174,8 @@ spec:
                     - bf16
                     - fp16
                     - fp32
-                    description: The dtype of a full or merged model. `auto` is the training precision. Adapters
-                      stay fp32.
+                    description: The dtype of a full or merged model. `auto` is the training precision, but bf16
+                      in place of fp32 for a quantized release. Adapters stay fp32.
                     default: auto
                   publish:
                     type: string

@@ -21,8 +21,10 @@ SECONDS = {
     "scale": 15,
     "exactness": 90,
     "compiled_restart": 90,
+    "experts": 200,
+    "hybrid": 200,
 } | dict.fromkeys(RACES, 400)
-ON_REQUEST = ["exactness", "compiled_restart", *RACES]
+ON_REQUEST = ["exactness", "compiled_restart", "experts", "hybrid", *RACES]
 """The first uses no GPU. It tells whether the machine's versions of torch and transformers suit us."""
 DEFAULT = [name for name in SECONDS if name not in ON_REQUEST]
 EXACTNESS = [

@@ -103,6 +103,7 @@ def loading_and_adapter(method):
 
 def main(model, examples, method, options, seconds_between_failures=None):
     loading, adapter = loading_and_adapter(method)
+    adapter = LoraConfig(**options.pop("lora")) if "lora" in options else adapter
     options |= {"model_init_kwargs": loading}
     train(model, examples, options, seconds_between_failures, peft_config=adapter)
 

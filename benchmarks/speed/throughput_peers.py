@@ -40,6 +40,15 @@ def hybrid_settings(batch, on_gpu, brief):
     return found
 
 
+def expert_settings(batch):
+    """PEFT adds the adapter to all experts in each pass, so few large passes suit it best."""
+    usual = min(batch, 8)
+    return {
+        DEFAULTS: _lean(batch, usual, activation_checkpointing=True),
+        f"TRL, batch {usual // 2}, no recomputation": _lean(batch, usual // 2),
+    }
+
+
 def dpo_settings(batch, every):
     """The first is the fastest on a CPU. Its padding-free mode is switched off in TRL 1.20."""
     found = {

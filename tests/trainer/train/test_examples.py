@@ -11,6 +11,7 @@ from tests import plain, tiny
 from tests.forked import Forked
 from tests.manual import REPOSITORY
 from tests.runs import Run, merged, parse_lines
+from tests.trainer.families import shrinking
 
 pytestmark = pytest.mark.long
 
@@ -81,6 +82,20 @@ def test_llama_lora_in_bf16_leaves_a_model_to_serve_and_is_followed_by_dpo(shrun
     assert run.details("evaluation", "step") == [6, 12]
     merged_weights = load_file(run.path / "merged/model.safetensors")
     assert {str(each.dtype) for each in merged_weights.values()} == {"torch.bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [("qwen35-27b-lora", "qwen3_5"), ("gemma4-26b-lora", "gemma4"), ("gpt-oss-20b-qlora", "gpt_oss")],
+)
+def test_todays_models_train_in_bf16_on_their_ranks(shrunk, tmp_path, once, name, family):
+    folder = once(f"family-{family}", lambda folder: shrinking.build(folder, family))
+    training = {"epochs": 1, "precision": "bf16"}
+    changes = {"model": {"name": str(folder)}, "training": training, "checkpoint": {"everySteps": 1}}
+
+    run = twice(tmp_path, shrunk(name, processesPerNode=1 if "qlora" in name else 2, **changes), kill_at=4)
+
+    assert run.details("start", "rows") == ["packed"] * 2
 
 
 def test_gemma_lora_keeps_its_tie(shrunk, tmp_path):
