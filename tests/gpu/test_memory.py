@@ -2,6 +2,7 @@
 
 import json
 import random
+from importlib.util import find_spec
 
 import pytest
 
@@ -27,6 +28,17 @@ MODELS = {
     },
     "cpu": {"hidden_size": 64, "intermediate_size": 256, "vocab_size": 2048},
 }
+# Two kinds of block, one of them with a mixer, and experts in both.
+HYBRID = {
+    "architecture": "qwen3_5_moe_text",
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+}
 PASS_TOKENS = {"cuda": 4096, "cpu": 256}
 RECOMPUTED = {"nodes": 1, "training": {"activationCheckpointing": True}}
 SHARDED_NF4 = {"nodes": 2, "model": {"quantization": {}}, "training": {"sharding": "full"}}
@@ -40,13 +52,21 @@ def write_rows(path, tokens):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "changes"),
-    [pytest.param("full", RECOMPUTED, id="full"), pytest.param("lora", SHARDED_NF4, id="sharded-qlora")],
+    ("recipe", "changes", "family"),
+    [
+        pytest.param("full", RECOMPUTED, {}, id="full"),
+        pytest.param("lora", SHARDED_NF4, {}, id="sharded-qlora"),
+        pytest.param("lora", {"nodes": 1}, HYBRID, id="hybrid-experts"),
+    ],
 )
 def test_the_estimate_is_within_a_tenth_of_the_peak(
-    device, new_run, once, tmp_path, capsys, record_property, recipe, changes
+    device, new_run, once, tmp_path, capsys, record_property, recipe, changes, family
 ):
-    model = once("for-memory", lambda folder: tiny.build_model(folder, dtype="bfloat16", **MODELS[device]))
+    settings = MODELS[device] | family
+    model = once(
+        f"for-memory-{family.get('architecture')}",
+        lambda folder: tiny.build_model(folder, dtype="bfloat16", **settings),
+    )
     job = {
         "model": {"name": str(model)},
         "data": {"train": str(write_rows(tmp_path / "rows.jsonl", PASS_TOKENS[device] // 8)), "eval": None},
@@ -71,4 +91,6 @@ def test_the_estimate_is_within_a_tenth_of_the_peak(
     record_property("estimatedBytes", estimate)
     record_property("peakBytes", peak)
     record_property("reservedBytes", reserved)
-    assert estimate == pytest.approx(peak, rel=0.1)
+    # The plan counts a mixer's code in torch, and its fast kernels keep less.
+    has_fast_kernels = family and device == "cuda" and find_spec("fla")
+    assert 0.9 * peak <= estimate <= (2 if has_fast_kernels else 1.1) * peak

@@ -100,11 +100,13 @@ def _guesses(skeleton: Skeleton, tokens: int, width: int) -> list[BlockBytes]:
 
 
 def _logits(skeleton: Skeleton, spec: JobSpec, tokens: int, width: int) -> int:
-    items = tokens * vocabulary_size(skeleton)
+    vocabulary = vocabulary_size(skeleton)
     if not lm_head.plain_head(skeleton.module):
-        return 12 * items  # In fp32: the log-probabilities, their gradient and that of the logits.
+        # In fp32: the log-probabilities, their gradient and that of the logits.
+        return 12 * tokens * vocabulary
     # The logits and the log-probabilities. CUDA first copies bf16 to fp32, and a cap adds its slope.
     each = width + 4 + 4 * (width < 4) + 4 * bool(lm_head.cap_of(skeleton.module))
     if spec.preference or spec.training.loss:  # Autograd's own backward pass, as for a whole head.
         each = max(each, 12)
-    return each * min(items, lm_head.CHUNK_LOGITS["cuda"])
+    rows = max(1, lm_head.CHUNK_LOGITS["cuda"] // vocabulary)
+    return each * vocabulary * min(tokens, rows - rows % lm_head.GPU_TILE_ROWS or rows)

@@ -46,7 +46,8 @@ def stand_in(skeleton: Skeleton, tensor_ranks: int, dtype: torch.dtype) -> PreTr
     attention.switch(copy, on=attention.is_supported(copy))
     # The fast kernels cannot run here. They keep less than the code in torch that they replace.
     mixers.switch(copy, "perExample" if mixers.is_supported(copy) else None)
-    return copy.train()
+    copy.train()
+    return copy
 
 
 def _kind(skeleton: Skeleton, name: str, block: nn.Module) -> object:

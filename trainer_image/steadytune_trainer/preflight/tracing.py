@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from logging import ERROR
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -106,7 +107,7 @@ def _leaving_no_mark() -> Iterator[None]:
     """The figures must also be the same each time, so no draw and no collection of garbage may vary."""
     collects, verbosity = gc.isenabled(), logging.get_verbosity()
     gc.disable()
-    logging.set_verbosity(logging.ERROR)  # It would tell of kernels that only the meta device lacks.
+    logging.set_verbosity(ERROR)  # It would tell of kernels that only the meta device lacks.
     try:
         with torch.random.fork_rng([]), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
             torch.default_generator.manual_seed(0)
