@@ -1,6 +1,7 @@
 """Makes a tiny random model of any architecture, by shrinking the sizes of its default configuration."""
 
 import itertools
+import re
 
 import torch
 from transformers import (
@@ -42,10 +43,9 @@ _NAMES_BY_SIZE = {
 SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
 SIZES |= dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"), LAYERS)
 _SECTIONS = {"mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
-_LATENT = {"num_key_value_heads": 4, "head_dim": 8}
 # What the sizes above do not settle, by the type of a configuration.
 CHANGES = {
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"), _LATENT),
+    "deepseek_v2": {"num_experts_per_tok": 2},
     "gemma4_text": {
         "enable_moe_block": True,
         "num_experts": 4,
@@ -75,14 +75,20 @@ def _shrunk(config):
         elif ("drop" in name or "jitter" in name) and isinstance(value, float):
             settings[name] = 0.0
         elif name.endswith(("_token_id", "_token_index")) and value is not None:
-            settings[name] = 1 if name.startswith("eos") else VOCABULARY - 1
-    if "vl" in config.model_type or "mrope_section" in settings.get("rope_parameters", {}):
-        settings["rope_parameters"] = (settings.get("rope_parameters") or {}) | _SECTIONS
+            settings[name] = {"eos_token_id": 1, "pad_token_id": 0}.get(name, VOCABULARY - 1)
+    if settings.get("kv_lora_rank"):  # Latent attention has a key for each head.
+        settings |= {"num_key_value_heads": 4, "head_dim": 8}
+    if "rope_type" in (rope := settings.get("rope_parameters") or {}) and _has_sections(config, rope):
+        settings["rope_parameters"] = rope | _SECTIONS
     if "initializer_range" in settings:
         settings["initializer_range"] = 0.05
     if "is_decoder" in settings:
         settings["is_decoder"] = True
     return settings | CHANGES.get(config.model_type, {})
+
+
+def _has_sections(config, rope):
+    return "mrope_section" in rope or re.search(r"vl|glm\w*v|ocr|omni", config.model_type)
 
 
 def auto_class(config):
