@@ -26,7 +26,7 @@ Line = dict[str, Any]
 Warn = Callable[[str], None]
 RETRY_SECONDS = 1
 CARRIED, REPAIRED = "carried-metrics.jsonl", "repaired-metrics.jsonl"
-_LOOK_BACK_BYTES = 1 << 20
+_BLOCK_BYTES = _LOOK_BACK_BYTES = 1 << 18
 
 
 class Content(NamedTuple):
@@ -117,11 +117,11 @@ def encode(lines: Iterable[Line]) -> bytes:
 class Log:
     """Writes in the background and keeps what the volume refuses, so that logging never stops training."""
 
-    def __init__(self, claim: Claim, log: Path, content: bytes, warn: Warn = lambda _: None) -> None:
-        """`log` holds that `content`. `warn` hears once of each time that the volume begins to refuse."""
+    def __init__(self, claim: Claim, log: Path, hasher: xxhash.xxh3_64, warn: Warn) -> None:
+        """`hasher` has seen all of `log`. `warn` hears once of each time that the volume begins to refuse."""
         self._path, self._warn = log, warn
-        self._bytes, self._hasher = len(content), xxhash.xxh3_64(content)
         self._own, self._top = _open(claim.path / log.name), _open(log)
+        self._bytes, self._hasher = os.fstat(self._top).st_size, hasher
         self._unwritten = {self._own: bytearray(), self._top: bytearray()}
         self._changed = threading.Condition()
         self._writing = threading.Lock()
@@ -132,7 +132,7 @@ class Log:
     def rebuild(cls, claim: Claim, log: Path, history: Iterable[Line], warn: Warn = lambda _: None) -> Self:
         claim.check()
         files.publish(log, content := encode(history))
-        return cls(claim, log, content, warn)
+        return cls(claim, log, xxhash.xxh3_64(content), warn)
 
     @classmethod
     def resume(
@@ -142,18 +142,20 @@ class Log:
 
         `in_place` says that whoever wrote to it before is dead.
         """
-        durable = max(0, mark.bytes - len(carried))
+        durable, hasher = max(0, mark.bytes - len(carried)), xxhash.xxh3_64()
         with suppress(OSError), log.open("rb") as file:
-            content = file.read(durable) + carried
-            if xxhash.xxh3_64_hexdigest(content) == mark.xxh3:
+            for start in range(0, durable, _BLOCK_BYTES):
+                hasher.update(file.read(min(_BLOCK_BYTES, durable - start)))
+            hasher.update(carried)
+            if hasher.hexdigest() == mark.xxh3:
                 claim.check()
                 if in_place:
                     os.truncate(log, durable)
                     with log.open("ab") as same:
                         same.write(carried)
                 else:
-                    files.publish(log, content)
-                return cls(claim, log, content, warn)
+                    files.publish(log, os.pread(file.fileno(), durable, 0) + carried)
+                return cls(claim, log, hasher, warn)
         return None
 
     @property

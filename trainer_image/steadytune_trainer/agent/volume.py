@@ -67,6 +67,7 @@ class Volume:
         is_next = number == self._attempt + 1
         self._attempt, self.repair = number, None
         lines = [] if is_next and self._events and self._events.follow(claim) else self._read_events(claim)
+        self.history.follows_own_attempt = is_next
         # A leader may have died between a manifest and its line in the log.
         newest = checkpoints.latest(self.folder, self.history.last_commit)
         saves = (heard or SaveTotals()).model_copy(deep=True)

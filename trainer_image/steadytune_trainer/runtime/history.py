@@ -23,6 +23,8 @@ class History(Record):
     """After a lack of memory, until an attempt has started with that."""
     skipped: list[int] = []
     """Steps."""
+    follows_own_attempt: bool = False
+    """Whether this agent has led the attempt before too, and so knows that its leader is dead."""
 
     @classmethod
     def of(cls, events: Iterable[Line]) -> Self:

@@ -4,7 +4,6 @@ import json
 import time
 from collections import deque
 
-from steadytune.status.snapshots import Source
 from steadytune.store import logs, salvage
 from steadytune.store.manifest import LogMark
 from steadytune_trainer.checkpoint.restoring.origin import Origin
@@ -21,6 +20,7 @@ class Metrics:
         self._recent: deque[tuple[int, str]] = deque(maxlen=MOST_CARRIED_LINES)
         self._log: logs.Log | None = None
         self._resumed_line: logs.Line = {}
+        self._follows_own_attempt = context.assignment.history.follows_own_attempt
         last_steps = []
         if context.group.is_leader:
             own = logs.metrics_files(claim.folder, claim.number - 1)
@@ -76,7 +76,7 @@ class Metrics:
         logs.carry(claim.folder, attempt, carried)  # The worker that logged them may not have written them.
         stored_bytes = sum(each.stat().st_size for each in logs.metrics_files(claim.folder, attempt))
         if mark and stored_bytes >= mark.bytes:
-            in_place = origin.source is Source.MEMORY
+            in_place = self._follows_own_attempt
             if log := logs.Log.resume(
                 claim, self._path, mark, carried.encode(), self._warn, in_place=in_place
             ):
