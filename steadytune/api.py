@@ -1,6 +1,7 @@
 """steadytune from Python. None of it imports torch: a job trains in processes of its own."""
 
 import importlib.util
+import io
 import json
 import os
 import signal
@@ -126,19 +127,19 @@ def _call(command: list[str], job: str, error_descriptor: int) -> int:
         stderr=subprocess.STDOUT,
         pass_fds=[error_descriptor],
         env=environment,
-        errors="replace",
         start_new_session=True,
     ) as process:
         assert process.stdin
         assert process.stdout
+        output = io.TextIOWrapper(process.stdout, errors="replace")
         try:
-            with process.stdin:
-                process.stdin.write(job)
-            _relay(process.stdout)
+            with process.stdin:  # A job is UTF-8 in any locale. A lone surrogate goes as its JSON escape.
+                process.stdin.write(job.encode(errors="backslashreplace"))
+            _relay(output)
         except BaseException:  # An interrupt, or an exit that a signal's handler has asked for.
             try:
                 process.send_signal(signal.SIGTERM)
-                _relay(process.stdout)
+                _relay(output)
             finally:
                 process.kill()
             raise

@@ -113,7 +113,7 @@ def measure(work):
                 del results["seconds"]["replica"]
                 continue
             timed("socket", lambda snapshot=snapshot: _copy_plainly(snapshot, plain))
-            assert not timed("verify", lambda shard=shard: node.verify(shard)).damage
+            assert timed("verify", lambda shard=shard: node.is_intact(shard))
             restore("restore", ShardFile(Path(slot)))
             restore("fetch", PeerShard(node.membership.peer(address), shard))
             work.publish(results)

@@ -21,7 +21,7 @@ DATA = b"0123456789"
 SHARD = m.ShardId(snapshot=SnapshotId(attempt=2, step=1), rank=0)
 NOTE = m.Note(shard=SHARD, ranks=2, bytes=10, xxh3=xxhash.xxh3_64_hexdigest(DATA), time=datetime.now(UTC))
 BUDGET = m.Budget(slots=2, replica_slots=2)
-ROUTES = [*(("POST", route) for route in [*server._CALLS, "/read"]), ("PUT", "/fill"), ("PUT", "/stream")]
+ROUTES = [*server._CALLS, "/read", "/fill", "/stream"]
 
 
 def reservation(**changes):
@@ -45,31 +45,31 @@ def nodes(tmp_path):
     nodes.close()
 
 
-def status(nodes, method, route, body=b"", secret=SECRET, node=0, **headers):
+def status(nodes, route, body=b"", secret=SECRET, node=0, **headers):
     connection = HTTPConnection("127.0.0.1", nodes.address(node).port)
     headers |= {"Authorization": f"Bearer {secret}"} if secret is not None else {}
-    connection.request(method, route, body, headers)
+    connection.request("POST", route, body, headers)
     return connection.getresponse().status
 
 
 @pytest.mark.parametrize("secret", [None, "", "wrong", "sécret"])
 def test_no_route_answers_without_the_secret(nodes, secret):
-    assert {status(nodes, method, route, secret=secret) for method, route in ROUTES} == {401}
+    assert {status(nodes, route, secret=secret) for route in ROUTES} == {401}
 
 
 def test_an_agent_that_has_had_no_order_has_no_secret_to_match(nodes):
     nodes[0].membership.secret = ""
 
-    assert status(nodes, "POST", "/inventory", b"{}", secret="") == 401
+    assert status(nodes, "/inventory", b"{}", secret="") == 401
 
 
 def test_requests_are_bounded(nodes):
-    assert status(nodes, "POST", "/seal", **{"Content-Length": str(MOST_JSON_BYTES + 1)}) == 413
-    assert status(nodes, "POST", "/seal", **{"Content-Length": "-1"}) == 411
-    assert status(nodes, "POST", "/reserve", b"[") == status(nodes, "PUT", "/fill") == 400
-    assert status(nodes, "POST", "/../run.json") == 404
+    assert status(nodes, "/seal", **{"Content-Length": str(MOST_JSON_BYTES + 1)}) == 413
+    assert status(nodes, "/seal", **{"Content-Length": "-1"}) == 411
+    assert status(nodes, "/reserve", b"[") == status(nodes, "/fill") == 400
+    assert status(nodes, "/../run.json") == 404
     too_many = reservation().model_dump_json().replace('"slots":2', '"slots":99')
-    assert status(nodes, "POST", "/reserve", too_many.encode()) == 400
+    assert status(nodes, "/reserve", too_many.encode()) == 400
 
 
 @pytest.mark.parametrize("ranges", [[(5, 6)], [(0, 10), (0, 10)]])
@@ -93,7 +93,7 @@ def test_a_peer_gets_no_more_memory_than_is_planned_and_free(nodes):
 
 def test_a_replica_needs_its_slot_and_its_size(nodes):
     def fill(note, body):
-        return status(nodes, "PUT", "/fill", body, node=1, **{REQUEST_HEADER: note.model_dump_json()})
+        return status(nodes, "/fill", body, node=1, **{REQUEST_HEADER: note.model_dump_json()})
 
     assert fill(NOTE, b"") == 400
     assert fill(NOTE.model_copy(update={"bytes": 0}), b"") == 409

@@ -31,9 +31,9 @@ class FrozenWeights:
         copy = agents.members[agents.node].inventory.copy_of(self._shard)
         if not (copy and copy.note.label == self._label(tensors)):
             return False
-        if damage := agents.own.verify(self._shard):
+        if not agents.own.is_intact(self._shard):
             message = f"Rank {self._shard.rank}'s frozen weights in memory are damaged and are read again"
-            self._link.event(EventType.DAMAGED, f"{message}: {damage}.", tier="memory")
+            self._link.event(EventType.DAMAGED, f"{message}: {m.MISMATCH}.", tier="memory")
             return False
         with Path(copy.path).open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)

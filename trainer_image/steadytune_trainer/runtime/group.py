@@ -1,6 +1,5 @@
 """The ranks of an attempt. Every method here is collective: all ranks call it, from their main threads."""
 
-import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import islice
@@ -95,10 +94,3 @@ class Group:
 
     def any(self, flag: bool) -> bool:
         return self.sum(flag)[0] > 0
-
-
-def choose_threads(assignment: Assignment, recorded: int | None) -> int:
-    """Not collective. The count changes the order of sums, so a resumed run keeps the recorded one."""
-    if "OMP_NUM_THREADS" in os.environ:
-        return torch.get_num_threads()
-    return recorded or max(1, len(os.sched_getaffinity(0)) // assignment.ranks_on_host)

@@ -4,9 +4,13 @@ import hmac
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse
-from typing import TypeVar
+from types import NoneType
+from typing import TypeVar, cast
+
+from pydantic import Base64UrlBytes, TypeAdapter
 
 from steadytune.records import Record
 from steadytune_trainer.tiers import messages as m
@@ -16,7 +20,8 @@ REQUEST_HEADER = "Steadytune-Request"
 """Holds the request where the body is bulk data."""
 MOST_JSON_BYTES = 16 << 20
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R")
+_reader_of = cache(TypeAdapter)
 
 
 def peer_secret(token: str) -> str:
@@ -38,7 +43,7 @@ class Peer:
     """For each read or write on the socket."""
 
     def begin(self, request: m.Begin) -> None:
-        self._call("begin", request, m.Nothing)
+        self._call("begin", request, NoneType)
 
     def reserve(self, request: m.Reserve) -> m.Reserved:
         return self._call("reserve", request, m.Reserved)
@@ -47,34 +52,34 @@ class Peer:
         return self._call("prepare", request, m.Reserved)
 
     def seal(self, request: m.Sealed) -> None:
-        self._call("seal", request, m.Nothing)
+        self._call("seal", request, NoneType)
 
     def miss(self, request: m.Missed) -> None:
-        self._call("miss", request, m.Nothing)
+        self._call("miss", request, NoneType)
 
     def send(self, request: m.Send) -> m.Sent:
         return self._call("send", request, m.Sent)
 
     def inventory(self) -> m.Inventory:
-        return self._call("inventory", m.Nothing(), m.Inventory)
+        return self._call("inventory", Record(), m.Inventory)
 
     def contents(self, shard: m.ShardId) -> m.Contents:
         return m.Contents.model_validate_json(self._call("describe", shard, m.Sealed).contents)
 
-    def verify(self, shard: m.ShardId) -> str | None:
-        return self._call("verify", shard, m.Verdict).damage
+    def is_intact(self, shard: m.ShardId) -> bool:
+        return self._call("verify", shard, bool)
 
     def write(self, request: m.Write) -> list[m.Receipt]:
-        return self._call("write", request, m.Receipts).receipts
+        return self._call("write", request, list[m.Receipt])
 
     def abandon(self, request: m.Write) -> list[m.Receipt]:
-        return self._call("abandon", request, m.Receipts).receipts
+        return self._call("abandon", request, list[m.Receipt])
 
     def save(self, request: m.Save) -> m.SaveState:
         return self._call("save", request, m.SaveState)
 
     def store(self, request: m.StoreRequest) -> list[tuple[str, bytes]]:
-        return self._call("store", request, m.StoreEntries).entries
+        return self._call("store", request, list[tuple[str, Base64UrlBytes]])
 
     def fill(self, note: m.Note, slot: Slot) -> m.Sent:
         with self._connection() as connection, open(slot.path, "rb") as file:  # noqa: PTH123
@@ -87,7 +92,7 @@ class Peer:
             self._begin_bulk(connection, "stream", request, request.bytes)
             for block in blocks:
                 connection.sock.sendall(block)
-            self._answer(connection, m.Nothing)
+            self._answer(connection, NoneType)
 
     def read(self, request: m.Read) -> Iterator[bytearray]:
         """The bytes of each range."""
@@ -111,11 +116,11 @@ class Peer:
 
     def _begin_bulk(self, connection: HTTPConnection, route: str, request: Record, length: int) -> None:
         more = {REQUEST_HEADER: request.model_dump_json(), "Content-Length": str(length)}
-        connection.request("PUT", f"/{route}", headers=self._headers | more)
+        connection.request("POST", f"/{route}", headers=self._headers | more)
 
     def _answer(self, connection: HTTPConnection, answer: type[R]) -> R:
         with self._response(connection) as response:
-            return answer.model_validate_json(response.read(MOST_JSON_BYTES))
+            return cast(R, _reader_of(answer).validate_json(response.read(MOST_JSON_BYTES)))
 
     def _response(self, connection: HTTPConnection) -> HTTPResponse:
         response = connection.getresponse()

@@ -16,16 +16,13 @@ MOST_NODES = 1024
 MOST_RANKS = 128 * MOST_NODES
 BASE = SnapshotId(attempt=0, step=0)
 """The frozen weights are a snapshot that never changes."""
+MISMATCH = "it does not match its hash"
 
 Name = Annotated[str, Field(max_length=256)]
 Rank = Annotated[int, Field(ge=0, le=MOST_RANKS)]
 Ranks = Annotated[list[Rank], Field(max_length=MOST_SHARDS)]
 Slots = Annotated[int, Field(ge=0, le=MOST_SLOTS)]
 Snapshots = Annotated[list[SnapshotId], Field(max_length=2 * MOST_SLOTS)]
-
-
-class Nothing(Record):
-    pass
 
 
 class Address(Record):
@@ -215,10 +212,6 @@ class Receipt(Record):
     write_seconds: float = 0
 
 
-class Receipts(Record):
-    receipts: list[Receipt] = []
-
-
 class Save(Record):
     """Starts a save, or asks how it goes."""
 
@@ -244,17 +237,10 @@ class SaveState(Record):
     """The attempt of another job that has taken the folder."""
 
 
-class Verdict(Record):
-    damage: Message | None = None
-
-
-_BINARY = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
-
-
 class StoreRequest(Record):
     """Sets `key` to `value`, adds `increment` to it, or waits a little for it. Or it only asks for news."""
 
-    model_config = _BINARY
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     attempt: Whole = 0
     known: Whole = 0
@@ -263,9 +249,3 @@ class StoreRequest(Record):
     value: Annotated[bytes, Field(max_length=1 << 20)] | None = None
     increment: Annotated[int, Field(gt=-(2**62), lt=2**62)] | None = None
     wait: bool = False
-
-
-class StoreEntries(Record):
-    model_config = _BINARY
-
-    entries: list[tuple[str, bytes]]

@@ -80,12 +80,13 @@ class Node:
             return sealed
         raise Absent(f"The snapshot of step {shard.snapshot.step} is not there.")
 
-    def verify(self, shard: m.ShardId) -> m.Verdict:
+    def is_intact(self, shard: m.ShardId) -> bool:
+        """A shard that does not match its hash is forgotten."""
         with self.slots.using(shard) as slot:
             if self.describe(shard).note.xxh3 == hash_of(slot.blocks()):
-                return m.Verdict()
+                return True
         self.slots.forget(shard)
-        return m.Verdict(damage="it does not match its hash")
+        return False
 
     def send(self, request: m.Send) -> m.Sent:
         peers = self.membership.peers
@@ -118,12 +119,9 @@ class Node:
                     error = None if reserved.held else f"The agent at {to} has no free slot."
                     return m.Sent(error=error, short=reserved.short)
                 sent = peer.fill(note, slot)
-        except (Unreachable, Absent) as error:
-            return m.Sent(error=str(error))
-        try:
             if not sent.error:
                 peer.seal(sealed)
-            elif self.verify(shard).damage:
+            elif not self.is_intact(shard):
                 self._discard(shard)
         except (Unreachable, Absent) as error:
             return m.Sent(error=str(error))
@@ -143,7 +141,7 @@ class Node:
                 hasher.update(piece)
                 os.pwrite(slot.descriptor, piece, start)
         error = None if hasher.hexdigest() == note.xxh3 else "The replica does not match its hash."
-        return m.Sent(error=error, cpu_seconds=(time.thread_time() - began) * used_before)
+        return m.Sent(error=error, cpu_seconds=time.thread_time() - began if used_before else 0)
 
     def save(self, request: m.Save) -> m.SaveState:
         """One at a time. Whoever asks for a snapshot that is being saved joins that save."""
@@ -165,7 +163,7 @@ class Node:
 
     def _discard(self, shard: m.ShardId) -> None:
         self.slots.forget(shard)
-        self._on_event(damage_event(shard, self.membership.index, "it does not match its hash"), None)
+        self._on_event(damage_event(shard, self.membership.index, m.MISMATCH), None)
 
 
 def damage_event(shard: m.ShardId, node: int, damage: str) -> Event:

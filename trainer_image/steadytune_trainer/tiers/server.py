@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from steadytune.records import Record
 from steadytune_trainer.tiers import messages as m
@@ -24,16 +25,17 @@ RETRY_SECONDS = 0.05
 # Until a caller has shown the secret, and afterwards. A stream stands still while the optimizer runs.
 STRANGER_SECONDS, SILENCE_SECONDS = 5, 300
 
-_CALLS: dict[str, tuple[type[Record], Callable[[Node, Any], Record | None]]] = {
+Bulk = TypeVar("Bulk", m.Note, m.Stream)
+_CALLS: dict[str, tuple[type[Record], Callable[[Node, Any], object]]] = {
     "/begin": (m.Begin, Node.begin),
     "/reserve": (m.Reserve, Node.reserve),
     "/prepare": (m.Reserve, Node.prepare),
     "/seal": (m.Sealed, Node.seal),
     "/miss": (m.Missed, lambda node, request: node.writer.miss(request)),
     "/send": (m.Send, Node.send),
-    "/inventory": (m.Nothing, lambda node, _: node.inventory()),
+    "/inventory": (Record, lambda node, _: node.inventory()),
     "/describe": (m.ShardId, Node.describe),
-    "/verify": (m.ShardId, Node.verify),
+    "/verify": (m.ShardId, Node.is_intact),
     "/write": (m.Write, lambda node, request: node.writer.write(request)),
     "/abandon": (m.Write, lambda node, request: node.writer.abandon(request)),
     "/save": (m.Save, Node.save),
@@ -78,21 +80,11 @@ class _Handler(BaseHTTPRequestHandler):
     timeout, disable_nagle_algorithm = STRANGER_SECONDS, True
     server: PeerServer
 
-    @property
-    def _node(self) -> Node:
-        return self.server.node
-
-    def do_POST(self) -> None:
-        self._guarded(self._call)
-
-    def do_PUT(self) -> None:
-        self._guarded(self._take_bulk)
-
     def log_message(self, format: str, *args: Any) -> None:
         """A stranger's words do not belong in the pod's log."""
 
-    def _guarded(self, work: Callable[[int], None]) -> None:
-        secret, given = self._node.membership.secret, self.headers.get("Authorization", "")
+    def do_POST(self) -> None:
+        secret, given = self.server.node.membership.secret, self.headers.get("Authorization", "")
         length = self.headers.get("Content-Length", "")
         try:
             if not (secret and hmac.compare_digest(given.encode(), f"Bearer {secret}".encode())):
@@ -100,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
             if not (length.isdecimal() and len(length) < 20):
                 raise _Refused(HTTPStatus.LENGTH_REQUIRED, "the length is missing")
             self.connection.settimeout(SILENCE_SECONDS)
-            work(int(length))
+            self._route(int(length))
         except _Refused as refusal:
             self._reply(refusal.args[1].encode(), refusal.args[0])
         except ValidationError:
@@ -108,33 +100,31 @@ class _Handler(BaseHTTPRequestHandler):
         except Absent as absence:
             self._reply(str(absence).encode(), HTTPStatus.CONFLICT)
 
-    def _call(self, length: int) -> None:
-        if length > MOST_JSON_BYTES:
+    def _route(self, length: int) -> None:
+        node = self.server.node
+        if self.path == "/fill":
+            self._answer(node.fill(self._bulk_request(m.Note, length), self.rfile))
+        elif self.path == "/stream":
+            node.writer.stream(self._bulk_request(m.Stream, length), self.rfile)
+            self._answer(None)
+        elif length > MOST_JSON_BYTES:
             raise _Refused(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "the request is too large")
-        body = self.rfile.read(length)
-        if self.path == "/read":
-            return self._read(m.Read.model_validate_json(body))
-        if self.path not in _CALLS:
+        elif self.path == "/read":
+            self._read(m.Read.model_validate_json(self.rfile.read(length)))
+        elif self.path in _CALLS:
+            kind, method = _CALLS[self.path]
+            self._answer(method(node, kind.model_validate_json(self.rfile.read(length))))
+        else:
             raise _Refused(HTTPStatus.NOT_FOUND, "there is no such route")
-        kind, method = _CALLS[self.path]
-        answer = method(self._node, kind.model_validate_json(body)) or m.Nothing()
-        return self._reply(answer.model_dump_json().encode())
 
-    def _take_bulk(self, length: int) -> None:
-        header = self.headers.get(REQUEST_HEADER, "")
-        if self.path not in ("/fill", "/stream"):
-            raise _Refused(HTTPStatus.NOT_FOUND, "there is no such route")
-        request = (m.Note if self.path == "/fill" else m.Stream).model_validate_json(header)
+    def _bulk_request(self, kind: type[Bulk], length: int) -> Bulk:
+        request = kind.model_validate_json(self.headers.get(REQUEST_HEADER, ""))
         if request.bytes != length:
             raise _Refused(HTTPStatus.BAD_REQUEST, "the length is not the shard's")
-        if isinstance(request, m.Note):
-            self._reply(self._node.fill(request, self.rfile).model_dump_json().encode())
-        else:
-            self._node.writer.stream(request, self.rfile)
-            self._reply(b"{}")
+        return request
 
     def _read(self, request: m.Read) -> None:
-        with self._node.slots.using(request.shard) as slot, open(slot.path, "rb") as file:  # noqa: PTH123
+        with self.server.node.slots.using(request.shard) as slot, open(slot.path, "rb") as file:  # noqa: PTH123
             total = sum(length for _, length in request.ranges)
             if total > slot.bytes or any(start + length > slot.bytes for start, length in request.ranges):
                 raise _Refused(HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE, "that is more than the shard")
@@ -143,7 +133,10 @@ class _Handler(BaseHTTPRequestHandler):
                 if length:
                     self.connection.sendfile(file, start, length)
 
-    def _reply(self, body: bytes, status: HTTPStatus = HTTPStatus.OK) -> None:
+    def _answer(self, value: object) -> None:
+        self._reply(to_json(value, bytes_mode="base64"), HTTPStatus.OK)
+
+    def _reply(self, body: bytes, status: HTTPStatus) -> None:
         self._begin_reply(status, len(body))
         self.wfile.write(body)
 

@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 
-from steadytune_trainer.tiers.messages import StoreEntries, StoreRequest
+from steadytune_trainer.tiers.messages import StoreRequest
 from steadytune_trainer.tiers.slots import Absent
 
 WAIT_SECONDS = 1
@@ -17,7 +17,7 @@ class Store:
         self._counters: dict[str, int] = defaultdict(int)
         self._arrivals: dict[str, threading.Event] = defaultdict(threading.Event)
 
-    def exchange(self, request: StoreRequest) -> StoreEntries:
+    def exchange(self, request: StoreRequest) -> list[tuple[str, bytes]]:
         if request.wait:
             with self._lock:
                 self._enter(request.attempt)
@@ -32,7 +32,7 @@ class Store:
             if value is not None:
                 self._log.append((request.key, value))
                 self._arrivals[request.key].set()
-            return StoreEntries(entries=self._log[request.known :])
+            return self._log[request.known :]
 
     def _enter(self, attempt: int) -> None:
         """Another node's workers may come before this agent has the order for their attempt."""

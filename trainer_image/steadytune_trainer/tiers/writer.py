@@ -54,7 +54,7 @@ class Writer:
         with self._changed:
             return max((shard.snapshot for shard in self._writes), default=None)
 
-    def write(self, request: m.Write) -> m.Receipts:
+    def write(self, request: m.Write) -> list[m.Receipt]:
         """Begins each write once its shard is there. Answers when there is news, or else with progress."""
         shards = [m.ShardId(snapshot=request.snapshot, rank=rank) for rank in request.shards]
 
@@ -65,16 +65,16 @@ class Writer:
         receipts: list[m.Receipt] = []
         with self._changed:
             self._changed.wait_for(settled, POLL_SECONDS)
-        return m.Receipts(receipts=receipts)
+        return receipts
 
-    def abandon(self, request: m.Write) -> m.Receipts:
+    def abandon(self, request: m.Write) -> list[m.Receipt]:
         """Answers with the writes that have not returned."""
         with self._changed:
             mine = [each for each in self._writes.values() if each.save == request.save]
             for write in mine:
                 write.abandoned = True
             self._changed.wait_for(lambda: not any(each.receipt.running for each in mine), POLL_SECONDS)
-            return m.Receipts(receipts=[each.receipt for each in mine if each.receipt.running])
+            return [each.receipt for each in mine if each.receipt.running]
 
     def abandon_unless(self, wanted: Callable[[SnapshotId], bool]) -> None:
         with self._changed:

@@ -24,7 +24,7 @@ from steadytune_trainer.train.setup.building import ModelBuilder
 from steadytune_trainer.train.setup.job import resolve
 from steadytune_trainer.train.setup.rendezvous import AgentStore
 from steadytune_trainer.train.setup.restoring import restore
-from steadytune_trainer.train.setup.starting_point import choose_beginning
+from steadytune_trainer.train.setup.starting_point import choose_start
 
 transformers.logging.disable_progress_bar()
 # The first call compiles a thousand patterns, which a worker can do while it stands by.
@@ -36,17 +36,17 @@ def run_attempt(assignment: Assignment, link: Link) -> Outcome:
     agents = Agents(context)
     job = resolve(context)
     builder = ModelBuilder(context, agents, job)
-    beginning = choose_beginning(context, agents, job, builder)
-    start = beginning.start
+    start = choose_start(context, agents, job, builder)
 
     last: Checkpoint | None
-    if beginning.only_exports and start.own:
+    if start.only_exports and start.own:
         begin(context, agents, job, start, built=None)
         context.group.barrier()
         step, scores, last = start.step, start.scores, start.own.checkpoint
     else:
-        built = builder.build(beginning.first.step, is_fresh=not beginning.first.own)
-        restored = restore(context, agents, job, built, beginning)
+        first = start.step_zero or start
+        built = builder.build(first.step, is_fresh=not first.own)
+        restored = restore(context, agents, job, built, start)
         metrics = begin(context, agents, job, start, built)
         checkpointer = Checkpointer(
             context,
@@ -64,7 +64,7 @@ def run_attempt(assignment: Assignment, link: Link) -> Outcome:
         step, scores, last = loop.progress.step, loop.schedule.scores, checkpointer.newest
 
     if context.group.is_leader:
-        finish(context, job, lambda: builder.base, step, scores, last)
+        finish(context, job, builder, step, scores, last)
     return Outcome.FINISHED
 
 

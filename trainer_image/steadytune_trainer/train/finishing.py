@@ -1,8 +1,6 @@
 """The leader's last stage: the export, and tidying up."""
 
 import shutil
-from collections.abc import Callable
-from pathlib import Path
 
 from steadytune.events import EventType
 from steadytune.store.checkpoints import Checkpoint
@@ -11,18 +9,18 @@ from steadytune.text import counted
 from steadytune_trainer.export.publish import publish
 from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.device import memory_peaks
+from steadytune_trainer.train.setup.building import ModelBuilder
 from steadytune_trainer.train.setup.job import ResolvedJob
 
 
 def finish(
     context: Context,
     job: ResolvedJob,
-    base: Callable[[], Path],
+    builder: ModelBuilder,
     step: int,
     scores: list[Score],
     last: Checkpoint | None,
 ) -> None:
-    """`base` gives the base model's folder, which only an export needs."""
     link, claim = context.link, context.claim
     link.stop.set_work_at_stake(False)
     if step < job.batches.total_steps:
@@ -36,7 +34,7 @@ def finish(
         )
     if context.spec.export.enabled and last:
         link.clock.charge("exporting")
-        publish(context, job.record, last, base())
+        publish(context, job.record, last, builder.base)
     for scratch in claim.folder.attempts.glob("*/scratch"):
         if int(scratch.parent.name) <= claim.number:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -71,7 +71,7 @@ class Metrics:
     def _resume(self, origin: Origin) -> logs.Log:
         """It parses the old lines only where a log has lost some."""
         claim, mark, (attempt, step) = self._claim, origin.manifest.log, origin.snapshot.order
-        carried = origin.memory.metrics if origin.memory else ""
+        carried = origin.metrics
         self._recent.extend((json.loads(text)["step"], text) for text in carried.splitlines(keepends=True))
         logs.carry(claim.folder, attempt, carried)  # The worker that logged them may not have written them.
         stored_bytes = sum(each.stat().st_size for each in logs.metrics_files(claim.folder, attempt))

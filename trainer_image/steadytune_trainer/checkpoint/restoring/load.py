@@ -10,11 +10,9 @@ from typing import TypeVar
 import torch
 
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import Manifest
 from steadytune_trainer.checkpoint.restoring.sources import Place, ShardFile, ShardSource
-from steadytune_trainer.checkpoint.state import OPTIMIZER_PREFIX, check_fit
+from steadytune_trainer.checkpoint.state import OPTIMIZER_PREFIX
 from steadytune_trainer.runtime.grid import Grid
-from steadytune_trainer.runtime.slices import local, place_of
 
 Slice = tuple[torch.Tensor, list[int]]
 """Where its values go, and its offsets in the whole tensor."""
@@ -53,20 +51,6 @@ class SliceReader:
                 on_progress()
             missing = {name: items for name, items in missing.items() if items}
         assert not missing, f"the shards do not cover {min(missing)}"
-
-
-def load_slices(
-    shards: list[ShardSource],
-    manifest: Manifest,
-    state: Mapping[str, torch.Tensor],
-    grid: Grid,
-    rank: int,
-    on_progress: Callable[[], None],
-) -> None:
-    """This rank's part of `state`. Not collective."""
-    check_fit(manifest, state)
-    reader = SliceReader(likeliest_first(shards, rank, grid))
-    reader.fill({name: (local(each), place_of(each)[0]) for name, each in state.items()}, on_progress)
 
 
 class WholeTensors:

@@ -1,7 +1,10 @@
 """The state that an attempt may begin from: a checkpoint, or a snapshot in the agents' memory."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import torch
 
 from steadytune.spec import JobSpec
 from steadytune.status.snapshots import SnapshotId, Source
@@ -10,21 +13,13 @@ from steadytune.store.folder import RunFolder
 from steadytune.store.manifest import Damaged, Manifest
 from steadytune.store.retention import must_keep
 from steadytune_trainer.checkpoint.agents import Agents
+from steadytune_trainer.checkpoint.restoring.load import SliceReader, likeliest_first
 from steadytune_trainer.checkpoint.restoring.sources import PeerShard, ShardFile, ShardSource
+from steadytune_trainer.checkpoint.state import check_fit
+from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.runtime.grid import Grid
+from steadytune_trainer.runtime.slices import local, place_of
 from steadytune_trainer.tiers.messages import Copy, Kind, ShardId
-
-
-@dataclass(frozen=True)
-class InMemory:
-    copies: list[tuple[int, Copy]]
-    """For each shard, the node to read it from."""
-    source: Source
-    metrics: str
-    saved: bool
-    """Whether it is a checkpoint too."""
-    writing: SnapshotId | None
-    """A snapshot whose save has begun and not ended."""
-    replicated: SnapshotId | None
 
 
 @dataclass(frozen=True)
@@ -32,28 +27,43 @@ class Origin:
     checkpoint: Checkpoint
     """For a snapshot, the place that it has or would have on the volume."""
     manifest: Manifest
-    memory: InMemory | None = None
+    source: Source = Source.VOLUME
+    copies: list[tuple[int, Copy]] = field(default_factory=list)
+    """For each shard of a snapshot, the node to read it from."""
+    metrics: str = ""
+    saved: bool = True
+    """Whether it is a checkpoint, or one too."""
+    writing: SnapshotId | None = None
+    """A snapshot whose save has begun and not ended."""
+    replicated: SnapshotId | None = None
 
     @property
     def snapshot(self) -> SnapshotId:
         return SnapshotId(attempt=self.checkpoint.attempt, step=self.checkpoint.step)
 
     @property
-    def source(self) -> Source:
-        return self.memory.source if self.memory else Source.VOLUME
+    def in_memory(self) -> bool:
+        return self.source is not Source.VOLUME
 
     def describe(self) -> str:
         step = self.checkpoint.step
-        return f"the snapshot of step {step}" if self.memory else f"the checkpoint at step {step}"
+        return f"the snapshot of step {step}" if self.in_memory else f"the checkpoint at step {step}"
 
-    def shards(self, agents: Agents) -> list[ShardSource]:
-        if self.memory is None:
+    def load(self, context: Context, agents: Agents, state: Mapping[str, torch.Tensor], grid: Grid) -> None:
+        """Fills this rank's part of `state`. Not collective."""
+        check_fit(self.manifest, state)
+        reader = SliceReader(likeliest_first(self._shards(agents), context.group.rank, grid))
+        slices = {name: (local(each), place_of(each)[0]) for name, each in state.items()}
+        reader.fill(slices, context.link.tick)
+
+    def _shards(self, agents: Agents) -> list[ShardSource]:
+        if not self.in_memory:
             return [ShardFile(self.checkpoint.path / shard.name) for shard in self.manifest.files]
         return [
             ShardFile(Path(copy.path))
             if node == agents.node
             else PeerShard(agents.peer(node), copy.note.shard)
-            for node, copy in self.memory.copies
+            for node, copy in self.copies
         ]
 
 
@@ -74,7 +84,9 @@ def open_snapshot(snapshot: SnapshotId, agents: Agents, folder: RunFolder, spec:
         must_save = None
     # Until this attempt has a replica, a new node's shards exist only as replicas of this snapshot.
     older = (each for each in agents.snapshots(copies=2) if each.order <= snapshot.order)
-    memory = InMemory(
+    return Origin(
+        checkpoint,
+        contents.manifest,
         copies=copies,
         source=Source.MEMORY if in_place else Source.PEER,
         metrics=contents.metrics,
@@ -82,7 +94,6 @@ def open_snapshot(snapshot: SnapshotId, agents: Agents, folder: RunFolder, spec:
         writing=must_save,
         replicated=next(older, None) if in_place else snapshot,
     )
-    return Origin(checkpoint, contents.manifest, memory)
 
 
 def _nearest(shard: ShardId, agents: Agents) -> tuple[int, Copy]:

@@ -35,10 +35,10 @@ class Search:
     def __init__(
         self, context: Context, agents: Agents, fingerprint: str, is_last: Callable[[Manifest], bool]
     ) -> None:
-        assignment, link = context.assignment, context.link
-        self._spec, self._agents, self._is_last = assignment.launch.spec, agents, is_last
+        assignment = context.assignment
+        self._spec, self._agents, self._is_last = context.spec, agents, is_last
         self._skipped: set[SnapshotId] = set()
-        self._claim, self._recipe, self._link = assignment.claim, fingerprint, link
+        self._claim, self._recipe, self._link = context.claim, fingerprint, context.link
         self._rejected: dict[Checkpoint, Damaged] = {}
         self._may_be_late = assignment.launch.checkpoint is not None
         known = assignment.launch.checkpoint or assignment.history.last_commit
@@ -47,7 +47,7 @@ class Search:
     def newest(self, verify: Verify) -> Origin | None:
         """None only if the run has no checkpoint: with damaged ones alone, it fails."""
         if origin := ordering.first_intact(self._candidates(), partial(self._check, verify), self._reject):
-            if not origin.memory:
+            if not origin.in_memory:
                 origin.checkpoint.note_damage(None)
             return origin
         for damage in self._rejected.values():
@@ -100,7 +100,7 @@ class Search:
     def _recall(self, snapshot: SnapshotId) -> Origin:
         origin = open_snapshot(snapshot, self._agents, self._claim.folder, self._spec)
         origin.manifest.check_recipe(self._recipe)
-        if origin.memory and origin.memory.saved and self._is_last(origin.manifest):
+        if origin.saved and self._is_last(origin.manifest):
             raise _Needless
         return origin
 

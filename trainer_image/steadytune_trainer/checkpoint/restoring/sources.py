@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -17,12 +17,6 @@ from steadytune_trainer.tiers.messages import Read, ShardId
 _TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 Place = tuple[list[int], list[int]]
 """A slice's offsets in the whole tensor, and its shape."""
-
-
-class ShardSource(Protocol):
-    @property
-    def places(self) -> dict[str, Place]: ...
-    def read(self, names: list[str]) -> Iterator[torch.Tensor]: ...
 
 
 def _places(header: dict[str, Any]) -> dict[str, Place]:
@@ -68,3 +62,6 @@ class PeerShard:
         request = Read(shard=self._shard, ranges=[(data + start, end - start) for start, end in spans])
         for name, buffer in zip(names, self._peer.read(request), strict=True):
             yield torch.frombuffer(buffer, dtype=_TYPES[header[name]["dtype"]]).view(header[name]["shape"])
+
+
+ShardSource = ShardFile | PeerShard

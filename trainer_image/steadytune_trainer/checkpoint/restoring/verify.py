@@ -11,10 +11,11 @@ from typing import TypeVar
 from steadytune.protocol import WorkerPhase
 from steadytune.store.manifest import Damaged
 from steadytune_trainer.checkpoint.agents import Agents
-from steadytune_trainer.checkpoint.restoring.origin import InMemory, Origin
+from steadytune_trainer.checkpoint.restoring.origin import Origin
 from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.tiers.client import Unreachable
+from steadytune_trainer.tiers.messages import MISMATCH
 
 T = TypeVar("T")
 
@@ -44,8 +45,8 @@ def choose_together(
     group, link = context.group, context.link
 
     def verify(origin: Origin) -> Damaged | OSError | None:
-        if origin.memory:
-            checking = _VERIFIER.submit(_check_copies, origin.memory, agents, context)
+        if origin.in_memory:
+            checking = _VERIFIER.submit(_check_copies, origin, agents, context)
         else:
             checking = _VERIFIER.submit(_check_share, origin, context)
         meanwhile(origin)
@@ -62,10 +63,10 @@ def choose_together(
     return group.from_leader(lead)
 
 
-def _check_copies(memory: InMemory, agents: Agents, context: Context) -> Damaged | OSError | None:
-    for node, copy in memory.copies[context.group.rank :: context.group.size]:
+def _check_copies(origin: Origin, agents: Agents, context: Context) -> Damaged | OSError | None:
+    for node, copy in origin.copies[context.group.rank :: context.group.size]:
         try:
-            damage = agents.peer(node).verify(copy.note.shard)
+            damage = None if agents.peer(node).is_intact(copy.note.shard) else MISMATCH
         except Unreachable as error:
             damage = f"it cannot be read. {error}".removesuffix(".")
         if damage:

@@ -24,7 +24,6 @@ import torch
 from steadytune.events import EventType
 from steadytune.protocol import WorkerPhase
 from steadytune.status.checkpoints import SaveTimings
-from steadytune.status.snapshots import SnapshotId
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Manifest
 from steadytune_trainer.checkpoint.agents import Agents
@@ -109,11 +108,11 @@ class Checkpointer:
 
     def begin(self, step: int, *, needs_save: bool) -> bool:
         """Makes up for a save that the step resumed from lacks. Returns False if a stop came meanwhile."""
-        memory, ledger = self._origin and self._origin.memory, self.ledger
-        is_unsaved = bool(
-            memory and not memory.saved and not (ledger.writing and ledger.writing.step == step)
+        origin, writing = self._origin, self.ledger.writing
+        is_unsaved = origin and not origin.saved and not (writing and writing.step == step)
+        is_due = (
+            self._state.must_keep(step) or self.policies.saves.is_due(step) or not self.ledger.tiers.keeps
         )
-        is_due = self._state.must_keep(step) or self.policies.saves.is_due(step) or not ledger.tiers.keeps
         if self._is_enabled and (needs_save or (is_unsaved and is_due)):
             return self._save_due_step(step)
         return True
@@ -250,15 +249,11 @@ class Checkpointer:
         self._link.save_requested &= not save
         written = self.transfers.written
         facts = {"step": step, "loop": self._state.document(), "log": self._log.mark()}
-        manifest = self._draft.model_copy(update=facts)
         lines = self._log.since(written.step if written else 0)
-
-        def contents(saving: SnapshotId | None) -> Contents:
-            return Contents(manifest=manifest, metrics=lines, must_save=saving)
-
+        contents = Contents(manifest=self._draft.model_copy(update=facts), metrics=lines)
         must_keep = (save or queued) and self._state.must_keep(step)
         self.transfers.take(
-            step, contents, save=save, must_keep=must_keep, waited_seconds=waited_seconds, blocking=blocking
+            contents, save=save, must_keep=must_keep, waited_seconds=waited_seconds, blocking=blocking
         )
 
     def _save_after_previous(self, step: int, *, blocking: bool = False, stopping: bool = False) -> bool:
@@ -322,9 +317,9 @@ class Checkpointer:
 def _first_ledger(context: Context, state: State, tiers: Tiers, origin: Origin | None) -> Ledger:
     """Goes on from what the earlier attempts have left in the agents' memory."""
     attempt = context.assignment.attempt
-    if not (origin and origin.memory):
+    if not (origin and origin.in_memory):
         return Ledger(tiers, attempt)
-    ledger = Ledger(tiers, attempt, origin.snapshot, origin.memory.replicated, origin.memory.writing)
+    ledger = Ledger(tiers, attempt, origin.snapshot, origin.replicated, origin.writing)
     if ledger.writing and state.must_keep(ledger.writing.step):
         ledger.must_save = ledger.writing
     return ledger
@@ -333,7 +328,7 @@ def _first_ledger(context: Context, state: State, tiers: Tiers, origin: Origin |
 def _policies(context: Context, origin: Origin | None, step: int, steps_per_epoch: int) -> Policies:
     assignment = context.assignment
     history, cost, age = assignment.history.model_copy(), origin.manifest.timings if origin else None, 0.0
-    if origin and origin.memory:
+    if origin and origin.in_memory:
         history.forgive()
         last = assignment.launch.checkpoint or history.last_commit
         cost = last.timings if last else None

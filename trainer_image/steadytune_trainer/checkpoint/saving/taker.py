@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
@@ -26,7 +26,7 @@ class Take:
 
     snapshot: SnapshotId
     budget: m.Budget
-    contents: Callable[[], m.Contents]
+    contents: m.Contents
     save: str | None
     """The name of the save that waits for it, if any."""
     kept: bool
@@ -41,24 +41,19 @@ class Take:
     streaming: bool = False
     released: threading.Event = field(default_factory=threading.Event)
     """The state is not read any more."""
-
-    def release(self) -> None:
-        if self.wanted_at and not self.released.is_set():
-            self.blocked_seconds += time.monotonic() - self.wanted_at
-        self.released.set()
-
-
-@dataclass
-class Taken:
     missed: bool = True
     not_finite: bool = False
     replicas_missed: bool = False
     short: bool = False
     seconds: float = 0
-    blocked_seconds: float = 0
     cpu_seconds: float = 0
     mapping_seconds: float = 0
     """It waited so long for a slot to be mapped, which says nothing of what later snapshots will cost."""
+
+    def release(self) -> None:
+        if self.wanted_at and not self.released.is_set():
+            self.blocked_seconds += time.monotonic() - self.wanted_at
+        self.released.set()
 
 
 class Taker:
@@ -71,25 +66,25 @@ class Taker:
         self.slots = MappedSlots(context, agent, layouts)
         self._chunk: Snapshot | None = None
 
-    def run(self, take: Take) -> Taken:
-        taken, rank = Taken(), self._assignment.rank
+    def run(self, take: Take) -> Take:
+        """Returns it with its outcome."""
         try:
-            self._take(take, taken)
+            self._take(take)
         except NotFinite as error:
-            taken.not_finite = True
+            take.not_finite = True
             self._miss(take, str(error))
         except Unreachable as error:
             if not take.streaming:
                 raise
             timeout = self._assignment.launch.spec.recovery.hang_timeout
-            late = f"The volume has not answered rank {rank} for {timeout}."
+            late = f"The volume has not answered rank {self._assignment.rank} for {timeout}."
             self._miss(take, late if error.timed_out else str(error))
         finally:
             take.release()
-        taken.seconds = time.monotonic() - take.began
-        return taken
+        take.seconds = time.monotonic() - take.began
+        return take
 
-    def _take(self, take: Take, taken: Taken) -> None:
+    def _take(self, take: Take) -> None:
         own = self._assignment.rank
         shards = (
             m.ShardId(snapshot=take.snapshot, rank=rank)
@@ -97,30 +92,29 @@ class Taker:
         )
         slots = {shard.rank: self.slots.reserve(shard, take.budget) for shard in shards}
         lacking = {rank for rank, slot in slots.items() if not (slot.path or slot.held)}
-        taken.short, taken.replicas_missed = any(slot.short for slot in slots.values()), bool(lacking)
+        take.short, take.replicas_missed = any(slot.short for slot in slots.values()), bool(lacking)
         if own in lacking and not take.save:
             return
         began = time.monotonic()
         snapshots = {rank: self.slots.get(rank, slot) for rank, slot in slots.items() if slot.path}
-        taken.mapping_seconds, cpu_seconds = time.monotonic() - began, time.thread_time()
+        take.mapping_seconds, cpu_seconds = time.monotonic() - began, time.thread_time()
         if take.state_ready:
             take.state_ready.synchronize()
         for snapshot in snapshots.values():
             snapshot.take()
         if own in lacking:
-            self._stream(take, taken.short)
+            self._stream(take)
         take.release()
         for rank, snapshot in snapshots.items():
             self._seal(take, rank, hash_of(snapshot.blocks()))
-        taken.missed = own in lacking
-        taken.blocked_seconds = take.blocked_seconds
-        taken.cpu_seconds = time.thread_time() - cpu_seconds
+        take.missed = own in lacking
+        take.cpu_seconds = time.thread_time() - cpu_seconds
 
-    def _stream(self, take: Take, short: bool) -> None:
+    def _stream(self, take: Take) -> None:
         """Without a slot, the agent writes each chunk as it is copied, and training waits."""
         assignment, take.streaming = self._assignment, True
         chunk = self._chunk = self._chunk or self.slots.buffer(assignment.rank, None)
-        if short:
+        if take.short:
             needed = chunk.layout.file_bytes * assignment.ranks_on_host
             self._link.set_trouble(
                 Trouble.SAVES_BLOCK,
@@ -152,7 +146,7 @@ class Taker:
             blocked_seconds=take.blocked_seconds,
             kept=take.kept,
         )
-        self._agent.seal(m.Sealed(note=note, contents="" if rank else take.contents().model_dump_json()))
+        self._agent.seal(m.Sealed(note=note, contents="" if rank else take.contents.model_dump_json()))
 
     def _miss(self, take: Take, error: str) -> None:
         if take.save:

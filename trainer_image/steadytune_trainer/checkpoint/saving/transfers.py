@@ -21,7 +21,7 @@ from steadytune.units import seconds, show_seconds
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.saving.policy import Policies
 from steadytune_trainer.checkpoint.saving.snapshot import ShardLayout
-from steadytune_trainer.checkpoint.saving.taker import Take, Taken, Taker
+from steadytune_trainer.checkpoint.saving.taker import Take, Taker
 from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS
 from steadytune_trainer.tiers import messages as m
@@ -54,7 +54,7 @@ class Transfers:
         self._taker = Taker(context, agents.own, layouts)
         self._take: Take | None = None
         self._takes: dict[SnapshotId, Take] = {}
-        self._taking: Future[Taken] | None = None
+        self._taking: Future[Take] | None = None
         self._sending: Future[m.Sent] | None = None
         self._writing: Future[CheckpointStatus | None] | None = None
         self._threads = {name: ThreadPoolExecutor(1, name) for name in ("take", "send", "save")}
@@ -74,26 +74,16 @@ class Transfers:
         )
 
     def take(
-        self,
-        step: int,
-        contents: Callable[[SnapshotId | None], m.Contents],
-        *,
-        save: bool,
-        must_keep: bool,
-        waited_seconds: float = 0,
-        blocking: bool = False,
+        self, contents: m.Contents, *, save: bool, must_keep: bool, waited_seconds: float, blocking: bool
     ) -> None:
-        """Begins a snapshot. All ranks call this at the same step, and only when the ledger has room.
-
-        `contents` is given the snapshot that is then on its way to the volume.
-        """
+        """Begins a snapshot. All ranks call this at the same step, and only when the ledger has room."""
         began, ledger, budget = time.monotonic(), self.ledger, self.ledger.budget
-        snapshot = ledger.take(step, save, must_keep)
-        saving = ledger.saving
+        snapshot = ledger.take(contents.manifest.step, save, must_keep)
+        contents.must_save = ledger.saving
         take = self._take = Take(
             snapshot,
             budget,
-            contents=lambda: contents(saving),
+            contents,
             save=self._begin_save(snapshot, blocking=blocking) if save else None,
             kept=ledger.tiers.keeps,
             with_replicas=self._takes_replicas and bool(ledger.tiers.replicas),
@@ -104,7 +94,7 @@ class Transfers:
         self._takes = {each: self._takes[each] for each in ledger.needed & self._takes.keys()}
         self._takes[snapshot] = take
         self._taking = self._threads["take"].submit(self._taker.run, take)
-        self._policies.snapshots.began(step, began)
+        self._policies.snapshots.began(snapshot.step, began)
         take.blocked_seconds += time.monotonic() - began
 
     def write_must_save(self) -> None:
@@ -170,9 +160,7 @@ class Transfers:
             taken, self._taking = self._taking.result(), None
             self.is_finite = not flags.not_finite
             if ledger.whole == taking:
-                progress.snapshot = Kept(
-                    snapshot=taking, time=self._takes[taking].when, seconds=taken.seconds
-                )
+                progress.snapshot = Kept(snapshot=taking, time=taken.when, seconds=taken.seconds)
         if sending and not ledger.sending and self._sending:
             self._sending = None
             self._policies.replicas.ended()
@@ -221,10 +209,10 @@ class Transfers:
             self._link.tick()
         return flags, any(sums["asked"])
 
-    def _send(self, request: m.Send, taking: "Future[Taken] | None") -> m.Sent:
+    def _send(self, request: m.Send, taking: "Future[Take] | None") -> m.Sent:
         """Has the agent send the shard. Without nodes to send to, the snapshot has made the replicas."""
-        taken = taking.result() if taking else Taken(missed=False)
-        if taken.missed or taken.replicas_missed:
+        taken = taking.result() if taking else None
+        if taken and (taken.missed or taken.replicas_missed):
             return m.Sent(error="It was not taken.")
         began = time.monotonic()
         sent = self._agent.send(request) if request.nodes else m.Sent()

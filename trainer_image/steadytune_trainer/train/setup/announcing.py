@@ -80,7 +80,7 @@ def _announce(
     ranks += f", with {transport}" if group.size > 1 and group.device.type == "cuda" else ""
     nodes, wanted = assignment.launch.spec.nodes, assignment.launch.wanted_nodes or 0
     ranks += f", with {nodes} of the job's {wanted} nodes" if nodes < wanted else ""
-    place = f" in {own.source.describe()}" if own and own.memory else ""
+    place = f" in {own.source.describe()}" if own and own.in_memory else ""
     facts = {
         "attempt": assignment.attempt,
         "step": step,
@@ -98,7 +98,7 @@ def _announce(
     message = f"Attempt {assignment.attempt} {begins} of {total}{place}, on {ranks}."
     link.send(
         event=Event.now(EventType.START, message, **facts),
-        checkpoint=own.checkpoint.status(own.manifest) if own and not own.memory else None,
+        checkpoint=own.checkpoint.status(own.manifest) if own and not own.in_memory else None,
         origin=own and own.snapshot,
     )
     if lost := progress.describe_lost_steps():

@@ -15,7 +15,7 @@ from steadytune_trainer.train.schedule import Schedule
 from steadytune_trainer.train.setup.building import BuiltModel
 from steadytune_trainer.train.setup.compiling import compile_step
 from steadytune_trainer.train.setup.job import ResolvedJob
-from steadytune_trainer.train.setup.starting_point import Beginning, commit_record
+from steadytune_trainer.train.setup.starting_point import StartingPoint, commit_record
 from steadytune_trainer.train.trainer import Trainer
 
 
@@ -30,14 +30,14 @@ class Restored:
 
 
 def restore(
-    context: Context, agents: Agents, job: ResolvedJob, built: BuiltModel, beginning: Beginning
+    context: Context, agents: Agents, job: ResolvedJob, built: BuiltModel, start: StartingPoint
 ) -> Restored:
     """All ranks must call it."""
-    start, first, reference = beginning.start, beginning.first, beginning.reference
+    first, reference = start.step_zero or start, start.reference
     optimizer = Optimizer(built.model, built.spec, context.group)
     context.link.enter(WorkerPhase.LOADING, step=start.step)
     first.restore(context, agents, optimizer.state, built)
-    trainer = _trainer(context, job, built, optimizer, beginning)
+    trainer = _trainer(context, job, built, optimizer, start)
     schedule, health = Schedule(context.spec, job.batches, list(start.scores)), start.health
 
     def document() -> LoopState:
@@ -67,7 +67,7 @@ def restore(
 
 
 def _trainer(
-    context: Context, job: ResolvedJob, built: BuiltModel, optimizer: Optimizer, beginning: Beginning
+    context: Context, job: ResolvedJob, built: BuiltModel, optimizer: Optimizer, start: StartingPoint
 ) -> Trainer:
     record, model = job.record, built.model
     if record.rows is None or record.shortcuts is None:
@@ -81,7 +81,7 @@ def _trainer(
         model,
         job.objective,
         optimizer,
-        beginning.start.loss_scale,
+        start.loss_scale,
         built.spec,
         record.rows,
         job.batches,

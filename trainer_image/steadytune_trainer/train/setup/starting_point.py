@@ -1,7 +1,8 @@
 """Where an attempt begins: at its run's newest snapshot or checkpoint, at another run's, or at step 0."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -17,7 +18,6 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
 from steadytune.store.manifest import Health, LossScale, Manifest, Score
 from steadytune_trainer.checkpoint.agents import Agents
-from steadytune_trainer.checkpoint.restoring.load import load_slices
 from steadytune_trainer.checkpoint.restoring.origin import Origin
 from steadytune_trainer.checkpoint.restoring.search import Search
 from steadytune_trainer.checkpoint.restoring.verify import Verify, await_file, choose_together
@@ -27,7 +27,6 @@ from steadytune_trainer.checkpoint.state import OPTIMIZER_PREFIX
 from steadytune_trainer.model.loading import fill_trained
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime.context import Context
-from steadytune_trainer.runtime.group import choose_threads
 from steadytune_trainer.train.schedule import Schedule
 from steadytune_trainer.train.setup import same_run
 from steadytune_trainer.train.setup.building import BuiltModel, ModelBuilder
@@ -45,6 +44,11 @@ class StartingPoint:
     step: int = 0
     with_optimizer: bool = True
     scores: list[Score] = field(default_factory=list)
+    reference: Reference | None = None
+    step_zero: "StartingPoint | None" = None
+    """To repair the reference, the model first takes the weights that the run began with."""
+    only_exports: bool = False
+    """Then no model is loaded."""
 
     @classmethod
     def newest(
@@ -146,39 +150,21 @@ class StartingPoint:
     ) -> None:
         """Gives the trained weights their values, which they get nowhere else."""
         link, skeleton, seed = context.link, built.skeleton, context.spec.training.seed
+        weights = {name: each for name, each in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
         if source := self.source:
             link.enter(WorkerPhase.LOADING, f"Loading {source.describe()}.")
-            wanted = [name for name in state if self.with_optimizer or not name.startswith(OPTIMIZER_PREFIX)]
-            tensors = {name: state[name] for name in wanted}
-            load_slices(
-                source.shards(agents),
-                source.manifest,
-                tensors,
-                built.model.grid,
-                context.group.rank,
-                link.tick,
-            )
+            wanted = state if self.with_optimizer else weights
+            source.load(context, agents, wanted, built.model.grid)
             return
         fill_trained(
             skeleton, state, seed, link.show_progress(WorkerPhase.LOADING, "Loading the weights to train")
         )
         if self.adapter:
             await_file(self.adapter.path, link)
-            weights = {name: each for name, each in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
             self.adapter.load(weights, skeleton, link.tick)
 
 
-@dataclass(frozen=True)
-class Beginning:
-    start: StartingPoint
-    first: StartingPoint
-    """The model takes these weights first. They differ from `start`'s only to repair the reference."""
-    reference: Reference | None
-    only_exports: bool = False
-    """Then no model is loaded."""
-
-
-def choose_beginning(context: Context, agents: Agents, job: ResolvedJob, builder: ModelBuilder) -> Beginning:
+def choose_start(context: Context, agents: Agents, job: ResolvedJob, builder: ModelBuilder) -> StartingPoint:
     """All ranks must call it. Meanwhile the frozen weights load, as they are the same for any state."""
     reference = _read_reference(context, job)
     lacks_reference = bool(reference and not reference.is_whole)
@@ -191,23 +177,25 @@ def choose_beginning(context: Context, agents: Agents, job: ResolvedJob, builder
     start = StartingPoint.newest(context, agents, job, build_early)
     _use_threads_of(context, start.own)
     if start.own and _only_the_export_is_left(context, job, start.own):
-        return Beginning(start, start, reference, only_exports=True)
+        return replace(start, only_exports=True)
     if start.own and not lacks_reference:
-        return Beginning(start, start, reference)
+        return replace(start, reference=reference)
 
     if start.own and context.group.is_leader:
         path = context.claim.folder.reference
         context.link.warn(f"{path} is missing or damaged, so it is computed again.")
     first = StartingPoint.first(context, agents, job, builder.skeleton)
-    if first.borrowed != job.record.started_from:
-        if start.own:
+    if start.own:
+        if first.borrowed != job.record.started_from:
             raise BadInput(
                 "spec.startFrom no longer gives the weights that this run began with, so its reference "
                 "cannot be computed again. Restore reference.bin from a copy, or choose a new folder."
             )
+        return replace(start, reference=reference, step_zero=first)
+    if first.borrowed != job.record.started_from:
         job.record.started_from = first.borrowed
         reference = _read_reference(context, job)
-    return Beginning(start if start.own else first, first, reference)
+    return replace(first, reference=reference)
 
 
 def commit_record(context: Context, job: ResolvedJob, start: StartingPoint) -> None:
@@ -228,12 +216,14 @@ def _only_the_export_is_left(context: Context, job: ResolvedJob, origin: Origin)
     manifest = origin.manifest
     is_in_doubt = manifest.loop.health.worse_since is not None
     is_over = Schedule(context.spec, job.batches, manifest.loop.scores).is_over(manifest.step)
-    return is_over and not (origin.memory or is_in_doubt)
+    return is_over and not (origin.in_memory or is_in_doubt)
 
 
 def _use_threads_of(context: Context, origin: Origin | None) -> None:
-    threads = origin.manifest.threads if origin and origin.manifest.ranks == context.group.size else None
-    torch.set_num_threads(choose_threads(context.assignment, threads))
+    """The count changes the order of sums, so a resumed run keeps the recorded one."""
+    recorded = origin.manifest.threads if origin and origin.manifest.ranks == context.group.size else None
+    share = max(1, len(os.sched_getaffinity(0)) // context.assignment.ranks_on_host)
+    torch.set_num_threads(torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else recorded or share)
 
 
 def _keep_curve(other: RunFolder, step: int, claim: Claim) -> None:
