@@ -1,6 +1,7 @@
 """The base of every record that is stored or sent: snake_case in Python, camelCase outside."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import xxhash
@@ -27,3 +28,12 @@ class Record(BaseModel):
 def digest(value: object) -> str:
     """A short hash of JSON values that does not depend on the order of keys."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value of nested dicts with its dotted path."""
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

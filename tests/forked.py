@@ -113,7 +113,7 @@ class Forked(Folder):
         self.nodes.run(claim.number, spec, self.path)
         claim.take("job")
         launch = Launch(spec=spec, leader_address="127.0.0.1", store_port=self.nodes.address(0).port)
-        shared = {"job_uid": "job", "attempt": claim.number, "launch": launch}
+        shared = {"attempt": claim.number, "launch": launch}
         shared |= {"root": self._root, "run_folder": self.path}
         shared |= {"agent_pid": os.getpid(), "peer_secret": SECRET}
         shared["history"] = History.of(self._lines("events.jsonl"))

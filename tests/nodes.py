@@ -15,6 +15,13 @@ from tests.runs import PATIENCE_SECONDS, wait_for
 SECRET = "secret"
 
 
+def free_all(slots):
+    """As the end of the agent's process would."""
+    with slots.changed:
+        for slot in list(slots._slots):
+            slots._free(slot)
+
+
 class Nodes:
     def __init__(self, on_event):
         self._on_event, self._nodes = on_event, {}
@@ -59,7 +66,7 @@ class Nodes:
         node.writer.abandon_unless(lambda _: False)
         if commit := node._commit:
             commit.give_up()
-        node.slots.close()
+        free_all(node.slots)
 
     def await_saves(self):
         for commit in filter(None, [self[index]._commit for index in self._nodes]):

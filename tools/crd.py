@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from steadytune import spec
 from steadytune.spec import recipe
+from steadytune.spec.section import Section
 from steadytune.status.job import JobStatus
 from steadytune.units import DURATION_PATTERN
 
@@ -147,7 +148,7 @@ def _convert(node: Schema, definitions: Schema, defaults: bool) -> Schema:
     return result
 
 
-def _sections(base: type[spec.Section]) -> Iterator[tuple[str, type[spec.Section]]]:
+def _sections(base: type[Section]) -> Iterator[tuple[str, type[Section]]]:
     for section in base.__subclasses__():
         yield section.__name__, section
         yield from _sections(section)
@@ -160,7 +161,7 @@ def _convert_object(node: Schema, definitions: Schema, defaults: bool) -> Schema
         result["properties"][name] = _convert(field, definitions, defaults)
         if defaults and "$ref" in field and name not in required:  # Or its own defaults would not apply.
             result["properties"][name]["default"] = {}
-    section = dict(_sections(spec.Section)).get(node["title"]) if defaults else None
+    section = dict(_sections(Section)).get(node["title"]) if defaults else None
     for rule, message in section.cel.items() if section else ():
         _add_rule(result, rule, message)
     return result

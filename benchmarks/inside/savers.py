@@ -40,7 +40,7 @@ class Saver:
 class Ours(Saver):
     def begin(self, step, folder):
         self._began, self._step = time.monotonic(), step
-        self.loop.checkpointer._take(step, save=True)
+        self.loop.checkpointer.transfers.take(self.loop.checkpointer._contents(step), save=True)
 
     def is_busy(self):
         if self.loop.checkpointer.ledger.writing:

@@ -22,7 +22,7 @@ from steadytune_trainer.checkpoint.restoring.sources import PeerShard, ShardFile
 from steadytune_trainer.checkpoint.saving.snapshot import ShardLayout, Snapshot
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.shard_file import hash_of
-from tests.nodes import Nodes
+from tests.nodes import Nodes, free_all
 
 # A CPU's share is smaller, as it is held four times in one machine's memory.
 GPU_RANKS, CPU_RANKS = 8, 64
@@ -119,7 +119,7 @@ def measure(work):
             work.publish(results)
         results["pinned"] = work.on_gpu and not snapshot.why_unpinned
         snapshot.release()
-        node.slots.close()
+        free_all(node.slots)
     return results
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from steadytune.errors import BadInput
 from steadytune.recovery import Decision, Job, Obstacle
-from steadytune.spec import Scheduling
+from steadytune.spec.cluster import Scheduling
 from steadytune_operator import gangs
 from steadytune_operator.kube import ApiError, Conflict, Kube, NotFound, Object, core, custom, is_owned_by
 from steadytune_operator.network import Network

@@ -4,7 +4,8 @@ import itertools
 
 from kubernetes.utils import parse_quantity
 
-from steadytune.spec import JobSpec, Scheduling
+from steadytune.spec import JobSpec
+from steadytune.spec.cluster import Scheduling
 from steadytune_operator.kube import Object
 
 KUEUE = "kueue.x-k8s.io"

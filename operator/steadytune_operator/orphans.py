@@ -9,7 +9,7 @@ from yarl import URL
 
 from steadytune.client import ANSWER_SECONDS
 from steadytune.protocol import AGENT_PORT
-from steadytune.spec import Recovery
+from steadytune.spec.cluster import Recovery
 from steadytune.units import seconds
 from steadytune_operator.fleet import release_quota, write_off
 from steadytune_operator.kube import Kube, core

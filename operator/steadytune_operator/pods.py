@@ -9,7 +9,8 @@ from kubernetes.utils import parse_quantity
 from steadytune.errors import BadInput
 from steadytune.protocol import AGENT_PORT, CONFIG_VARIABLE, PEER_PORT, AgentConfig
 from steadytune.recovery import Job
-from steadytune.spec import API_VERSION, GPU_RESOURCES, GROUP, KIND, JobSpec, PodTemplate, Resources
+from steadytune.spec import API_VERSION, GROUP, KIND, JobSpec
+from steadytune.spec.cluster import GPU_RESOURCES, PodTemplate, Resources
 from steadytune_operator import gangs
 from steadytune_operator.kube import Object
 

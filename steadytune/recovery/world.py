@@ -8,7 +8,9 @@ from functools import cached_property
 
 from steadytune.protocol import Order, Report
 from steadytune.records import digest
-from steadytune.spec import DISCARD_ANNOTATION, JobSpec, Scheduling, SecretKey
+from steadytune.spec import DISCARD_ANNOTATION, JobSpec
+from steadytune.spec.cluster import Scheduling
+from steadytune.spec.section import SecretKey
 from steadytune.status.checkpoints import CheckpointStatus
 from steadytune.status.job import FailureKind, JobStatus
 

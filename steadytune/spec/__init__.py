@@ -4,42 +4,11 @@ A rule that spans fields is written twice, side by side: in CEL for the API serv
 for local runs. The cluster tests hold both to one table of cases.
 """
 
-from steadytune.spec.cluster import GPU_RESOURCES, PodTemplate, Recovery, Resources, Scheduling
 from steadytune.spec.data import Columns, Data
 from steadytune.spec.job import JobSpec
 from steadytune.spec.model import ALL_LINEAR, Lora, Model, Quantization
-from steadytune.spec.preference import Preference
-from steadytune.spec.saving import Checkpointing
-from steadytune.spec.section import SecretKey, Section
-from steadytune.spec.training import Training
 
-__all__ = [
-    "ALL_LINEAR",
-    "API_VERSION",
-    "DISCARD_ANNOTATION",
-    "GPU_RESOURCES",
-    "GROUP",
-    "KIND",
-    "PLURAL",
-    "RETRY_ANNOTATION",
-    "SAVE_ANNOTATION",
-    "VERSION",
-    "Checkpointing",
-    "Columns",
-    "Data",
-    "JobSpec",
-    "Lora",
-    "Model",
-    "PodTemplate",
-    "Preference",
-    "Quantization",
-    "Recovery",
-    "Resources",
-    "Scheduling",
-    "SecretKey",
-    "Section",
-    "Training",
-]
+__all__ = ["ALL_LINEAR", "Columns", "Data", "JobSpec", "Lora", "Model", "Quantization"]
 
 GROUP = "steadytune.dev"
 VERSION = "v1alpha1"

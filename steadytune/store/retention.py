@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from steadytune import spec
+from steadytune.spec.saving import Checkpointing
 from steadytune.store import checkpoints, files
 from steadytune.store.attempts import Claim
 from steadytune.store.checkpoints import Checkpoint
@@ -23,7 +24,7 @@ def surplus(
     places: Collection[Checkpoint],
     good: Collection[Checkpoint],
     newest: Checkpoint,
-    policy: spec.Checkpointing,
+    policy: Checkpointing,
     ranking: Sequence[int] = (),
     alarms: Sequence[int] = (),
 ) -> list[Checkpoint]:
@@ -64,7 +65,7 @@ def _spread(steps: list[int], kept: set[int], count: int) -> set[int]:
 def prune(
     claim: Claim,
     newest: Checkpoint,
-    policy: spec.Checkpointing,
+    policy: Checkpointing,
     on_progress: Callable[[], None] = lambda: None,
     ranking: Sequence[int] = (),
     alarms: Sequence[int] = (),

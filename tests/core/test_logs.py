@@ -37,7 +37,10 @@ def claim(tmp_path):
 
 
 def salvaged(claim, name):
-    return salvage.metrics_until(claim, 2, 8) if name == "metrics" else salvage.events_before(claim)
+    told = []
+    if name == "metrics":
+        return salvage.metrics_until(claim, 2, 8, told.append), told
+    return salvage.events_before(claim, told.append), told
 
 
 @pytest.mark.parametrize("is_deleted", [True, False])
@@ -47,12 +50,12 @@ def test_what_one_log_has_lost_comes_from_the_other(claim, tmp_path, name, make,
     path = tmp_path / place / f"{name}.jsonl"
     path.unlink() if is_deleted else path.write_text(path.read_text().replace(key, '"x"', 1))
 
-    lines, repair = salvaged(claim, name)
+    lines, (repair,) = salvaged(claim, name)
 
     assert lines == [make(number) for number in range(1, 9)]
     assert repair.startswith("The logs under attempts/ are missing" if place else f"{name}.jsonl is missing")
     logs.Log.rebuild(claim, tmp_path / f"{name}.jsonl", lines).close()
-    assert salvaged(claim_of(tmp_path, 4), name) == (lines, None), "what was repaired stays so"
+    assert salvaged(claim_of(tmp_path, 4), name) == (lines, []), "what was repaired stays so"
 
 
 def test_a_commit_stores_only_the_lines_that_the_attempts_log_lacks(claim):

@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steadytune import spec
 from steadytune.errors import BadInput
+from steadytune.spec.saving import Checkpointing
 from steadytune.status.checkpoints import SaveTimings
 from steadytune.store import checkpoints, files, logs, retention
 from steadytune.store.attempts import Claim, Superseded
@@ -25,7 +25,7 @@ from steadytune.store.manifest import Damaged, Manifest
 from steadytune_trainer.tiers.shard_file import write_shard
 from tests.runs import wait_for
 
-KEEP_ONE = spec.Checkpointing(keepLast=1)
+KEEP_ONE = Checkpointing(keepLast=1)
 
 
 def claim_of(path, number):
@@ -174,7 +174,7 @@ PLACES = st.builds(Checkpoint, st.integers(1, 4), st.integers(1, 12), st.just(Pa
 )
 def test_retention(good, broken, newest, keep_last, keep_every, keep_best, ranking):
     good = good | {newest}
-    policy = spec.Checkpointing(keepLast=keep_last, keepEverySteps=keep_every, keepBest=keep_best)
+    policy = Checkpointing(keepLast=keep_last, keepEverySteps=keep_every, keepBest=keep_best)
     kept = (good | broken) - set(retention.surplus(good | broken, good, newest, policy, ranking))
 
     assert {each for each in good | broken if each.order >= newest.order} <= kept
@@ -258,7 +258,7 @@ def test_a_live_holder_keeps_its_lock_from_lapsing(tmp_path, monkeypatch):
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.integers(1, 9), min_size=40, max_size=200), st.integers(2, 8))
 def test_spread_checkpoints_cover_the_whole_run(intervals, count):
-    policy, kept = spec.Checkpointing(keepLast=2, keepSpread=count), set()
+    policy, kept = Checkpointing(keepLast=2, keepSpread=count), set()
     for step in itertools.accumulate(intervals):
         kept.add(newest := checkpoints.Checkpoint(1, step, Path(str(step))))
         kept -= set(retention.surplus(kept, kept, newest, policy))

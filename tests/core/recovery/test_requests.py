@@ -8,7 +8,7 @@ import pytest
 
 from steadytune.protocol import Launch
 from steadytune.recovery import Job, PodState
-from steadytune.spec import Scheduling
+from steadytune.spec.cluster import Scheduling
 from steadytune.spec.jobfile import parse_spec
 from steadytune.status.job import Phase, SaveRequest, Strike
 from tests.core.recovery.simulation import World

@@ -29,6 +29,20 @@ def test_a_job_runs_from_a_dict_and_the_summary_covers_all_of_it(small_spec, new
     assert re.search(r"Succeeded at step 6.*\nTime: .*paused", printed), printed
 
 
+def test_a_dict_keeps_its_text_in_an_ascii_locale(tmp_path):
+    script = r"""import steadytune
+try:
+    steadytune.run({"model": {"name": "m"}, "data": {"train": "d"}, "na\xefve\U0001f600": 1}, "run")
+except steadytune.BadInput as error:
+    print(ascii(str(error)))
+"""
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | locale)
+
+    assert rb"spec.na\xefve\U0001f600: unknown field" in printed
+
+
 def test_a_mistake_is_raised_as_ours(small_spec, tmp_path):
     with pytest.raises(steadytune.BadInput, match=r"^spec\.training\.learningrate: unknown field"):
         steadytune.run(

@@ -87,7 +87,7 @@ def resume(path, spec, steps):
     volume.begin(found.last_attempt + 1, parse_spec(spec))
     before = len((path / "events.jsonl").read_text())
     Forked(path, spec).run()
-    return f"{volume.repair} {(path / 'events.jsonl').read_text()[before:]}"
+    return f"{' '.join(volume.repairs)} {(path / 'events.jsonl').read_text()[before:]}"
 
 
 def harmed_copy(home, tmp_path, entry, harm):

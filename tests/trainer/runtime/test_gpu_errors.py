@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 
 from steadytune.protocol import WorkerReport
-from steadytune_trainer.agent.collectives import last_entered
-from steadytune_trainer.agent.deaths import explain_death
+from steadytune_trainer.agent.clues import explain_death, last_entered
 from steadytune_trainer.hub.errors import Unavailable
 from steadytune_trainer.runtime import nccl_log
 from steadytune_trainer.runtime.wire import Heartbeat

@@ -10,6 +10,7 @@ from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.ledger import Ledger, RankFlags
 from steadytune_trainer.tiers.plan import Tiers
 from steadytune_trainer.tiers.slots import Slots
+from tests.nodes import free_all
 
 NODES = 3
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -111,7 +112,7 @@ def test_any_fault_at_any_moment_leaves_the_promised_step(seed, slots, replica_s
     assert (len(replicated) > 3) == bool(replica_slots), "and so do replicas"
     assert cluster.put_off == 0 or (slots, replica_slots) not in [(3, 0), (5, 3)]
     for node in cluster.nodes:
-        node.close()
+        free_all(node)
 
 
 def test_a_shortage_drops_the_replica_before_the_snapshots():

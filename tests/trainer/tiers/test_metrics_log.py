@@ -62,3 +62,20 @@ def test_a_restart_from_memory_mends_the_logs(new_job, harm):
     assert {line["step"] for each in files for line in logs.read_log(each, logs.is_metrics).lines} == set(
         range(1, 11)
     )
+
+
+def test_the_evaluation_at_the_start_outlives_the_leaders_node_before_any_save(new_job):
+    job = new_job(SPEC | {"evaluation": {"atStart": True}})
+
+    def kept():
+        return [each.step for each in job.nodes.snapshots(copies=2)[:1]] == [2]
+
+    job.run({("forward", 3): "hang"}, patient, kill_when=kept, in_place=True)
+    job.nodes.lose(0)
+    for log in job.path.rglob("metrics.jsonl"):  # The lines were still in that node's cache.
+        log.write_text("")
+
+    job.run()
+
+    assert job.details("start", "step", "source")[1] == (2, "peer")
+    assert [line["step"] for line in job.metrics()] == list(range(11))

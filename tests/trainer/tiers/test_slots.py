@@ -14,6 +14,7 @@ from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers import slots
 from steadytune_trainer.tiers.plan import Tiers
 from steadytune_trainer.train.loop import Loop
+from tests.nodes import free_all
 from tests.runs import PATIENCE_SECONDS, wait_for
 
 BUDGET = m.Budget(slots=3)
@@ -56,7 +57,27 @@ def test_reports_go_on_while_the_slots_of_an_earlier_size_are_freed(monkeypatch)
     new.join()
     assert len(old) == 3
     assert [each.note.ranks for each in own.copies()] == [2]
-    own.close()
+    free_all(own)
+
+
+def test_two_requests_that_wait_for_memory_do_not_both_take_the_last_slot():
+    begin(own := slots.Slots(), ranks=1)
+    for step in (1, 2):
+        reserve(own, step)
+    own._closing = 1  # As while an earlier layout's slot is being freed.
+    waiting = [threading.Thread(target=reserve, args=(own, step)) for step in (3, 4)]
+    for thread in waiting:
+        thread.start()
+    wait_for(lambda: len(own.changed._waiters) == 2, "both to wait")
+
+    with own.changed:
+        own._closing = 0
+        own.changed.notify_all()
+    for thread in waiting:
+        thread.join()
+
+    assert len(own.copies()) == BUDGET.slots
+    free_all(own)
 
 
 @pytest.mark.parametrize(("state", "base"), [(1000, 0), (1000, 2500), (37, 10_000)])
@@ -68,7 +89,7 @@ def test_the_agent_grants_all_that_the_plan_counts_on_and_no_more(monkeypatch, s
         begin(own := slots.Slots(), ranks=1)
         found = [reserve(own, 0, size=base, kind=m.Kind.BASE)] if base else []
         found += [reserve(own, step, size=state) for step in (1, 2, 3)]
-        own.close()
+        free_all(own)
         return not any(each.short for each in found)
 
     assert granted(spare)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steadytune.spec import Training
 from steadytune.spec.jobfile import parse_spec
+from steadytune.spec.training import Training
 from steadytune.store.manifest import Score
 from steadytune.units import quantity_bytes
 from steadytune_trainer.data.batches import Batches

@@ -32,7 +32,6 @@ from steadytune_trainer.agent.folder_watch import FolderWatch
 from steadytune_trainer.agent.gpus import Gpus
 from steadytune_trainer.agent.journal import Journal
 from steadytune_trainer.agent.memory import MemoryTiers
-from steadytune_trainer.agent.narrator import Narrator
 from steadytune_trainer.agent.standby import Standby
 from steadytune_trainer.agent.trackers import Trackers
 from steadytune_trainer.agent.volume import Volume
@@ -60,8 +59,8 @@ class Agent:
         self.memory = MemoryTiers(config, peer_socket, self._note, self._announce, self._background)
         self._folder = FolderWatch(self.volume, lambda: self.index == 0, self._announce)
         self._standby = Standby(config.workers, self._announce)
-        self._journal, self._narrator, self._gpus = Journal(self.volume), Narrator(), Gpus()
-        self._leaving = self._keeps_checkpoints = False
+        self._journal, self._gpus = Journal(self.volume), Gpus()
+        self._leaving = self._departs = self._keeps_checkpoints = False
         self._attempt, self._action = 0, Action.REST
         self._group: WorkerGroup | None = None
         self._unstarted: Failure | Outcome | None = None
@@ -116,8 +115,7 @@ class Agent:
             self._dismiss_group()
         self._attempt, self._action = order.attempt, order.action
         if order.last_failure:
-            self.volume.log_failure(order.last_failure)
-            self._narrator.failure(order.last_failure)
+            self._journal.add_failure(order.last_failure)
         if order.action is Action.RUN and order.launch and not self._leaving:
             self.index = self.index if order.index is None else order.index
             self.memory.begin_attempt(order.attempt, self.index, order.launch.spec)
@@ -135,7 +133,7 @@ class Agent:
         """On SIGTERM: the workers save first, whether or not a driver is there to say so."""
         log.info("Asked to terminate; the workers will save and stop.")
         self._leaving = True
-        self.memory.announce_leaving()
+        self.memory.node.membership.leaving = True
         if self._action is Action.RUN:
             self._stop()
         self._announce()
@@ -161,7 +159,7 @@ class Agent:
         if self._group:
             self._group.close()
         self._group = self._unstarted = None
-        self.memory.end_attempt()
+        self.memory.node.end_attempt()
         self._journal.begin_attempt()
 
     async def _run(self, order: Order, launch: Launch) -> None:
@@ -196,8 +194,8 @@ class Agent:
             return fail(kind=FailureKind.STORAGE, message=files.explain(error))
         if order.last_failure:
             self.volume.log_failure(order.last_failure)
-        if self.volume.repair:
-            self._note(Event.now(EventType.WARNING, self.volume.repair))
+        for repair in self.volume.repairs:
+            self._note(Event.now(EventType.WARNING, repair))
         self.trackers.begin(order.attempt, launch.spec)
         return None
 
@@ -206,7 +204,6 @@ class Agent:
         rank, ranks = self.index * config.workers + place, launch.spec.nodes * config.workers
         one_host = not config.in_pod
         return Assignment(
-            job_uid=config.job_uid,
             attempt=order.attempt,
             launch=launch,
             root=Path(config.root),
@@ -217,7 +214,7 @@ class Agent:
             ranks_on_host=ranks if one_host else config.workers,
             agent_pid=os.getpid(),
             peer_port=self.memory.port,
-            peer_secret=self.memory.secret,
+            peer_secret=self.memory.node.membership.secret,
             in_pod=config.in_pod,
             history=self.volume.history,
         )
@@ -256,7 +253,7 @@ class Agent:
             if report.progress and report.progress.loss is not None and report.outcome is None:
                 await self._standby.fill()
             if self.index == 0:
-                self._narrator.progress(report)
+                self._journal.tell_progress(report)
 
     async def _is_stranded(self, group: WorkerGroup) -> bool:
         """No driver may be left to halt workers that wait in a collective for a dead or hung peer."""
@@ -276,11 +273,13 @@ class Agent:
         self.changed.set()
         self.changed = asyncio.Event()
         if not (self._group.running if self._group else report.running):
-            self.memory.end_attempt()
-        if self._leaving and (not report.running or report.outcome or report.failure):
-            self.memory.secure(then=self._exit_after_leaving)
+            self.memory.node.end_attempt()
+        if self._leaving and not self._departs and (not report.running or report.outcome or report.failure):
+            self._departs = True
+            self._background(self._depart())
 
-    def _exit_after_leaving(self, any_peer_stays: bool) -> None:
+    async def _depart(self) -> None:
+        any_peer_stays = await self.memory.secure()
         self.volume.is_last = self.config.in_pod and not any_peer_stays  # A local driver holds it on.
         self.exit(128 + signal.SIGTERM)
 

@@ -1,18 +1,20 @@
-"""What has happened on this node. Each event is logged, and kept for the driver, which may be away."""
+"""What has happened on this node: told in the pod's log, and kept for the driver, which may be away."""
 
 import logging
+import time
 from collections import deque
 
 from steadytune.events import Event, EventType
-from steadytune.protocol import RECENT
+from steadytune.protocol import RECENT, Report
 from steadytune.status.checkpoints import CheckpointStatus
-from steadytune.status.job import SaveRequest
+from steadytune.status.job import Failure, SaveRequest
 from steadytune.status.totals import SaveTotals
 from steadytune.text import printable
 from steadytune_trainer.agent.volume import Volume
 
 log = logging.getLogger(__name__)
 
+PROGRESS_SECONDS = 10
 _EXAMPLE = "The first example is in events.jsonl, in the run folder."
 
 
@@ -23,6 +25,8 @@ class Journal:
         self.saves = SaveTotals()
         self.save_request: SaveRequest | None = None
         self._volume, self._asked_at_step = volume, 0
+        self._text, self._said_at = "", 0.0
+        self._failure: Failure | None = None
 
     def begin_attempt(self) -> None:
         self.commits.clear()
@@ -49,3 +53,25 @@ class Journal:
             self.notes.append(event)
         if event.type == EventType.SAVE_FAILED:
             self.saves.add_failure(event.time)
+
+    def tell_progress(self, report: Report) -> None:
+        """So that no long step, save, download or export is silent."""
+        text = _describe(report)
+        if text and text != self._text and time.monotonic() - self._said_at > PROGRESS_SECONDS:
+            self._text, self._said_at = text, time.monotonic()
+            log.info("%s", printable(text))
+
+    def add_failure(self, failure: Failure) -> None:
+        """Orders repeat the last failure, but it is told once."""
+        self._volume.log_failure(failure)
+        if failure != self._failure:
+            self._failure = failure
+            log.info("The job's last failure: %s", printable(failure.describe(), lines=True))
+
+
+def _describe(report: Report) -> str:
+    now = report.progress
+    if now is None or now.loss is None or not report.is_training:
+        return report.describe()
+    saving = "" if now.saving_step is None else f" Saving step {now.saving_step}: {now.saved_fraction:.0%}."
+    return f"Step {now.step} of {now.total_steps}, {now.describe_step()}.{saving}"

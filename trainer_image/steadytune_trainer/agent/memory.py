@@ -31,33 +31,26 @@ class MemoryTiers:
         self.port: int = listener.getsockname()[1]
         self.flush: Flush | None = None
         loop = asyncio.get_running_loop()
-        self._node = Node(
+        self.node = Node(
             RunFolder(Path(config.run_folder)),
             config.index,
             lambda *news: loop.call_soon_threadsafe(on_event, *news),
         )
-        self._on_change, self._background, self._securing = on_change, background, False
-        self._server = PeerServer(self._node, listener)
+        self._on_change, self._background = on_change, background
+        self._server = PeerServer(self.node, listener)
         background(self._watch_server())
 
     @property
-    def secret(self) -> str:
-        return self._node.membership.secret
-
-    @property
     def holdings(self) -> list[Holding]:
-        return self._node.inventory().holdings[-RECENT:]
+        return self.node.inventory().holdings[-RECENT:]
 
     def trust(self, token: str) -> None:
-        self._node.membership.secret = peer_secret(token)
+        self.node.membership.secret = peer_secret(token)
 
     def begin_attempt(self, attempt: int, index: int, spec: JobSpec) -> None:
-        self._node.membership.index = index
-        self._node.membership.run(attempt, spec)
+        self.node.membership.index = index
+        self.node.membership.run(attempt, spec)
         self.flush = None
-
-    def end_attempt(self) -> None:
-        self._node.end_attempt()
 
     def begin_flush(self, snapshot: SnapshotId) -> None:
         """It is tried until it works, or another flush or an attempt takes its place."""
@@ -65,26 +58,18 @@ class MemoryTiers:
             self.flush = Flush(snapshot=snapshot)
             self._background(self._flush(self.flush))
 
-    def announce_leaving(self) -> None:
-        self._node.membership.leaving = True
-
     async def has_silent_peer(self) -> bool:
-        membership = self._node.membership
+        membership = self.node.membership
         return len(await asyncio.to_thread(membership.survey)) < len(membership.peers)
 
-    def secure(self, then: Callable[[bool], None]) -> None:
-        """`then` is told whether any peer stays."""
+    async def secure(self) -> bool:
+        """Sees that no step goes with this pod, and returns whether any peer stays."""
         loop = asyncio.get_running_loop()
 
         def on_failure(flush: Flush) -> None:
             loop.call_soon_threadsafe(self._show_failure, flush)
 
-        async def run() -> None:
-            then(await asyncio.to_thread(handover.secure, self._node, on_failure))
-
-        if not self._securing:
-            self._securing = True
-            self._background(run())
+        return await asyncio.to_thread(handover.secure, self.node, on_failure)
 
     async def _watch_server(self) -> None:
         """An agent that its peers cannot reach must not look healthy."""
@@ -103,6 +88,6 @@ class MemoryTiers:
 
     async def _flush(self, flush: Flush) -> None:
         while self.flush is flush and not flush.over:
-            await asyncio.to_thread(handover.flush, self._node, flush, self._node.save)
+            await asyncio.to_thread(handover.flush, self.node, flush, self.node.save)
             self._on_change()
             await asyncio.sleep(handover.RETRY_SECONDS)

@@ -19,7 +19,7 @@ from steadytune.status.job import Trouble
 from steadytune.status.snapshots import SnapshotId
 from steadytune.store import files
 from steadytune_trainer.tracking.board import Board
-from steadytune_trainer.tracking.protocol import Answer, RunEnding, StartedAttempt, TrackerOrder
+from steadytune_trainer.tracking.protocol import Answer, RunEnding, TrackerOrder
 
 BOARD_SECONDS = 1
 SILENCE_SECONDS = 120
@@ -84,13 +84,9 @@ class Trackers:
         assert self._claimed
         attempt, spec = self._claimed
         edited = self._order is not None and self._order.spec != spec
-        start = StartedAttempt(attempt=attempt, origin=origin)
         self._ended.clear()
-        self._tell(
-            TrackerOrder(
-                spec=spec, root=self._root, run_folder=self._run_folder, start=start, claimed=attempt
-            )
-        )
+        places = {"root": self._root, "run_folder": self._run_folder}
+        self._tell(TrackerOrder(spec=spec, attempt=attempt, origin=origin, claimed=attempt, **places))
         for name in _TITLES:
             wanted = getattr(spec.tracking, name)
             if name in self._tasks and (not wanted or (edited and name != BOARD)):
@@ -166,7 +162,7 @@ class Trackers:
             await self._sleep(BOARD_SECONDS)
 
     def _update_board(self, order: TrackerOrder) -> None:
-        if self._board and self._board.start != order.start:
+        if self._board and self._board.attempt != order.attempt:
             self._board.close()
             self._board = None
         self._board = self._board or Board(order)

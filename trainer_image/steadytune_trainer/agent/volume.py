@@ -23,7 +23,7 @@ class Volume:
     def __init__(self, config: AgentConfig) -> None:
         self.folder = RunFolder(Path(config.run_folder))
         self.history = History()
-        self.repair: str | None = None
+        self.repairs: list[str] = []
         """What `begin` has mended."""
         self.is_last = False
         """Whether the job's other agents have all left or fallen silent."""
@@ -65,7 +65,7 @@ class Volume:
         claim.take(self._job_uid)
         self.sync_events()
         is_next = number == self._attempt + 1
-        self._attempt, self.repair = number, None
+        self._attempt, self.repairs = number, []
         lines = [] if is_next and self._events and self._events.follow(claim) else self._read_events(claim)
         # A leader may have died between a manifest and its line in the log.
         newest = checkpoints.latest(self.folder, self.history.last_commit)
@@ -75,7 +75,7 @@ class Volume:
         return saves
 
     def _read_events(self, claim: Claim) -> list[logs.Line]:
-        lines, self.repair = salvage.events_before(claim)
+        lines = salvage.events_before(claim, self.repairs.append)
         previous, warn = self._events, logging.getLogger(__name__).warning
         self._events = logs.Log.rebuild(claim, self.folder.events, lines, warn)
         self.history = History.of(lines)

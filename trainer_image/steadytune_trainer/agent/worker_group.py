@@ -10,11 +10,9 @@ from datetime import UTC, datetime
 from steadytune.protocol import Collective, Outcome, WorkerReport
 from steadytune.recovery.causes import distance
 from steadytune.status.job import Failure, FailureKind
-from steadytune_trainer.agent.collectives import last_entered
-from steadytune_trainer.agent.deaths import explain_death
+from steadytune_trainer.agent.clues import explain_death, last_entered, main_line
 from steadytune_trainer.agent.gpus import Gpus
 from steadytune_trainer.agent.process import WorkerProcess
-from steadytune_trainer.agent.stacks import main_line
 from steadytune_trainer.runtime import memory
 from steadytune_trainer.runtime.gpu_errors import HARDWARE_ADVICE
 from steadytune_trainer.runtime.wire import Assignment, Command, Heartbeat, Update

@@ -24,8 +24,8 @@ class Agents:
         assignment, group = context.assignment, context.group
         self._assignment, launch = assignment, assignment.launch
         self.workers = assignment.ranks // launch.spec.nodes
-        self.node, place = divmod(assignment.rank, self.workers)
-        self.is_first = place == 0
+        self.node, self._place = divmod(assignment.rank, self.workers)
+        self.is_first = self._place == 0
         """Whether this worker speaks for its node."""
         self.own = Peer(Address(host="127.0.0.1", port=assignment.peer_port), assignment.peer_secret, None)
         mine = None
@@ -57,29 +57,23 @@ class Agents:
 
     def ranks_with_our_slices(self, replicas: int) -> list[int]:
         """Where every node has the state: the ranks in our place on the nodes whose replicas we hold."""
-        return [
-            node * self.workers + self._assignment.rank % self.workers for node in self._sources(replicas)
-        ]
+        return [node * self.workers + self._place for node in self._sources(replicas)]
 
     def begin(self, tiers: plan.Tiers, origin: SnapshotId | None, writing: SnapshotId | None) -> None:
         """Tells this node's agent where the attempt begins, and what it is to hold."""
-        if self.is_first:
-            places = range(self.workers)
-            self.own.begin(
-                Begin(
-                    attempt=self._assignment.attempt,
-                    peers=[member.address for member in self.members],
-                    ranks=self._assignment.ranks,
-                    replicas_of=[
-                        node * self.workers + each
-                        for node in self._sources(tiers.replicas)
-                        for each in places
-                    ],
-                    origin=origin,
-                    writing=writing,
-                    base=tiers.base,
-                )
-            )
+        if not self.is_first:
+            return
+        sources, ranks = self._sources(tiers.replicas), self._assignment.ranks
+        request = Begin(
+            attempt=self._assignment.attempt,
+            peers=[member.address for member in self.members],
+            ranks=ranks,
+            replicas_of=[rank for rank in range(ranks) if rank // self.workers in sources],
+            origin=origin,
+            writing=writing,
+            base=tiers.base,
+        )
+        self.own.begin(request)
 
     def _sources(self, replicas: int) -> list[int]:
         """The nodes whose replicas this one holds."""

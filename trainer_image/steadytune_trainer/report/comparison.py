@@ -3,9 +3,9 @@
 import json
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
 from xml.etree.ElementTree import Element
 
+from steadytune.records import flatten
 from steadytune_trainer.report import charts, page
 from steadytune_trainer.report.history import LoggedStep, RunHistory
 from steadytune_trainer.report.markup import table, tag
@@ -60,17 +60,11 @@ def _differences(runs: dict[str, RunHistory]) -> Element:
 
 
 def _settings(history: RunHistory) -> Iterator[tuple[str, str]]:
-    def flattened(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
-        for key, value in section.items():
-            if isinstance(value, dict):
-                yield from flattened(value, f"{prefix}{key}.")
-            else:
-                yield prefix + key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
     if history.record:
         plain = history.record.spec.plain()
         plain["training"]["learningRate"] = history.record.spec.peak_learning_rate
-        yield from flattened(plain, "")
+        for field, value in flatten(plain):
+            yield field, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _curves(

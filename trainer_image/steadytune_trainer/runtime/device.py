@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from steadytune.errors import BadInput
-from steadytune.spec import Resources
+from steadytune.spec.cluster import Resources
 from steadytune.text import counted
 from steadytune_trainer.runtime import nvml
 from steadytune_trainer.runtime.gpu_errors import HARDWARE_ADVICE, HardwareFault

@@ -1,5 +1,6 @@
 """The ranks of an attempt. Every method here is collective: all ranks call it, from their main threads."""
 
+import json
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import islice
@@ -94,3 +95,16 @@ class Group:
 
     def any(self, flag: bool) -> bool:
         return self.sum(flag)[0] > 0
+
+
+def dump_collectives(device: torch.device) -> str:
+    """Returns torch's flight recorder for gloo and NCCL as JSON, with the rank's `groups`. On any thread."""
+    c10d = torch._C._distributed_c10d
+    trace, backends = json.loads(c10d._dump_fr_trace_json()), ["gloo"]  # type: ignore[attr-defined]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # It queries events, and a new thread would do so on the first GPU.
+        nccl = json.loads(c10d._dump_nccl_trace_json())  # type: ignore[attr-defined]
+        trace = nccl | {"entries": trace.get("entries", []) + nccl.get("entries", [])}
+        backends.append("nccl")
+    names = list(dist.distributed_c10d._world.pg_names.values())
+    return json.dumps(trace | {"groups": [f"{backend}:{name}" for backend in backends for name in names]})

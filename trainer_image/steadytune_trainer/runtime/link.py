@@ -1,5 +1,6 @@
 """What a worker tells its agent: where it is, that it advances, and what has happened."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -10,8 +11,31 @@ from steadytune.events import Event, EventType
 from steadytune.protocol import Outcome, Progress, WorkerPhase
 from steadytune.status.job import Failure, Trouble
 from steadytune_trainer.runtime.clock import Clock
-from steadytune_trainer.runtime.stop import Stop
 from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS, Heartbeat, Update
+
+
+class Stop:
+    """A request to stop. It ends the worker at once, unless that would lose steps."""
+
+    def __init__(self, announce: Callable[[], None]) -> None:
+        self.requested = False
+        self._announce, self._work_at_stake, self._lock = announce, False, threading.RLock()
+
+    def request(self) -> None:
+        """Safe in a signal handler."""
+        self.requested = True
+
+    def set_work_at_stake(self, at_stake: bool) -> None:
+        """While it is, a stop waits for the training loop's save."""
+        with self._lock:
+            self.exit_if_free()
+            self._work_at_stake = at_stake
+
+    def exit_if_free(self) -> None:
+        with self._lock:
+            if self.requested and not self._work_at_stake:
+                self._announce()
+                os._exit(0)
 
 
 class Link:

@@ -15,6 +15,7 @@ PROCESS_BYTES = 450e6
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _MADV_POPULATE_WRITE = 23
 _UNLIMITED = 2**62
+_LIBC = ctypes.CDLL(None)
 
 
 class _Files(NamedTuple):
@@ -72,17 +73,14 @@ def limit_bytes(groups: list[Path] | None = None) -> int:
 
 def return_large_blocks() -> None:
     """Makes malloc hand freed blocks of a megabyte or more back to the kernel. It costs page faults."""
-    _tune_malloc({_MMAP_THRESHOLD: 1 << 20, _MMAP_MAX: 1 << 16})
+    _LIBC.mallopt(_MMAP_THRESHOLD, 1 << 20)
+    _LIBC.mallopt(_MMAP_MAX, 1 << 16)
 
 
 def keep_freed_blocks() -> None:
     """Makes malloc reuse freed blocks of any size. Else each pass faults its activations' pages in anew."""
-    _tune_malloc({_TRIM_THRESHOLD: 2**31 - 1, _MMAP_MAX: 0})
-
-
-def _tune_malloc(settings: dict[int, int]) -> None:
-    for setting, value in settings.items():
-        ctypes.CDLL(None).mallopt(setting, value)
+    _LIBC.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    _LIBC.mallopt(_MMAP_MAX, 0)
 
 
 def oom_kills() -> int:
@@ -97,4 +95,4 @@ def populate(address: int, size: int) -> None:
 
     Kernels before 5.14 refuse, and then map each page at its first use.
     """
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
+    _LIBC.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)

@@ -21,7 +21,6 @@ OPAQUE_PHASES = (WorkerPhase.STARTING, WorkerPhase.PREPARING, WorkerPhase.LOADIN
 
 
 class Assignment(Record):
-    job_uid: str
     attempt: int
     launch: Launch
     root: Path

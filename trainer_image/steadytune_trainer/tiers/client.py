@@ -4,11 +4,10 @@ import hmac
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from types import NoneType
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from pydantic import Base64UrlBytes, TypeAdapter
 
@@ -21,7 +20,6 @@ REQUEST_HEADER = "Steadytune-Request"
 MOST_JSON_BYTES = 16 << 20
 
 R = TypeVar("R")
-_reader_of = cache(TypeAdapter)
 
 
 def peer_secret(token: str) -> str:
@@ -120,7 +118,7 @@ class Peer:
 
     def _answer(self, connection: HTTPConnection, answer: type[R]) -> R:
         with self._response(connection) as response:
-            return cast(R, _reader_of(answer).validate_json(response.read(MOST_JSON_BYTES)))
+            return TypeAdapter(answer).validate_json(response.read(MOST_JSON_BYTES))
 
     def _response(self, connection: HTTPConnection) -> HTTPResponse:
         response = connection.getresponse()

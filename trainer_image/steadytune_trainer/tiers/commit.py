@@ -19,7 +19,7 @@ from steadytune.store.attempts import Superseded
 from steadytune.store.manifest import Damaged, Manifest, Shard, best_first
 from steadytune.units import seconds, show_bytes, show_seconds
 from steadytune_trainer.tiers import messages as m
-from steadytune_trainer.tiers.client import Unreachable
+from steadytune_trainer.tiers.client import Peer, Unreachable
 from steadytune_trainer.tiers.membership import Membership
 from steadytune_trainer.tiers.shard_file import shard_name
 
@@ -41,6 +41,9 @@ class Commit:
         self._advanced_at: float | None = self._began
         """Our own last progress on the volume. None while the writers, who tell theirs, are at work."""
         self._writers: dict[int, m.Address] = {}
+        self._lost: set[tuple[m.Address, int]] = set()
+        """The writers that have failed a rank."""
+        self._cause = ""
         self._given_up, self._lock, self._over = False, threading.Lock(), threading.Event()
         self.is_removing = False
 
@@ -101,57 +104,51 @@ class Commit:
         """When a writer is lost, another holder of its shards takes over."""
         ranks, self._advanced_at = range(self.request.ranks), None
         receipts = {rank: m.Receipt(rank=rank) for rank in ranks}
-        lost: set[tuple[m.Address, int]] = set()
-        peers, why = self._membership.peers, ""
+        peers = self._membership.peers
         is_ours = self.request.snapshot.attempt == self._membership.attempt and self._membership.running
         if is_ours and not self.request.taken:
             self._writers = {rank: peers[rank * len(peers) // len(ranks)] for rank in ranks}
         while pending := [rank for rank in ranks if not receipts[rank].note]:
             self._check_wanted()
-            self._assign([rank for rank in pending if rank not in self._writers], lost, why)
-            for address, shards, answer in self._ask(pending, abandon=False):
-                if isinstance(answer, Unreachable):
-                    why, answer = str(answer), [m.Receipt(rank=rank, absent=True) for rank in shards]
-                for receipt in answer:
-                    self._check(receipt)
-                    receipts[receipt.rank] = receipt
-                    if receipt.absent:
-                        lost.add((address, receipt.rank))
-                        del self._writers[receipt.rank]
+            self._assign([rank for rank in pending if rank not in self._writers])
+            for receipt in self._ask(Peer.write, pending):
+                self._check(receipt)
+                receipts[receipt.rank] = receipt
+                if receipt.absent:
+                    self._lost.add((self._writers.pop(receipt.rank), receipt.rank))
             self.state.fraction = sum(each.fraction for each in receipts.values()) / len(ranks)
         return list(receipts.values())
 
-    def _assign(self, ranks: list[int], lost: set[tuple[m.Address, int]], why: str) -> None:
+    def _assign(self, ranks: list[int]) -> None:
         survey = self._membership.survey() if ranks else {}
         if any(each.removing == self.request.snapshot for each in survey.values()):
             raise _Failed("Another node is clearing away an earlier try.")
         for rank in ranks:
             shard = m.ShardId(snapshot=self.request.snapshot, rank=rank)
             copies = [(address, each.copy_of(shard)) for address, each in survey.items()]
-            kinds = {address: copy.kind for address, copy in copies if copy and (address, rank) not in lost}
+            kinds = {at: copy.kind for at, copy in copies if copy and (at, rank) not in self._lost}
             if not kinds and self.request.taken and len(survey) < len(self._membership.peers):
                 raise _Failed(f"No node that answers has the shard of rank {rank}.")
             if not kinds:
-                raise _Failed(why and f"No other node has the shard of rank {rank}. {why}")
+                raise _Failed(self._cause and f"No other node has the shard of rank {rank}. {self._cause}")
             self._writers[rank] = min(kinds, key=lambda address: kinds[address] is not m.Kind.OWN)
 
-    def _ask(
-        self, ranks: list[int], abandon: bool
-    ) -> list[tuple[m.Address, list[int], list[m.Receipt] | Unreachable]]:
+    def _ask(self, route: Callable[[Peer, m.Write], list[m.Receipt]], ranks: list[int]) -> list[m.Receipt]:
+        """Asks the writers of those ranks. One that does not answer has none of its shards."""
         shards = defaultdict(list)
         for rank in ranks:
             shards[self._writers[rank]].append(rank)
 
-        def ask(address: m.Address) -> list[m.Receipt] | Unreachable:
-            peer, request = self._membership.peer(address), self.request
-            write = m.Write(save=request.save, snapshot=request.snapshot, shards=shards[address])
+        def ask(address: m.Address) -> list[m.Receipt]:
+            write = m.Write(save=self.request.save, snapshot=self.request.snapshot, shards=shards[address])
             try:
-                return peer.abandon(write) if abandon else peer.write(write)
+                return route(self._membership.peer(address), write)
             except Unreachable as error:
-                return error
+                self._cause = str(error)
+                return [m.Receipt(rank=rank, absent=True) for rank in write.shards]
 
         with ThreadPoolExecutor(max(1, len(shards))) as threads:
-            return list(zip(shards, shards.values(), threads.map(ask, shards), strict=True))
+            return [receipt for answer in threads.map(ask, shards) for receipt in answer]
 
     def _check(self, receipt: m.Receipt) -> None:
         timeout = self._spec.recovery.hang_timeout
@@ -179,7 +176,8 @@ class Commit:
         try:
             return self._membership.peer(self._writers[0]).contents(first)
         except Unreachable as error:  # It has left since it wrote that shard.
-            self._assign([0], {(self._writers[0], 0)}, str(error))
+            self._lost, self._cause = {(self._writers[0], 0)}, str(error)
+            self._assign([0])
             return self._membership.peer(self._writers[0]).contents(first)
 
     def _publish(self, receipts: list[m.Receipt]) -> None:
@@ -216,9 +214,7 @@ class Commit:
         """Whoever touches a shard that is stuck may get stuck too, so it waits for every write to return."""
         self.give_up(error)
         self._advanced_at, since = None, time.monotonic()
-        while any(
-            isinstance(answer, list) and answer for *_, answer in self._ask([*self._writers], abandon=True)
-        ):
+        while any(each.running for each in self._ask(Peer.abandon, [*self._writers])):
             self.state.stuck |= time.monotonic() - since > seconds(self._spec.recovery.hang_timeout)
         # Each of two committers first tells of itself and then asks, so at least one learns of the other.
         self.is_removing = True

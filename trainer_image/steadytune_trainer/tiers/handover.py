@@ -19,10 +19,9 @@ RETRY_SECONDS = 5
 TRIES = 3
 """Each try after the first follows a peer that left meanwhile. Those that the volume fails do not count."""
 Survey = dict[m.Address, m.Inventory]
-Committer = Callable[[m.Save], m.SaveState]
 
 
-def flush(node: Node, progress: Flush, save: Committer) -> m.SaveState:
+def flush(node: Node, progress: Flush, save: Callable[[m.Save], m.SaveState]) -> m.SaveState:
     """One try at writing that snapshot, after any older one that must be kept."""
     survey = node.membership.survey()
     for snapshot in _with_must_save(node, progress.snapshot, survey):
@@ -47,10 +46,11 @@ def secure(node: Node, on_failure: Callable[[Flush], None]) -> bool:
     while True:
         survey = membership.survey()
         staying = {address: inventory for address, inventory in survey.items() if not inventory.leaving}
-        if tries == TRIES or not node.inventory().holdings:
+        holdings = node.inventory().holdings
+        if tries == TRIES or not holdings:
             return bool(staying)
         whole = covered(_holdings(survey))
-        own = max(each.snapshot for each in node.inventory().holdings)
+        own = max(each.snapshot for each in holdings)
         # A peer that is too slow to answer may have the rest of our own newest.
         newest = next(iter(whole), own)
         if any(each.saved and each.saved.order >= newest.order for each in survey.values()):

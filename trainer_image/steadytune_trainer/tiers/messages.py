@@ -89,6 +89,11 @@ class Budget(Record):
     replica_slots: Slots = 0
     keep_replicas: Snapshots = []
 
+    def allowance(self, kind: Kind) -> tuple[int, list[SnapshotId]]:
+        if kind is Kind.REPLICA:
+            return self.replica_slots, self.keep_replicas
+        return (self.slots, self.keep) if kind is Kind.OWN else (1, [])
+
 
 class Reserve(Record):
     attempt: Whole

@@ -106,13 +106,14 @@ class Slots:
         """Returns a slot that the worker has not mapped yet, for a later snapshot. It stays as it is."""
         with self.changed:
             self._trim(request.budget)
-            group = self._group_for(request)
-            slot = next((each for each in group if each.number not in request.mapped), None)
-            if not slot and len(group) < self._most(request):
+            slot = next(
+                (each for each in self._group_for(request) if each.number not in request.mapped), None
+            )
+            if not slot and self._may_add(request):
                 slot = self._create(request)
             if slot is None or slot.bytes != request.bytes:
-                return Reserved(live=self._live())
-            return Reserved(path=slot.path, slot=slot.number, live=self._live())
+                return Reserved()
+            return Reserved(path=slot.path, slot=slot.number)
 
     def seal(self, sealed: Sealed) -> None:
         with self.changed, self.using(sealed.note.shard, sealed=False) as slot:
@@ -139,34 +140,31 @@ class Slots:
                 elif slot.age > newest:
                     self.forget(slot.shard)
 
-    def close(self) -> None:
-        with self.changed:
-            for slot in list(self._slots):
-                self._free(slot)
-
     def _choose(self, request: Reserve) -> tuple[Slot | None, bool]:
         """Returns a slot, and whether there was no memory for one that the plan has.
 
         It takes one that the worker has mapped, else a new one while the plan has one, else the oldest.
         """
-        _, keep = _allowance(request.kind, request.budget)
-        group = self._group_for(request)
-        free = _unneeded(group, keep)
+        _, keep = request.budget.allowance(request.kind)
+        free = _unneeded(self._group_for(request), keep)
         if mapped := [slot for slot in free if slot.number in request.mapped]:
             return mapped[0], False
-        wants_new = not free if request.handover else len(group) < self._most(request)
+        wants_new = not free if request.handover else self._may_add(request)
         if wants_new and (slot := self._create(request)):
             return slot, False
         return next(iter(_unneeded(self._group_for(request), keep)), None), wants_new
 
-    def _most(self, request: Reserve) -> int:
+    def _may_add(self, request: Reserve) -> bool:
+        """Whether the plan has one more such slot. Another request may take it while memory is freed."""
         if request.kind is Kind.REPLICA and not (self._plan and request.shard.rank in self._plan.replicas_of):
-            return 0
-        return _allowance(request.kind, request.budget)[0]
+            return False
+        most, _ = request.budget.allowance(request.kind)
+        self.changed.wait_for(lambda: len(self._group_for(request)) >= most or not self._closing)
+        return len(self._group_for(request)) < most
 
     def _group_for(self, request: Reserve) -> list[Slot]:
         """Returns the slots of the request's kind and rank, after freeing those of another size."""
-        group, (_, keep) = _group_of(request), _allowance(request.kind, request.budget)
+        group, (_, keep) = _group_of(request), request.budget.allowance(request.kind)
         for slot in _unneeded([each for each in self._slots if each.group == group], keep):
             if slot.bytes != request.bytes:
                 self._free(slot)
@@ -191,7 +189,7 @@ class Slots:
         for slot in self._slots:
             groups[slot.group].append(slot)
         for (kind, rank, ranks), slots in groups.items():
-            most, keep = _allowance(kind, budget)
+            most, keep = budget.allowance(kind)
             planned = plan and ranks == plan.ranks and (kind is not Kind.REPLICA or rank in plan.replicas_of)
             if kind is not Kind.BASE:
                 surplus = len(slots) - (most if planned else 0)
@@ -226,12 +224,6 @@ def _memfd(name: str) -> int:
 
 def _group_of(request: Reserve) -> tuple[Kind, int, int]:
     return request.kind, request.shard.rank, request.ranks
-
-
-def _allowance(kind: Kind, budget: Budget) -> tuple[int, list[SnapshotId]]:
-    if kind is Kind.REPLICA:
-        return budget.replica_slots, budget.keep_replicas
-    return (budget.slots, budget.keep) if kind is Kind.OWN else (1, [])
 
 
 def _unneeded(slots: list[Slot], keep: list[SnapshotId]) -> list[Slot]:

@@ -16,7 +16,7 @@ from steadytune.store.attempts import Superseded
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.membership import Membership
 from steadytune_trainer.tiers.shard_file import shard_name, write_shard
-from steadytune_trainer.tiers.slots import BLOCK_BYTES, Absent, Slot, Slots
+from steadytune_trainer.tiers.slots import BLOCK_BYTES, Absent, Slots
 
 log = logging.getLogger(__name__)
 
@@ -85,12 +85,11 @@ class Writer:
     def miss(self, request: m.Missed) -> None:
         with self._changed:
             known = self._writes.get(request.shard)
-            if not (known and known.save == request.save and known.receipt.error):
-                write = (
-                    known if known and known.receipt.running else self._record(request.save, request.shard)
-                )
-                write.save, write.receipt.error = request.save, request.error
-                self._changed.notify_all()
+            if known and known.save == request.save and known.receipt.error:
+                return
+            write = known if known and known.receipt.running else self._record(request.save, request.shard)
+            write.save, write.receipt.error = request.save, request.error
+            self._changed.notify_all()
 
     def stream(self, request: m.Stream, body: io.BufferedIOBase) -> None:
         def blocks() -> Iterator[memoryview]:
@@ -162,20 +161,17 @@ class Writer:
 
         def run() -> None:
             with self._outcome(write), held:
-                self._write_slot(write, slot, note, done)
+                path = self._path(shard, note.ranks)
+                if done and path.exists():  # For a committer that has left.
+                    write.receipt.write_seconds = done.write_seconds
+                elif self._write(write, path, slot.blocks(), note.bytes) != note.xxh3:
+                    self._on_damage(shard)
+                    write.receipt.absent = True
+                    return
+                write.receipt.note, write.receipt.fraction = note, 1
 
         threading.Thread(target=run, name="write", daemon=True).start()
         return write
-
-    def _write_slot(self, write: _Write, slot: Slot, note: m.Note, done: m.Receipt | None) -> None:
-        path = self._path(note.shard, note.ranks)
-        if done and path.exists():  # For a committer that has left.
-            write.receipt.write_seconds = done.write_seconds
-        elif self._write(write, path, slot.blocks(), note.bytes) != note.xxh3:
-            self._on_damage(note.shard)
-            write.receipt.absent = True
-            return
-        write.receipt.note, write.receipt.fraction = note, 1
 
     def _path(self, shard: m.ShardId, ranks: int) -> Path:
         return self._membership.place_of(shard.snapshot).path / shard_name(shard.rank, ranks)

@@ -46,7 +46,7 @@ def follow(
     while True:
         while not orders.empty():
             order = orders.get()
-        if feed.start != order.start:
+        if feed.attempt != order.attempt:
             feed, unsent = Feed(order), []
         unsent += feed.read()
         try:

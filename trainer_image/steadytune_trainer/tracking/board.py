@@ -29,9 +29,9 @@ class Board:
     """One attempt's file. After an OSError, `update` can be called again and loses nothing."""
 
     def __init__(self, order: TrackerOrder) -> None:
-        self.start = order.start
+        self.attempt = order.attempt
         self._feed = Feed(order)
-        self._path = order.claim.folder.tensorboard / _NAME.format(order.start.attempt)
+        self._path = order.claim.folder.tensorboard / _NAME.format(order.attempt)
         self._descriptor: int | None = None
         self._last_steps: dict[str, int] = {}
         # A session that starts at step 0 makes a running TensorBoard forget what it has read.

@@ -18,8 +18,8 @@ class Feed:
     """
 
     def __init__(self, order: TrackerOrder) -> None:
-        self.start, origin = order.start, order.start.origin
-        claim = Claim(order.claim.folder, self.start.attempt)
+        self.attempt, origin = order.attempt, order.origin
+        claim = Claim(order.claim.folder, self.attempt)
         self._history = logs.metrics_until(claim, origin.attempt, origin.step) if origin else []
         self._path, self._offset = claim.path / claim.folder.metrics.name, 0
 

@@ -1,13 +1,12 @@
 """The run in MLflow. Its server chooses run ids, so ours is a tag to find it by."""
 
 import os
-from collections.abc import Iterator
-from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from steadytune.errors import BadInput
+from steadytune.records import flatten
 from steadytune.store.logs import Line
 from steadytune_trainer.tracking.feed import samples, unseen
 from steadytune_trainer.tracking.protocol import RunEnding, TrackerOrder
@@ -38,7 +37,8 @@ class MlflowRun:
         self._id: str = run.info.run_id
         self.where = f"{self._id} in the experiment {settings.experiment}"
         client.update_run(self._id, "RUNNING", settings.name)
-        self._describe(dict(_flatten(order.config())), run.data.params, run.data.tags)
+        config = {key: str(value) for key, value in flatten(order.config())}
+        self._describe(config, run.data.params, run.data.tags)
         self._last_steps = {
             key: max(point.step for point in client.get_metric_history(self._id, key))
             for key in run.data.metrics
@@ -70,11 +70,3 @@ class MlflowRun:
 
     def end(self, ending: RunEnding) -> None:
         self._client.set_terminated(self._id, _STATUS[ending])
-
-
-def _flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", str(value)

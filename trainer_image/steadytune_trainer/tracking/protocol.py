@@ -19,20 +19,15 @@ class RunEnding(StrEnum):
     FAILED = "failed"
 
 
-class StartedAttempt(Record):
-    """An attempt that has begun to train."""
-
-    attempt: int
-    origin: SnapshotId | None
-
-
 class TrackerOrder(Record):
     """A state, not a change: a tracker that has only the latest can catch up from nothing."""
 
     spec: JobSpec
     root: Path
     run_folder: Path
-    start: StartedAttempt
+    attempt: int
+    """The last that has begun to train, from `origin`."""
+    origin: SnapshotId | None
     claimed: int
     """The agent's latest attempt, which may not be training yet."""
     ending: RunEnding | None = None

@@ -11,10 +11,9 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.saving.checkpointer import Checkpointer
 from steadytune_trainer.model.kernels import onednn
-from steadytune_trainer.runtime import flight_recorder
 from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.device import choose_device, uuid_of
-from steadytune_trainer.runtime.group import Group
+from steadytune_trainer.runtime.group import Group, dump_collectives
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.train.finishing import finish
@@ -77,5 +76,5 @@ def _connect(assignment: Assignment, link: Link) -> Context:
     group = Group(assignment, device, AgentStore.connect(assignment))
     if group.device.type == "cpu" and onednn.is_faster_on_onednn():
         onednn.use_onednn()
-    link.dump_collectives = partial(flight_recorder.dump, device)
+    link.dump_collectives = partial(dump_collectives, device)
     return Context(assignment, group, link)

@@ -81,7 +81,5 @@ class Metrics:
                 claim, self._path, mark, carried.encode(), self._warn, in_place=in_place
             ):
                 return log
-        lines, repair = salvage.metrics_until(claim, attempt, step)
-        if repair:
-            self._warn(repair)
+        lines = salvage.metrics_until(claim, attempt, step, self._warn)
         return logs.Log.rebuild(claim, self._path, lines, self._warn)

@@ -43,7 +43,7 @@ class SliceReader:
             if not missing:
                 break
             places = {name: place for name, place in shard.places.items() if name in missing}
-            shared = {name: _overlap(_place(slices[name]), place) for name, place in places.items()}
+            shared = {name: _overlap(slices[name], place) for name, place in places.items()}
             names = [name for name, part in shared.items() if all(part)]
             for name, theirs in zip(names, shard.read(names) if names else (), strict=True):
                 _copy(theirs, places[name][0], slices[name], shared[name])
@@ -71,17 +71,15 @@ class WholeTensors:
         return tensors
 
 
-def _place(wanted: Slice) -> Place:
-    return wanted[1], list(wanted[0].shape)
-
-
 def _copy(theirs: torch.Tensor, offsets: list[int], wanted: Slice, shared: list[range]) -> None:
     target, mine = wanted
     target[_within(shared, mine)].copy_(theirs[_within(shared, offsets)])
 
 
-def _overlap(one: Place, other: Place) -> list[range]:
-    return [range(max(a, b), min(a + m, b + n)) for a, m, b, n in zip(*one, *other, strict=True)]
+def _overlap(wanted: Slice, place: Place) -> list[range]:
+    target, mine = wanted
+    axes = zip(mine, target.shape, *place, strict=True)
+    return [range(max(a, b), min(a + m, b + n)) for a, m, b, n in axes]
 
 
 def _within(part: list[range], offsets: list[int]) -> tuple[slice, ...]:

@@ -32,7 +32,7 @@ class Origin:
     """For each shard of a snapshot, the node to read it from."""
     metrics: str = ""
     saved: bool = True
-    """Whether it is a checkpoint, or one too."""
+    """Whether the volume has it."""
     writing: SnapshotId | None = None
     """A snapshot whose save has begun and not ended."""
     replicated: SnapshotId | None = None

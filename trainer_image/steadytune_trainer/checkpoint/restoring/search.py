@@ -70,7 +70,8 @@ class Search:
             return Origin(weights, manifest)
 
         saved = checkpoints.awaiting_export(self._claim.folder)
-        return ordering.first_intact(ordering.candidates(saved), check)
+        origin = ordering.first_intact(ordering.candidates(saved), check)
+        return origin if origin and self._is_last(origin.manifest) else None
 
     def _candidates(self) -> Iterator[SnapshotId | Checkpoint]:
         """Listed anew each time, as the volume may have caught up. At the same step, memory comes first."""

@@ -45,10 +45,8 @@ def choose_together(
     group, link = context.group, context.link
 
     def verify(origin: Origin) -> Damaged | OSError | None:
-        if origin.in_memory:
-            checking = _VERIFIER.submit(_check_copies, origin, agents, context)
-        else:
-            checking = _VERIFIER.submit(_check_share, origin, context)
+        check = partial(_check_copies, agents) if origin.in_memory else _check_share
+        checking = _VERIFIER.submit(check, origin, context)
         meanwhile(origin)
         link.enter(WorkerPhase.LOADING, f"Verifying {origin.describe()}.")
         return next(filter(None, group.gather(checking.result())), None)
@@ -63,7 +61,7 @@ def choose_together(
     return group.from_leader(lead)
 
 
-def _check_copies(origin: Origin, agents: Agents, context: Context) -> Damaged | OSError | None:
+def _check_copies(agents: Agents, origin: Origin, context: Context) -> Damaged | OSError | None:
     for node, copy in origin.copies[context.group.rank :: context.group.size]:
         try:
             damage = None if agents.peer(node).is_intact(copy.note.shard) else MISMATCH

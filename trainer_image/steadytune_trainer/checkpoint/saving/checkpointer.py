@@ -154,10 +154,10 @@ class Checkpointer:
             self._is_queued = False
             self.transfers.write_must_save()
         elif self._has_slots and ledger.has_room and self._save_wanted and not ledger.saving:
-            self._take(step, save=True)
+            self.transfers.take(self._contents(step), save=True)
         is_wanted = self._snapshot_wanted or self.policies.snapshots.is_due(step)
         if is_wanted and self._has_slots and ledger.has_room and ledger.tiers.keeps:
-            self._take(step, save=False)
+            self.transfers.take(self._contents(step), save=False)
         if self._replica_wanted or ledger.saving:
             self.transfers.replicate()
         return True
@@ -197,7 +197,7 @@ class Checkpointer:
             transfers.wait_until_taken()
             if not (ledger.whole and ledger.whole.step == step):
                 transfers.make_room()
-                self._take(step, save=False)
+                self.transfers.take(self._contents(step), save=False)
                 transfers.wait_until_taken()
         return bool(ledger.whole and ledger.whole.step == step)
 
@@ -228,7 +228,7 @@ class Checkpointer:
         if ledger.must_save or not (ledger.writing and ledger.tiers.slots > 2):
             return False
         self.transfers.make_room()
-        self._take(step, save=False, queued=True)
+        self.transfers.take(self._contents(step), save=False, must_keep=True)
         self.transfers.wait_until_taken()
         self._is_queued = ledger.must_save is not None
         return self._is_queued
@@ -237,24 +237,11 @@ class Checkpointer:
         if self.ledger.must_save and not self._state.must_keep(self.ledger.must_save.step):
             self.ledger.must_save = None
 
-    def _take(
-        self,
-        step: int,
-        *,
-        save: bool,
-        queued: bool = False,
-        waited_seconds: float = 0,
-        blocking: bool = False,
-    ) -> None:
-        self._link.save_requested &= not save
+    def _contents(self, step: int) -> Contents:
         written = self.transfers.written
         facts = {"step": step, "loop": self._state.document(), "log": self._log.mark()}
-        lines = self._log.since(written.step if written else 0)
-        contents = Contents(manifest=self._draft.model_copy(update=facts), metrics=lines)
-        must_keep = (save or queued) and self._state.must_keep(step)
-        self.transfers.take(
-            contents, save=save, must_keep=must_keep, waited_seconds=waited_seconds, blocking=blocking
-        )
+        lines = self._log.since(written.step if written else -1)  # An evaluation at the start is of step 0.
+        return Contents(manifest=self._draft.model_copy(update=facts), metrics=lines)
 
     def _save_after_previous(self, step: int, *, blocking: bool = False, stopping: bool = False) -> bool:
         """Returns whether the save has begun."""
@@ -268,7 +255,10 @@ class Checkpointer:
         if self.ledger.saving:
             return False
         self.transfers.make_room()
-        self._take(step, save=True, waited_seconds=time.monotonic() - began, blocking=blocking)
+        must_keep, waited = self._state.must_keep(step), time.monotonic() - began
+        self.transfers.take(
+            self._contents(step), save=True, must_keep=must_keep, waited_seconds=waited, blocking=blocking
+        )
         return True
 
     def _save_and_wait(self, step: int, *, stopping: bool) -> bool:

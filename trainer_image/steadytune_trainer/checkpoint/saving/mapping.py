@@ -36,12 +36,13 @@ class MappedSlots:
         if self._preparing and self._preparing.done():
             self._may_ask, self._preparing = self._preparing.result(), None
             self._is_settled |= not self._may_ask
-        lacking = [rank for rank in self._layouts if self._count(rank) < self._allowance(rank, budget)[0]]
+        counts = {rank: len(self._numbers(rank)) for rank in self._layouts}
+        plan = {rank: budget.allowance(self._kind(rank)) for rank in self._layouts}
+        lacking = {rank: keep for rank, (most, keep) in plan.items() if counts[rank] < most}
         if lacking and self._may_ask and not self._preparing:
-            self._preparing = self._thread.submit(self._map_next, min(lacking, key=self._count), budget)
-        return self._is_settled or all(
-            self._count(rank) > self._allowance(rank, budget)[1] + busy for rank in lacking
-        )
+            neediest = min(lacking, key=lambda rank: counts[rank])
+            self._preparing = self._thread.submit(self._map_next, neediest, budget)
+        return self._is_settled or all(counts[rank] > len(keep) + busy for rank, keep in lacking.items())
 
     def _numbers(self, rank: int) -> list[int]:
         """Of that rank's slots that are mapped. Small ones need no preference."""
@@ -54,7 +55,7 @@ class MappedSlots:
             shard=shard,
             ranks=assignment.ranks,
             bytes=self._layouts[shard.rank].file_bytes,
-            kind=m.Kind.OWN if shard.rank == assignment.rank else m.Kind.REPLICA,
+            kind=self._kind(shard.rank),
             budget=budget,
             mapped=self._numbers(shard.rank),
         )
@@ -86,14 +87,8 @@ class MappedSlots:
             )
         return snapshot
 
-    def _count(self, rank: int) -> int:
-        return len(self._numbers(rank))
-
-    def _allowance(self, rank: int, budget: m.Budget) -> tuple[int, int]:
-        """How many slots the plan has for that rank's shard, and how many of them must stay as they are."""
-        if rank == self._context.group.rank:
-            return budget.slots, len(budget.keep)
-        return budget.replica_slots, len(budget.keep_replicas)
+    def _kind(self, rank: int) -> m.Kind:
+        return m.Kind.OWN if rank == self._context.group.rank else m.Kind.REPLICA
 
     def _map_next(self, rank: int, budget: m.Budget) -> bool:
         slot = self._agent.prepare(self._request(m.ShardId(snapshot=m.BASE, rank=rank), budget))

@@ -71,11 +71,8 @@ class SavePolicy:
         self._spec, self._intervals = spec.checkpoint, step_intervals(spec, steps_per_epoch)
         self._failures, self._began = failures, now
         # A save that training stood still for, such as a stop's, says nothing of what others will block.
-        self._next = (
-            now
-            - seconds_since_save
-            + self._interval(last_cost and last_cost.model_copy(update={"blocked_seconds": 0}), now)
-        )
+        cost = last_cost and last_cost.model_copy(update={"blocked_seconds": 0})
+        self._next = now - seconds_since_save + self._interval(cost, now)
 
     def is_due(self, step: int) -> bool:
         """Whether the spec asks for this very step. All ranks get the same answer."""

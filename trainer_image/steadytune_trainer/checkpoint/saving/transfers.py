@@ -74,12 +74,19 @@ class Transfers:
         )
 
     def take(
-        self, contents: m.Contents, *, save: bool, must_keep: bool, waited_seconds: float, blocking: bool
+        self,
+        contents: m.Contents,
+        *,
+        save: bool,
+        must_keep: bool = False,
+        waited_seconds: float = 0,
+        blocking: bool = False,
     ) -> None:
         """Begins a snapshot. All ranks call this at the same step, and only when the ledger has room."""
         began, ledger, budget = time.monotonic(), self.ledger, self.ledger.budget
         snapshot = ledger.take(contents.manifest.step, save, must_keep)
         contents.must_save = ledger.saving
+        self._link.save_requested &= not save
         take = self._take = Take(
             snapshot,
             budget,

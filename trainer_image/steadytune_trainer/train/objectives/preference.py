@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import logsigmoid
 
-from steadytune import spec
+from steadytune.spec.preference import Preference
 from steadytune_trainer.train.objectives.per_example import PairLogProbs
 
 # A certain response has infinite odds.
@@ -15,7 +15,7 @@ _ALMOST_CERTAIN = -1e-7
 
 @dataclass(frozen=True)
 class PreferenceObjective:
-    settings: spec.Preference
+    settings: Preference
 
     def margin(self, pair: PairLogProbs) -> torch.Tensor:
         return self.settings.beta_or_default * self._lead(pair)

@@ -6,7 +6,6 @@ import torch
 
 from steadytune.events import Event, EventType
 from steadytune.protocol import Progress
-from steadytune.store.record import RunRecord
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.restoring.origin import Origin
 from steadytune_trainer.data.batches import Batches
@@ -36,38 +35,34 @@ def begin(
     progress.eval_loss = start.scores[-1].loss if start.scores else None
     if group.is_leader:
         progress.data, progress.eval_data = record.train.summary, record.eval.summary if record.eval else None
-    details: dict[str, object] = {}
+    details: dict[str, object] = {
+        "nodes": len(agents.members),
+        "agents": [{"node": node, "pid": member.pid} for node, member in enumerate(agents.members)],
+        "rows": record.rows,
+        "shortcuts": record.shortcuts and record.shortcuts.plain(),
+    }
     precision = own.manifest.loop.precision if own else "fp32"
     if built:
         precision = built.model.precision
         progress.peak_flops = peak_flops(group.device, precision, group.size)
-        details = {
+        details |= {
             "layout": built.model.grid.describe(),
             "passes": record.passes and record.passes.plain(),
             "flopsPerStep": built.flops.of_examples(job.tokens, batches.of_epoch()) / batches.steps_per_epoch,
             "peakFlops": progress.peak_flops,
         }
     details["precision"] = str(DTYPES[precision]).removeprefix("torch.")
-    _announce(context, agents, record, own, progress, details)
+    _announce(context, own, progress, details)
     if group.is_leader and (stored := job.inputs.stored):
-        before, now = (
-            Batches(len(job.tokens), stored.spec, record.train.sizes).total_steps,
-            batches.total_steps,
-        )
+        before = Batches(len(job.tokens), stored.spec, record.train.sizes).total_steps
+        now = batches.total_steps
         if before != now:
             message = f"The length changed from {before} to {now} steps; the schedule follows the new length."
             context.link.event(EventType.LENGTH, message, before=before, totalSteps=now)
     return metrics
 
 
-def _announce(
-    context: Context,
-    agents: Agents,
-    record: RunRecord,
-    own: Origin | None,
-    progress: Progress,
-    details: dict[str, object],
-) -> None:
+def _announce(context: Context, own: Origin | None, progress: Progress, details: dict[str, object]) -> None:
     """From here on the heartbeats carry `progress`."""
     assignment, group, link = context.assignment, context.group, context.link
     pids, (transport, warning) = group.gather(os.getpid()), group.transport()
@@ -86,13 +81,9 @@ def _announce(
         "step": step,
         "totalSteps": total,
         **({"source": own.source} if own else {}),
-        "nodes": len(agents.members),
-        "agents": [{"node": node, "pid": member.pid} for node, member in enumerate(agents.members)],
         "workers": [{"rank": rank, "pid": pid} for rank, pid in enumerate(pids)],
         "threads": torch.get_num_threads(),
         "transport": transport,
-        "rows": record.rows,
-        "shortcuts": record.shortcuts and record.shortcuts.plain(),
         **details,
     }
     message = f"Attempt {assignment.attempt} {begins} of {total}{place}, on {ranks}."

@@ -68,8 +68,6 @@ class StartingPoint:
             own = choose_together(search.newest, agents, context, meanwhile)
         else:
             own = context.group.from_leader(search.awaiting_export)
-            if own and not is_last(own.manifest):
-                own = None
         if own is None:
             return cls()
         same_run.check_length(own.manifest.step, job.batches.total_steps)
@@ -86,11 +84,8 @@ class StartingPoint:
             find = partial(PeftAdapter.find, record.spec, assignment.root, skeleton)
             adapter = group.from_leader(lambda: find(partial(link.enter, WorkerPhase.LOADING), link.tick))
             if group.is_leader:
-                link.event(
-                    EventType.START_FROM,
-                    f"Starting from the adapter {wanted.adapter}.",
-                    adapter=wanted.adapter,
-                )
+                message = f"Starting from the adapter {wanted.adapter}."
+                link.event(EventType.START_FROM, message, adapter=wanted.adapter)
             return cls(adapter=adapter)
         link.enter(WorkerPhase.LOADING, "Verifying the checkpoint to start from.")
 
@@ -113,15 +108,9 @@ class StartingPoint:
         if group.is_leader:
             if step:
                 _keep_curve(RunFolder(assignment.root / str(wanted.run)), step, assignment.claim)
-            what = f"step {origin.manifest.step} of {wanted.run}"
-            message = f"Starting from {what} (restore: {wanted.restore})."
-            link.event(
-                EventType.START_FROM,
-                message,
-                run=wanted.run,
-                step=origin.manifest.step,
-                restore=wanted.restore,
-            )
+            theirs = origin.manifest.step
+            message = f"Starting from step {theirs} of {wanted.run} (restore: {wanted.restore})."
+            link.event(EventType.START_FROM, message, run=wanted.run, step=theirs, restore=wanted.restore)
         return cls(other=origin, step=step, with_optimizer=wanted.restore != "weights")
 
     @property
