@@ -96,7 +96,7 @@ class Volume:
         details = failure.plain()
         if self._events and details["time"] not in self._logged_failures:
             self._logged_failures.add(details["time"])
-            self.log(Event.now(EventType.FAILURE, failure.describe(), details=details))
+            self.log(Event.now(EventType.FAILURE, failure.describe(), **details))
 
     def sync_events(self) -> None:
         if self._events:
