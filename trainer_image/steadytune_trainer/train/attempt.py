@@ -11,10 +11,9 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.saving.checkpointer import Checkpointer
 from steadytune_trainer.model.kernels import onednn
-from steadytune_trainer.runtime import flight_recorder
 from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.device import choose_device, uuid_of
-from steadytune_trainer.runtime.group import Group
+from steadytune_trainer.runtime.group import Group, dump_collectives
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.train.finishing import finish
@@ -24,7 +23,7 @@ from steadytune_trainer.train.setup.building import ModelBuilder
 from steadytune_trainer.train.setup.job import resolve
 from steadytune_trainer.train.setup.rendezvous import AgentStore
 from steadytune_trainer.train.setup.restoring import restore
-from steadytune_trainer.train.setup.starting_point import choose_beginning
+from steadytune_trainer.train.setup.starting_point import choose_start
 
 transformers.logging.disable_progress_bar()
 # The first call compiles a thousand patterns, which a worker can do while it stands by.
@@ -36,17 +35,17 @@ def run_attempt(assignment: Assignment, link: Link) -> Outcome:
     agents = Agents(context)
     job = resolve(context)
     builder = ModelBuilder(context, agents, job)
-    beginning = choose_beginning(context, agents, job, builder)
-    start = beginning.start
+    start = choose_start(context, agents, job, builder)
 
     last: Checkpoint | None
-    if beginning.only_exports and start.own:
+    if start.only_exports and start.own:
         begin(context, agents, job, start, built=None)
         context.group.barrier()
         step, scores, last = start.step, start.scores, start.own.checkpoint
     else:
-        built = builder.build(beginning.first.step, is_fresh=not beginning.first.own)
-        restored = restore(context, agents, job, built, beginning)
+        first = start.step_zero or start
+        built = builder.build(first.step, is_fresh=not first.own)
+        restored = restore(context, agents, job, built, start)
         metrics = begin(context, agents, job, start, built)
         checkpointer = Checkpointer(
             context,
@@ -64,7 +63,7 @@ def run_attempt(assignment: Assignment, link: Link) -> Outcome:
         step, scores, last = loop.progress.step, loop.schedule.scores, checkpointer.newest
 
     if context.group.is_leader:
-        finish(context, job, lambda: builder.base, step, scores, last)
+        finish(context, job, builder, step, scores, last)
     return Outcome.FINISHED
 
 
@@ -77,5 +76,5 @@ def _connect(assignment: Assignment, link: Link) -> Context:
     group = Group(assignment, device, AgentStore.connect(assignment))
     if group.device.type == "cpu" and onednn.is_faster_on_onednn():
         onednn.use_onednn()
-    link.dump_collectives = partial(flight_recorder.dump, device)
+    link.dump_collectives = partial(dump_collectives, device)
     return Context(assignment, group, link)

@@ -71,7 +71,7 @@ class Metrics:
     def _resume(self, origin: Origin) -> logs.Log:
         """It parses the old lines only where a log has lost some."""
         claim, mark, (attempt, step) = self._claim, origin.manifest.log, origin.snapshot.order
-        carried = origin.memory.metrics if origin.memory else ""
+        carried = origin.metrics
         self._recent.extend((json.loads(text)["step"], text) for text in carried.splitlines(keepends=True))
         logs.carry(claim.folder, attempt, carried)  # The worker that logged them may not have written them.
         stored_bytes = sum(each.stat().st_size for each in logs.metrics_files(claim.folder, attempt))
@@ -81,7 +81,5 @@ class Metrics:
                 claim, self._path, mark, carried.encode(), self._warn, in_place=in_place
             ):
                 return log
-        lines, repair = salvage.metrics_until(claim, attempt, step)
-        if repair:
-            self._warn(repair)
+        lines = salvage.metrics_until(claim, attempt, step, self._warn)
         return logs.Log.rebuild(claim, self._path, lines, self._warn)
