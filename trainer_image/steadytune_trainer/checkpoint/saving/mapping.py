@@ -4,6 +4,7 @@ That takes a second or more for each GiB, and training would stand still for it 
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from steadytune.status.job import Trouble
 from steadytune_trainer.checkpoint.saving.snapshot import ShardLayout, Snapshot
@@ -93,7 +94,8 @@ class MappedSlots:
     def _map_next(self, rank: int, budget: m.Budget) -> bool:
         slot = self._agent.prepare(self._request(m.ShardId(snapshot=m.BASE, rank=rank), budget))
         if slot.path:
-            self._map(rank, slot)
+            with suppress(OSError, ValueError):  # A smaller plan may have freed it since.
+                self._map(rank, slot)
         return bool(slot.path)
 
     def _map(self, rank: int, slot: m.Reserved) -> None:
