@@ -22,7 +22,7 @@ from steadytune_trainer.checkpoint.restoring.sources import PeerShard, ShardFile
 from steadytune_trainer.checkpoint.saving.snapshot import ShardLayout, Snapshot
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.shard_file import hash_of
-from tests.nodes import Nodes
+from tests.nodes import Nodes, free_all
 
 # A CPU's share is smaller, as it is held four times in one machine's memory.
 GPU_RANKS, CPU_RANKS = 8, 64
@@ -113,13 +113,13 @@ def measure(work):
                 del results["seconds"]["replica"]
                 continue
             timed("socket", lambda snapshot=snapshot: _copy_plainly(snapshot, plain))
-            assert not timed("verify", lambda shard=shard: node.verify(shard)).damage
+            assert timed("verify", lambda shard=shard: node.is_intact(shard))
             restore("restore", ShardFile(Path(slot)))
             restore("fetch", PeerShard(node.membership.peer(address), shard))
             work.publish(results)
         results["pinned"] = work.on_gpu and not snapshot.why_unpinned
         snapshot.release()
-        node.slots.close()
+        free_all(node.slots)
     return results
 
 

@@ -4,7 +4,6 @@ import json
 import time
 from collections import deque
 
-from steadytune.status.snapshots import Source
 from steadytune.store import logs, salvage
 from steadytune.store.manifest import LogMark
 from steadytune_trainer.checkpoint.restoring.origin import Origin
@@ -21,6 +20,7 @@ class Metrics:
         self._recent: deque[tuple[int, str]] = deque(maxlen=MOST_CARRIED_LINES)
         self._log: logs.Log | None = None
         self._resumed_line: logs.Line = {}
+        self._follows_own_attempt = context.assignment.history.follows_own_attempt
         last_steps = []
         if context.group.is_leader:
             own = logs.metrics_files(claim.folder, claim.number - 1)
@@ -71,17 +71,15 @@ class Metrics:
     def _resume(self, origin: Origin) -> logs.Log:
         """It parses the old lines only where a log has lost some."""
         claim, mark, (attempt, step) = self._claim, origin.manifest.log, origin.snapshot.order
-        carried = origin.memory.metrics if origin.memory else ""
+        carried = origin.metrics
         self._recent.extend((json.loads(text)["step"], text) for text in carried.splitlines(keepends=True))
         logs.carry(claim.folder, attempt, carried)  # The worker that logged them may not have written them.
         stored_bytes = sum(each.stat().st_size for each in logs.metrics_files(claim.folder, attempt))
         if mark and stored_bytes >= mark.bytes:
-            in_place = origin.source is Source.MEMORY
+            in_place = self._follows_own_attempt
             if log := logs.Log.resume(
                 claim, self._path, mark, carried.encode(), self._warn, in_place=in_place
             ):
                 return log
-        lines, repair = salvage.metrics_until(claim, attempt, step)
-        if repair:
-            self._warn(repair)
+        lines = salvage.metrics_until(claim, attempt, step, self._warn)
         return logs.Log.rebuild(claim, self._path, lines, self._warn)
