@@ -62,7 +62,7 @@ def parse():
     add("--ranks", type=int, help="where a measure has several. Default: the GPUs, else 2")
     add("--rounds", type=int, default=5, help="samples of each figure. Default: 5")
     add("--minutes", type=float, default=15, help="of each run for goodput and overhead. Default: 15")
-    add("--search", action="store_true", help="throughput and preference try more of TRL's settings")
+    add("--search", action="store_true", help="the measures of speed try more of TRL's settings")
     add("--method", choices=["LoRA", "QLoRA", "Full"], help="throughput measures only this, on one rank")
     add("--unsloth", type=Path, help="the Python of an environment with Unsloth, as a peer for throughput")
     add("--only", metavar="PATTERN", help="throughput leaves out the trainers whose names do not match")
@@ -113,7 +113,7 @@ def main():
     results = json.loads(stored.read_text()) if stored.exists() else {}
     print(f"{machine()}. Medians, with the range in brackets.")
     extras = {name: {"minutes": options.minutes} for name in ("goodput", "tiers_goodput", "overhead")}
-    extras["preference"] = {"search": options.search}
+    extras["preference"] = extras["hybrid"] = {"search": options.search}
     unsloth = options.unsloth and str(options.unsloth.absolute())
     extras["throughput"] = {name: getattr(options, name) for name in ("search", "method", "only")}
     extras["throughput"]["unsloth"] = unsloth

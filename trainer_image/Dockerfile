@@ -50,6 +50,15 @@ RUN case "$DEVICE" in \
         "$(grep '^torch==' /opt/steadytune/constraints.txt)+$build"; } \
  && pip install --no-cache-dir -c /opt/steadytune/constraints.txt -r /opt/steadytune/requirements.txt
 
+# The fast kernels of hybrid models. fla-core has all those of flash-linear-attention, in Triton, without that
+# package's own model classes, which register themselves under transformers' names, such as mamba2.
+# PyPI has causal-conv1d only as source, so it needs a BASE_IMAGE with the nvcc of torch's CUDA.
+RUN [ "$DEVICE" = cpu ] || pip install --no-cache-dir -c /opt/steadytune/constraints.txt fla-core
+RUN [ "$DEVICE" = cpu ] || ! command -v nvcc \
+ || { pip install --no-cache-dir -c /opt/steadytune/constraints.txt ninja setuptools wheel \
+      && CAUSAL_CONV1D_FORCE_BUILD=TRUE pip install --no-cache-dir --no-build-isolation \
+           -c /opt/steadytune/constraints.txt causal-conv1d; }
+
 COPY --from=wheel /dist /opt/steadytune/
 RUN pip install --no-cache-dir --no-deps --no-index /opt/steadytune/*.whl
 

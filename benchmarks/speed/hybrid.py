@@ -32,7 +32,7 @@ SIZES = {
 }
 
 
-def measure(work):
+def measure(work, search=False):
     model = str(work.given or tiny.build_model(work.home / "qwen3.5", "qwen3_5_text", "bfloat16", **SIZES))
     batch = throughput.GPU_BATCH if work.on_gpu else throughput.BATCH
     count = batch * (throughput.GPU_WARM_STEPS + work.rounds)
@@ -40,7 +40,7 @@ def measure(work):
     failures, results = [], {}
     race = throughput.Race(replace(work, llama=None, given=model, data=data), "LoRA", 1, failures)
     starters = {throughput.OURS: race.ours(search=True, compiled=False)[throughput.OURS]}
-    starters |= race.trl(hybrid_settings(batch, work.on_gpu, work.brief))
+    starters |= race.trl(hybrid_settings(batch, work.on_gpu, search))
     for case in race.run(starters, one_by_one=work.on_gpu):
         results["Qwen 3.5, LoRA"] = case
         work.publish(results)

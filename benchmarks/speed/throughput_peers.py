@@ -31,9 +31,9 @@ def trl_settings(batch, on_gpu, search, brief):
     return found
 
 
-def hybrid_settings(batch, on_gpu, brief):
+def hybrid_settings(batch, on_gpu, search):
     """Without padding, examples stay apart only in the fast kernels."""
-    sizes = [2, 8] if on_gpu else [1] if brief else [1, 2]
+    sizes = [2, 8] if on_gpu else [1, 2, 8] if search else [1]
     found = {f"TRL, batch {size}, no recomputation": _lean(batch, size) for size in sizes}
     if on_gpu and all(map(importlib.util.find_spec, ("fla", "causal_conv1d"))):
         found["TRL, batch 8, no recomputation or padding"] = _lean(batch, 8, padding_free=True)

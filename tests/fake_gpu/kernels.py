@@ -25,6 +25,7 @@ def _attention(
     bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])
     cudnn = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
     flash = gpu.capability >= (8, 0) and not (gpu.capability[1] and 192 < query.shape[-1] <= 224)
+    flash = flash and query.shape[-1] <= 256
     if narrow and cudnn and gpu.capability[0] in (9, 10):
         kernel, options = aten._scaled_dot_product_cudnn_attention, (bias, True)
     elif narrow and flash and bias is None:

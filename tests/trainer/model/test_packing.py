@@ -65,7 +65,10 @@ def pair(once):
 
 @pytest.mark.parametrize(
     "architecture",
-    [each if each in QUICK else pytest.param(each, marks=pytest.mark.long) for each in hybrids.HYBRIDS | hybrids.OTHERS],
+    [
+        each if each in QUICK else pytest.param(each, marks=pytest.mark.long)
+        for each in hybrids.HYBRIDS | hybrids.OTHERS
+    ],
 )
 def test_a_model_is_packed_and_recomputed_without_a_leak(pair, architecture):
     if architecture not in CONFIG_MAPPING:

@@ -121,7 +121,11 @@ def _in_one_kernel(
     scale: float | None,
 ) -> torch.Tensor:
     query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
-    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0), **lean_attention.GROUPS}
+    options: dict[str, Any] = {
+        "scale": scale,
+        "window_size": (window - 1 if window else -1, 0),
+        **lean_attention.GROUPS,
+    }
     longest = spans.longest.shape[0]
     output = varlen_attn(query, key, value, spans.edges, spans.edges, longest, longest, **options)
     assert isinstance(output, torch.Tensor)

@@ -108,7 +108,9 @@ def attend(
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, kernel: EachExample | WholeRow, sinks: Tensor | None, *inputs: Tensor) -> Tensor:
+    def forward(
+        context: Any, kernel: EachExample | WholeRow, sinks: Tensor | None, *inputs: Tensor
+    ) -> Tensor:
         output, log_sums = kernel.forward(inputs)
         if sinks is not None:
             margin = log_sums - sinks.float()[:, None]
