@@ -75,8 +75,9 @@ def test_the_kernel_for_whole_rows_needs_one_graph_too(model_of, monkeypatch):
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend=(counter := CompileCounterWithBackend("aot_eager")))
     )
+    config = AutoConfig.from_pretrained(model_of("mistral"))
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_of("mistral"))).train()
+        model = AutoModelForCausalLM.from_config(config).train()
     for block in model.model.layers:
         block.forward = BlockForward(block, recomputed=False)
     attention.switch(model, on=True)

@@ -102,7 +102,7 @@ def attend(
     kernel: EachExample | WholeRow, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
 ) -> Tensor:
     """Takes (1, heads, tokens, width) and a sink for each head, and returns (1, tokens, heads, width)."""
-    output: Tensor = _Attend.apply(kernel, sinks, query, key, value)
+    output: Tensor = _Attend.apply(kernel, sinks, query, key, value)  # type: ignore[no-untyped-call]
     return output
 
 
