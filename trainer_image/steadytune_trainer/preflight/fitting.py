@@ -60,6 +60,20 @@ class Fitting:
             size for size in self._ladder[self._ladder.index(self.usual) :] if self._bytes(size) <= least
         )
 
+    def can_fit(self) -> bool:
+        """Says whether the size that `choose` finds would fit. It traces as few passes as it can."""
+        if not (gpu := self.capacity.gpu):
+            return not advice.lack_of_memory(self._layout, self.capacity)
+        grid, width = Grid.of(self.spec), DTYPES[self.precision].itemsize
+        # A trained weight has two moments, and all three are in fp32.
+        state = sum(
+            12 * w.items(grid) if w.trained else w.computing_bytes(grid, width) for w in self._weights
+        )
+        if state // grid.data > gpu:
+            return False
+        sizes = self.usual, self._ladder[-1]
+        return any(not advice.lack_of_memory(self.estimate(size), self.capacity) for size in sizes)
+
     def keep(self, size: PassSize) -> PassSize:
         """An earlier choice, as far as the spec still leaves it open."""
         return self._size(
@@ -82,6 +96,17 @@ class Fitting:
         if size == self.usual:
             return self._layout
         return self._estimate(with_passes(self.spec, size), self._layout.grid)
+
+    def skeleton_for(self, spec: JobSpec) -> Skeleton:
+        """Returns the model with that spec's adapter and quantization. Each is built, and so traced, once."""
+        method = spec.model_dump_json(include={"lora", "model"})
+        if method not in self._other_skeletons:
+            self._other_skeletons[method] = self.skeleton.with_spec(spec)
+        return self._other_skeletons[method]
+
+    @cached_property
+    def _other_skeletons(self) -> dict[str, Skeleton]:
+        return {}
 
     @cached_property
     def _layout(self) -> Estimate:

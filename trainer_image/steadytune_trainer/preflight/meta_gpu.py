@@ -16,6 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from steadytune_trainer.model.kernels.example_attention import has_flash
 
 aten = torch.ops.aten
+MOST_CHANGES = 60_000
+"""They take a few seconds. A layer that loops over its tokens would go on for minutes."""
+
+
+class TooManyOperations(Exception):
+    pass
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -46,11 +52,16 @@ class Allocations(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: object, arguments: Sequence[Any] = (), options: Any = None
     ) -> Any:
-        options = options or {}
+        with torch._C.DisableTorchFunction():
+            return self._dispatch(operator, arguments, options or {})
+
+    def _dispatch(self, operator: Any, arguments: Sequence[Any], options: Any) -> Any:
         if operator is aten._local_scalar_dense.default and _is_unknown_flag(arguments[0]):
             return False
         if operator.is_view:
             return operator(*arguments, **options)
+        if len(self.changes) > MOST_CHANGES:
+            raise TooManyOperations
         given = list(tensors_in([*arguments, *options.values()]))
         known = {id(each.untyped_storage()) for each in given}
         result = self._run(operator, arguments, options, given)
