@@ -121,7 +121,8 @@ def _uses(owner: nn.Module, name: str, layer: nn.Module) -> set[str | None]:
                 return {None}
         except (AttributeError, RuntimeError, TypeError):
             return {None}
-    return _uses_of_weights(owner.__class__).get(name, set()) - {"device", "shape"}
+    kind: type = type(owner)
+    return _uses_of_weights(kind).get(name, set()) - {"device", "shape"}
 
 
 @cache
