@@ -155,5 +155,5 @@ def train(run, loss_of=None, model=None, data=None):
 def assert_same_losses(lines, expected):
     """In fp32. Adam takes a whole step along a gradient that is mere rounding, so later ones get room."""
     first, *later = (abs(ours["loss"] - theirs["loss"]) for ours, theirs in zip(lines, expected, strict=True))
-    assert first < 1e-4
-    assert max(later) < 1e-3
+    assert first < 1e-4, first
+    assert max(later) < 1e-3, later

@@ -19,6 +19,8 @@ from tests import plain
 from tests.trainer.families.shrinking import auto_class
 
 LORA = {"lora": {"rank": 4}, "export": {"merge": True}}
+# With a small epsilon, Adam takes a whole step along a gradient that is mere rounding, and routers flip.
+SETTINGS = {"checkpoint": {"everySteps": 1}, "training": {"epsilon": 1e-3}}
 METHODS = {"full": {}, "LoRA": LORA, "QLoRA": LORA | {"model": {"quantization": {}}}}
 
 
@@ -63,7 +65,7 @@ def untrained(run):
 
 def check(new_job, folder, method, *parts):
     """Returns the run, which was killed once."""
-    parts = [{"model": {"name": str(folder)}, "checkpoint": {"everySteps": 1}}, METHODS[method], *parts]
+    parts = [{"model": {"name": str(folder)}, **SETTINGS}, METHODS[method], *parts]
     whole = new_job(*parts).run()
     run = new_job(*parts)
     run.run({("forward", 3): "hang"}, kill_when=lambda: 2 in run.steps_saved()).run()
@@ -71,8 +73,8 @@ def check(new_job, folder, method, *parts):
     run.assert_same_result(whole)
 
     _, expected = plain.train(run, model=untrained(run).train())
-    plain.assert_same_losses(run.metrics(), expected)
     assert run.metrics()[0]["gradNorm"] == pytest.approx(expected[0]["gradNorm"], rel=1e-3)
+    plain.assert_same_losses(run.metrics(), expected)
 
     exports = [load(run.path / ("merged" if "lora" in run.spec else "model"))]
     if "lora" in run.spec:

@@ -1,7 +1,10 @@
 """Today's families train with default settings. `python -m tests.trainer.families` tries all others."""
 
+import json
+
 import pytest
 
+from steadytune.errors import BadInput
 from tests.trainer.families import checking, shrinking
 
 FAMILIES = [
@@ -28,3 +31,19 @@ def test_a_family_trains_resumes_and_exports(new_job, once, family, method):
     folder = once(f"family-{family}", lambda folder: shrinking.build(folder, family))
 
     checking.check(new_job, folder, method)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("bert", {"is_decoder": False}, "a token sees those after it"),
+        ("mixtral", {"model_type": "t5"}, "has an encoder and a decoder"),
+        ("mixtral", {"model_type": "vit"}, "does not generate text from text"),
+    ],
+)
+def test_a_model_that_cannot_learn_the_next_token_is_refused(new_job, tmp_path, family, changes, message):
+    config = shrinking.build(tmp_path / "model", family) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+    with pytest.raises(BadInput, match=message):
+        new_job(model={"name": str(config.parent)}).run()

@@ -55,12 +55,7 @@ class Family:
         mixers = [
             name for name, each in own.items() if any(isinstance(c, nn.Conv1d) for c in each.children())
         ]
-        uses = {
-            f"{name}.{child}": _uses(owner, child, layer)
-            for name, owner in own.items()
-            for child, layer in owner.named_children()
-            if name and isinstance(layer, layers.LINEAR)
-        }
+        uses = {name: _uses(own, name) for name, each in own.items() if isinstance(each, layers.LINEAR)}
         return cls(
             towers=towers,
             experts=experts,
@@ -112,8 +107,9 @@ def _experts_per_token(model: PreTrainedModel) -> int:
     return next((each for each in values if isinstance(each, int) and each > 0), 1)
 
 
-def _uses(owner: nn.Module, name: str, layer: nn.Module) -> set[str | None]:
+def _uses(modules: dict[str, nn.Module], path: str) -> set[str | None]:
     """Returns what is asked of a linear layer's weight, besides the plain product. None is all of it."""
+    layer, (*parents, name) = modules[path], path.split(".")
     if type(layer).forward not in (nn.Linear.forward, Conv1D.forward):
         inputs, outputs = layers.features(layer)
         try:
@@ -121,8 +117,8 @@ def _uses(owner: nn.Module, name: str, layer: nn.Module) -> set[str | None]:
                 return {None}
         except (AttributeError, RuntimeError, TypeError):
             return {None}
-    kind: type = type(owner)
-    return _uses_of_weights(kind).get(name, set()) - {"device", "shape"}
+    owners: list[type] = [type(modules[".".join(parents[:end])]) for end in range(1, len(parents) + 1)]
+    return {use for each in owners for use in _uses_of_weights(each).get(name, ())} - {"device", "shape"}
 
 
 @cache

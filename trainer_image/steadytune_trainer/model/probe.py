@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from transformers import PreTrainedModel
 
+from steadytune.errors import BadInput
 from steadytune.store.record import Mixing, Rows, Shortcuts
 from steadytune_trainer.model import mixers
 from steadytune_trainer.model.base.tokenizer import unusable
@@ -38,9 +39,27 @@ class Probe:
 
     def rows(self) -> Rows:
         """Packs only if it sees that one example in a row cannot affect the next."""
+        self._check_causal()
         if _depends_on_longest_row(self._module, self._longest):
             return "single"
-        return "packed" if self._packing else "padded"
+        if self._packing:
+            return "packed"
+        beside_a_longer_one, _ = self._run("padded", self._probe, self._one + self._other)
+        return "single" if self._group.any(self._differ(beside_a_longer_one, self._alone)) else "padded"
+
+    def _check_causal(self) -> None:
+        """A mixture is spared, as mere rounding may send a token to another expert."""
+        other_end, _ = self._run("padded", self._probe[:1] + self._other)
+        if not self._model.routing and self._group.any(self._differ(other_end[0], self._alone[0])):
+            raise BadInput(
+                "spec.model.name: in this model a token sees those after it, so training would teach it "
+                "nothing. Name a causal language model."
+            )
+
+    def _differ(self, logits: torch.Tensor, expected: torch.Tensor) -> bool:
+        """By more than the rounding that another shape brings."""
+        rounding = 1e-3 if self._model.precision == "fp32" else 0.1
+        return bool((logits - expected).abs().max() > rounding * expected.abs().max())
 
     def shortcuts(self, rows: Rows) -> Shortcuts:
         packing = self._packing if rows == "packed" else None
@@ -69,8 +88,7 @@ class Probe:
         scale = self._alone.abs().max()
         # Rows of one shape take the same kernels, so any leak shows. Another shape brings its own rounding.
         leaks = (after_one - after_other).abs().max() > 1e-5 * scale
-        rounding = 1e-3 if self._model.precision == "fp32" else 0.1
-        misplaced = (after_one - self._alone).abs().max() > rounding * scale
+        misplaced = self._differ(after_one, self._alone)
         unserved = False in outcomes or (way.attention_per_example and not self._names_everything(spans))
         return not self._group.any(bool(leaks or misplaced or unserved))
 
@@ -79,7 +97,8 @@ class Probe:
         inputs = inputs_of(self._module, list(sequences), rows, self._group.device)
         if spans := inputs.get("spans"):
             spans.on_trial = True
-        logits = self._module(**inputs).logits[0, -PROBE_TOKENS:].float()
+        row = self._module(**inputs).logits[0]
+        logits = (row[-PROBE_TOKENS:] if rows == "packed" else row[:PROBE_TOKENS]).float()
         self._model.reshard()
         return logits, spans
 
