@@ -1,6 +1,6 @@
 """The ranks of an attempt. Every method here is collective: all ranks call it, from their main threads."""
 
-import os
+import json
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import islice
@@ -97,8 +97,14 @@ class Group:
         return self.sum(flag)[0] > 0
 
 
-def choose_threads(assignment: Assignment, recorded: int | None) -> int:
-    """Not collective. The count changes the order of sums, so a resumed run keeps the recorded one."""
-    if "OMP_NUM_THREADS" in os.environ:
-        return torch.get_num_threads()
-    return recorded or max(1, len(os.sched_getaffinity(0)) // assignment.ranks_on_host)
+def dump_collectives(device: torch.device) -> str:
+    """Returns torch's flight recorder for gloo and NCCL as JSON, with the rank's `groups`. On any thread."""
+    c10d = torch._C._distributed_c10d
+    trace, backends = json.loads(c10d._dump_fr_trace_json()), ["gloo"]  # type: ignore[attr-defined]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # It queries events, and a new thread would do so on the first GPU.
+        nccl = json.loads(c10d._dump_nccl_trace_json())  # type: ignore[attr-defined]
+        trace = nccl | {"entries": trace.get("entries", []) + nccl.get("entries", [])}
+        backends.append("nccl")
+    names = list(dist.distributed_c10d._world.pg_names.values())
+    return json.dumps(trace | {"groups": [f"{backend}:{name}" for backend in backends for name in names]})

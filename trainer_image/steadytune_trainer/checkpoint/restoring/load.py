@@ -10,11 +10,9 @@ from typing import TypeVar
 import torch
 
 from steadytune.store.checkpoints import Checkpoint
-from steadytune.store.manifest import Manifest
 from steadytune_trainer.checkpoint.restoring.sources import Place, ShardFile, ShardSource
-from steadytune_trainer.checkpoint.state import OPTIMIZER_PREFIX, check_fit
+from steadytune_trainer.checkpoint.state import OPTIMIZER_PREFIX
 from steadytune_trainer.runtime.grid import Grid
-from steadytune_trainer.runtime.slices import local, place_of
 
 Slice = tuple[torch.Tensor, list[int]]
 """Where its values go, and its offsets in the whole tensor."""
@@ -45,7 +43,7 @@ class SliceReader:
             if not missing:
                 break
             places = {name: place for name, place in shard.places.items() if name in missing}
-            shared = {name: _overlap(_place(slices[name]), place) for name, place in places.items()}
+            shared = {name: _overlap(slices[name], place) for name, place in places.items()}
             names = [name for name, part in shared.items() if all(part)]
             for name, theirs in zip(names, shard.read(names) if names else (), strict=True):
                 _copy(theirs, places[name][0], slices[name], shared[name])
@@ -53,20 +51,6 @@ class SliceReader:
                 on_progress()
             missing = {name: items for name, items in missing.items() if items}
         assert not missing, f"the shards do not cover {min(missing)}"
-
-
-def load_slices(
-    shards: list[ShardSource],
-    manifest: Manifest,
-    state: Mapping[str, torch.Tensor],
-    grid: Grid,
-    rank: int,
-    on_progress: Callable[[], None],
-) -> None:
-    """This rank's part of `state`. Not collective."""
-    check_fit(manifest, state)
-    reader = SliceReader(likeliest_first(shards, rank, grid))
-    reader.fill({name: (local(each), place_of(each)[0]) for name, each in state.items()}, on_progress)
 
 
 class WholeTensors:
@@ -87,17 +71,15 @@ class WholeTensors:
         return tensors
 
 
-def _place(wanted: Slice) -> Place:
-    return wanted[1], list(wanted[0].shape)
-
-
 def _copy(theirs: torch.Tensor, offsets: list[int], wanted: Slice, shared: list[range]) -> None:
     target, mine = wanted
     target[_within(shared, mine)].copy_(theirs[_within(shared, offsets)])
 
 
-def _overlap(one: Place, other: Place) -> list[range]:
-    return [range(max(a, b), min(a + m, b + n)) for a, m, b, n in zip(*one, *other, strict=True)]
+def _overlap(wanted: Slice, place: Place) -> list[range]:
+    target, mine = wanted
+    axes = zip(mine, target.shape, *place, strict=True)
+    return [range(max(a, b), min(a + m, b + n)) for a, m, b, n in axes]
 
 
 def _within(part: list[range], offsets: list[int]) -> tuple[slice, ...]:

@@ -24,7 +24,6 @@ import torch
 from steadytune.events import EventType
 from steadytune.protocol import WorkerPhase
 from steadytune.status.checkpoints import SaveTimings
-from steadytune.status.snapshots import SnapshotId
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Manifest
 from steadytune_trainer.checkpoint.agents import Agents
@@ -109,11 +108,11 @@ class Checkpointer:
 
     def begin(self, step: int, *, needs_save: bool) -> bool:
         """Makes up for a save that the step resumed from lacks. Returns False if a stop came meanwhile."""
-        memory, ledger = self._origin and self._origin.memory, self.ledger
-        is_unsaved = bool(
-            memory and not memory.saved and not (ledger.writing and ledger.writing.step == step)
+        origin, writing = self._origin, self.ledger.writing
+        is_unsaved = origin and not origin.saved and not (writing and writing.step == step)
+        is_due = (
+            self._state.must_keep(step) or self.policies.saves.is_due(step) or not self.ledger.tiers.keeps
         )
-        is_due = self._state.must_keep(step) or self.policies.saves.is_due(step) or not ledger.tiers.keeps
         if self._is_enabled and (needs_save or (is_unsaved and is_due)):
             return self._save_due_step(step)
         return True
@@ -155,10 +154,10 @@ class Checkpointer:
             self._is_queued = False
             self.transfers.write_must_save()
         elif self._has_slots and ledger.has_room and self._save_wanted and not ledger.saving:
-            self._take(step, save=True)
+            self.transfers.take(self._contents(step), save=True)
         is_wanted = self._snapshot_wanted or self.policies.snapshots.is_due(step)
         if is_wanted and self._has_slots and ledger.has_room and ledger.tiers.keeps:
-            self._take(step, save=False)
+            self.transfers.take(self._contents(step), save=False)
         if self._replica_wanted or ledger.saving:
             self.transfers.replicate()
         return True
@@ -198,7 +197,7 @@ class Checkpointer:
             transfers.wait_until_taken()
             if not (ledger.whole and ledger.whole.step == step):
                 transfers.make_room()
-                self._take(step, save=False)
+                self.transfers.take(self._contents(step), save=False)
                 transfers.wait_until_taken()
         return bool(ledger.whole and ledger.whole.step == step)
 
@@ -229,7 +228,7 @@ class Checkpointer:
         if ledger.must_save or not (ledger.writing and ledger.tiers.slots > 2):
             return False
         self.transfers.make_room()
-        self._take(step, save=False, queued=True)
+        self.transfers.take(self._contents(step), save=False, must_keep=True)
         self.transfers.wait_until_taken()
         self._is_queued = ledger.must_save is not None
         return self._is_queued
@@ -238,28 +237,11 @@ class Checkpointer:
         if self.ledger.must_save and not self._state.must_keep(self.ledger.must_save.step):
             self.ledger.must_save = None
 
-    def _take(
-        self,
-        step: int,
-        *,
-        save: bool,
-        queued: bool = False,
-        waited_seconds: float = 0,
-        blocking: bool = False,
-    ) -> None:
-        self._link.save_requested &= not save
+    def _contents(self, step: int) -> Contents:
         written = self.transfers.written
         facts = {"step": step, "loop": self._state.document(), "log": self._log.mark()}
-        manifest = self._draft.model_copy(update=facts)
-        lines = self._log.since(written.step if written else 0)
-
-        def contents(saving: SnapshotId | None) -> Contents:
-            return Contents(manifest=manifest, metrics=lines, must_save=saving)
-
-        must_keep = (save or queued) and self._state.must_keep(step)
-        self.transfers.take(
-            step, contents, save=save, must_keep=must_keep, waited_seconds=waited_seconds, blocking=blocking
-        )
+        lines = self._log.since(written.step if written else -1)  # An evaluation at the start is of step 0.
+        return Contents(manifest=self._draft.model_copy(update=facts), metrics=lines)
 
     def _save_after_previous(self, step: int, *, blocking: bool = False, stopping: bool = False) -> bool:
         """Returns whether the save has begun."""
@@ -273,7 +255,10 @@ class Checkpointer:
         if self.ledger.saving:
             return False
         self.transfers.make_room()
-        self._take(step, save=True, waited_seconds=time.monotonic() - began, blocking=blocking)
+        must_keep, waited = self._state.must_keep(step), time.monotonic() - began
+        self.transfers.take(
+            self._contents(step), save=True, must_keep=must_keep, waited_seconds=waited, blocking=blocking
+        )
         return True
 
     def _save_and_wait(self, step: int, *, stopping: bool) -> bool:
@@ -322,9 +307,9 @@ class Checkpointer:
 def _first_ledger(context: Context, state: State, tiers: Tiers, origin: Origin | None) -> Ledger:
     """Goes on from what the earlier attempts have left in the agents' memory."""
     attempt = context.assignment.attempt
-    if not (origin and origin.memory):
+    if not (origin and origin.in_memory):
         return Ledger(tiers, attempt)
-    ledger = Ledger(tiers, attempt, origin.snapshot, origin.memory.replicated, origin.memory.writing)
+    ledger = Ledger(tiers, attempt, origin.snapshot, origin.replicated, origin.writing)
     if ledger.writing and state.must_keep(ledger.writing.step):
         ledger.must_save = ledger.writing
     return ledger
@@ -333,7 +318,7 @@ def _first_ledger(context: Context, state: State, tiers: Tiers, origin: Origin |
 def _policies(context: Context, origin: Origin | None, step: int, steps_per_epoch: int) -> Policies:
     assignment = context.assignment
     history, cost, age = assignment.history.model_copy(), origin.manifest.timings if origin else None, 0.0
-    if origin and origin.memory:
+    if origin and origin.in_memory:
         history.forgive()
         last = assignment.launch.checkpoint or history.last_commit
         cost = last.timings if last else None
