@@ -8,6 +8,8 @@ from functools import cache
 from typing import Self
 
 import torch
+from peft import LoraConfig
+from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -61,7 +63,11 @@ class Family:
             experts=experts,
             experts_per_token=_experts_per_token(model) if experts else 1,
             mixers=mixers,
-            uncalled=[name for name, found in uses.items() if found - {"dtype"}],
+            uncalled=[
+                name
+                for name, found in uses.items()
+                if found - {"dtype"} or _peft_refuses(model, name, mixers)
+            ],
             inspected=[name for name, found in uses.items() if found],
         )
 
@@ -105,6 +111,16 @@ def _experts(modules: dict[str, nn.Module], path: str) -> Experts | None:
 def _experts_per_token(model: PreTrainedModel) -> int:
     values = (getattr(model.config.get_text_config(), name, None) for name in _PER_TOKEN)
     return next((each for each in values if isinstance(each, int) and each > 0), 1)
+
+
+def _peft_refuses(model: PreTrainedModel, path: str, mixers: list[str]) -> bool:
+    """It knows of fused kernels that are not installed here, and would not load such an adapter."""
+    try:
+        if layers.inside(path, mixers):
+            _check_lora_target_modules_mamba(LoraConfig(), model, path.rpartition(".")[2])
+    except ValueError:
+        return True
+    return False
 
 
 def _uses(modules: dict[str, nn.Module], path: str) -> set[str | None]:
