@@ -139,12 +139,14 @@ class Job:
         return digest([self._settings(exclude={"ttl_seconds_after_finished": True}), self.retry])
 
     def _settings(self, exclude: dict[str, bool | set[str]]) -> object:
-        """The API server used to fill in a `stopTimeout` of 5m. The hashes in stored jobs leave that out."""
+        """The hashes in stored jobs leave out two values that the API server used to fill in."""
         spec = self.spec
         if spec.recovery.stop_timeout == "5m":
             spec = spec.model_copy(
                 update={"recovery": spec.recovery.model_copy(update={"stop_timeout": None})}
             )
+        if spec.data.drop_nulls is False:
+            spec = spec.model_copy(update={"data": spec.data.model_copy(update={"drop_nulls": None})})
         return spec.model_dump(mode="json", exclude=exclude, exclude_defaults=True)
 
 

@@ -183,6 +183,7 @@ def test_where_the_one_kernel_cannot_serve_each_example_gets_a_fast_one(
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "gpt2", "qwen3", "mixtral"])
+@pytest.mark.long
 def test_other_architectures_do_not_wait_either(new_job, architecture):
     job = new_job({"lora": {}}, architecture=architecture, head_dim=16).run()
 

@@ -11,6 +11,7 @@ from steadytune.recovery import Job, PodState
 from steadytune.spec.cluster import Scheduling
 from steadytune.spec.jobfile import parse_spec
 from steadytune.status.job import Phase, SaveRequest, Strike
+from tests.compatibility.formats import HERE
 from tests.core.recovery.simulation import World
 from tests.spec_cases import MINIMAL
 
@@ -128,8 +129,9 @@ def test_the_time_left_follows_the_attempts_pace():
 
 
 def test_a_stored_job_keeps_its_hashes_so_an_upgrade_neither_restarts_nor_revives_it():
-    stored = {"model": {"name": "m"}, "data": {"train": "d"}, "recovery": {"stopTimeout": "5m"}}
-    job = Job("uid", "bot", parse_spec(stored | {"training": {"divergencePatience": 20}}))
+    """The last release has written this spec with all its defaults, and has given it these hashes."""
+    stored = json.loads((HERE / "release-2/dpo/run.json").read_text())["spec"]
+    job = Job("uid", "bot", parse_spec(stored))
 
     hashes = [job.pod_hash, job.attempt_hash, job.ending_hash(False), job.ending_hash(True)]
-    assert hashes == ["626674d4dff79801", "3936a97a05fb5e85", "27b88e376bac4929", "246c976116f9c152"]
+    assert hashes == ["626674d4dff79801", "826999bb4c3cc624", "ad22ae6ea9fcf089", "0a99e43474ef63ad"]

@@ -136,6 +136,7 @@ ODD_NAMES = ["choices", "question", "answer", "no", "", "a: b", "x" * 200, "\x85
 ROWS = st.dictionaries(st.sampled_from(NAMES.split() + ODD_NAMES), st.sampled_from(VALUES), max_size=5)
 
 
+@pytest.mark.long
 def test_every_line_that_is_offered_is_accepted(tmp_path, tokenizer):
     accepted = []
 

@@ -56,6 +56,7 @@ def test_no_retry_comes_early_and_patience_ends(failures, elapsed, asked, patien
         assert max(asked, min(backoff / 2, patience - elapsed)) <= seconds <= max(asked, backoff)
 
 
+@pytest.mark.long
 def test_every_passing_fault_at_every_request(hub, pods):
     hub.fail("HEAD */main/config.json", [status(429, Retry_After=2)])
     hub.fail("GET /api/*", [status(502)])

@@ -61,6 +61,7 @@ def test_a_thousand_nodes_on_one_machine(tmp_path, base_spec, field):
 
 
 @pytest.mark.parametrize("command", ["validate", pytest.param("run", marks=pytest.mark.long)])
+@pytest.mark.long
 def test_a_rank_of_a_billion(tmp_path, base_spec, command):
     message = refusal(tmp_path, base_spec | {"lora": {"rank": 10**9}}, command, "--output", tmp_path / "run")
 

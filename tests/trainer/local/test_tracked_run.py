@@ -3,10 +3,13 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.standins import Hub
 from tests.trainer.tracking.leader import ISOLATED, as_float32, board_points, wandb_records
 
 
+@pytest.mark.long
 def test_a_gated_model_trains_through_a_kill_and_each_tracker_has_every_step_once(
     new_run, base_spec, tmp_path
 ):

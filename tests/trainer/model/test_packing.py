@@ -29,7 +29,7 @@ QUICK = ("qwen3_5_text", "gpt_oss")
 
 
 def on_one_rank(model):
-    return SimpleNamespace(module=model, precision="fp32", reshard=lambda: None)
+    return SimpleNamespace(routing=None, module=model, precision="fp32", reshard=lambda: None)
 
 
 def probed(model):

@@ -66,6 +66,7 @@ def test_the_plan_is_what_the_run_then_does(validate, new_job):
     assert "Tokens per example: min" in shown
 
 
+@pytest.mark.long
 def test_70b_is_planned_from_its_configuration_alone(from_config):
     plan = from_config(gpus(1, 8, memory="500Gi") | {"recovery": {"stopTimeout": "5m"}})
 
@@ -118,6 +119,7 @@ def test_the_passes_are_fitted_to_the_gpu(from_config, tmp_path, gpu_memory, giv
     assert not any("may not fit" in each for each in plan["warnings"])
 
 
+@pytest.mark.long
 def test_for_a_row_that_is_too_long_only_what_helps_is_offered(from_config, tmp_path):
     (tmp_path / "long.jsonl").write_text(json.dumps({"text": "word " * 31_999}) + "\n")
     job = gpus(1, 1) | {"lora": {}, "data": {"train": "long.jsonl", "eval": None, "maxLength": 32_000}}
@@ -133,6 +135,7 @@ def test_for_a_row_that_is_too_long_only_what_helps_is_offered(from_config, tmp_
     assert from_config(job, "--gpu-memory=24Gi", **config)["gpuBytes"] < 24 * 2**30
 
 
+@pytest.mark.long
 def test_the_sizes_that_work_are_listed(from_config, validate):
     changes = gpus(8, 8) | {"minNodes": 1, "training": {"activationCheckpointing": True}}
     least = from_config(changes)["nodeCounts"]
@@ -163,6 +166,7 @@ def test_nodes_keep_a_copy_each_where_the_model_fits_one(from_config, gpu_memory
         pytest.param({"nodes": 2, "lora": {}}, 1, False, id="no large model whole in host memory"),
     ],
 )
+@pytest.mark.long
 def test_weights_are_resident_where_they_fit(from_config, changes, layers, resident):
     plan = from_config(changes, num_hidden_layers=layers)
 

@@ -158,6 +158,7 @@ def test_a_killed_run_ends_bit_identical(new_job, model_of, ranks, recipe, preci
 
 
 @pytest.mark.parametrize("recipe", ["full", "nf4"])
+@pytest.mark.long
 def test_checkpoints_move_between_layouts_and_folders(new_job, model_of, recipe, tmp_path):
     # The third of three ranks holds nothing of a rank-2 adapter, so some slices are empty.
     changes = {"model": {"name": model_of("qwen2")}, "data": {"shuffle": True}, "training": {"epochs": 3}}

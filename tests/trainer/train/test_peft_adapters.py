@@ -96,6 +96,7 @@ for job in sys.argv[1:]:
 """
 
 
+@pytest.mark.long
 def test_an_adapter_and_a_chat_template_come_from_the_hub(new_job, model_of, saved, tmp_path):
     saved()
     sibling = shutil.copytree(model_of(), tmp_path / "sibling")

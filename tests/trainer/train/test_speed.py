@@ -16,7 +16,7 @@ from tests import plain, tiny
 @pytest.mark.parametrize(
     ("architecture", "settings", "lora", "attention", "loss"),
     [
-        pytest.param("granite", {"logits_scaling": 4.0}, None, True, False, id="logits that are scaled"),
+        pytest.param("cohere", {"logit_scale": 0.25}, None, True, False, id="logits that are scaled"),
         pytest.param(
             "llama", {}, {"targets": ["lm_head", "v_proj"]}, True, False, id="a head with an adapter"
         ),
