@@ -118,6 +118,8 @@ def build(folder, model_type, **changes):
     for name, weight in model.named_parameters():
         if not weight.any() and ("bias" in name or weight.ndim > 1):  # A fault there would not show.
             torch.nn.init.normal_(weight, std=0.05)
+        if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            weight.data /= 8  # Nothing else scales its scores, and rounding would grow tenfold in each step.
     model.save_pretrained(folder)
     tiny.build_tokenizer().save_pretrained(folder)
     return folder

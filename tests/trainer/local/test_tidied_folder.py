@@ -13,7 +13,7 @@ from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.agent.volume import Volume
 from tests import tiny
 from tests.forked import Forked
-from tests.runs import RECIPES, Folder, Run, merged
+from tests.runs import RECIPES, Folder, Run, merged, parse_lines
 
 pytestmark = pytest.mark.long
 
@@ -76,8 +76,8 @@ def finished_twice(once, base_spec):
     return once("finished-twice", build), spec
 
 
-def resume(path, spec, steps):
-    """The leader's agent prepares the folder, and then the workers train. Returns all that they say."""
+def resume(path, spec, steps, types=("warning", "damaged")):
+    """The leader's agent prepares the folder, and then the workers train. Returns what they have mended."""
     spec = merged(spec, {"training": {"maxSteps": steps}})
     volume = Volume(
         AgentConfig(job_uid="j", token_hash="", index=0, workers=1, root="/", run_folder=str(path))
@@ -85,9 +85,10 @@ def resume(path, spec, steps):
     if (found := volume.inspect(True)).obstacle:
         raise BadInput(found.obstacle)
     volume.begin(found.last_attempt + 1, parse_spec(spec))
-    before = len((path / "events.jsonl").read_text())
+    before = len(parse_lines((path / "events.jsonl").read_text()))
     Forked(path, spec).run()
-    return f"{' '.join(volume.repairs)} {(path / 'events.jsonl').read_text()[before:]}"
+    later = parse_lines((path / "events.jsonl").read_text())[before:]
+    return " ".join([*volume.repairs, *(each["message"] for each in later if each["type"] in types)])
 
 
 def harmed_copy(home, tmp_path, entry, harm):
@@ -113,7 +114,7 @@ def test_all_else_is_repaired(finished_twice, tmp_path, entry, harm):
 
     said = resume(run.path, spec, 10)
 
-    assert (REPAIRS[entry, harm] or "None") in said
+    assert REPAIRS[entry, harm] in said if REPAIRS[entry, harm] else not said
     assert [each["loss"] for each in run.metrics()] == [
         each["loss"] for each in Folder(home / "whole").metrics()
     ]
@@ -131,7 +132,7 @@ def test_an_export_is_made_again(finished_twice, tmp_path, name, harm):
     else:
         harm(run.path / "model" / name)
 
-    assert "Exported step 8" in resume(run.path, spec, 8)
+    assert "Exported step 8" in resume(run.path, spec, 8, ["export"])
     assert (run.path / "model" / name).read_bytes() == (home / "run/model" / name).read_bytes()
 
 
@@ -144,7 +145,7 @@ def test_a_run_goes_on_from_its_newest_step_after_attempts_was_deleted(finished_
     run.start(training={"epochs": None}).finish()
 
     assert REPAIRED_LOGS in run.stderr
-    assert "None" in resume(path, spec, 14), "what was repaired stays so"
+    assert not resume(path, spec, 14), "what was repaired stays so"
     assert run.details("start", "attempt", "step")[:3] == [(1, 0), (2, 4), (3, 8)]
     assert run.details("start", "step")[3] == 12
     assert [line["step"] for line in run.metrics()] == list(range(1, 15))
