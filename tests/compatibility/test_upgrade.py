@@ -72,9 +72,6 @@ def test_a_job_keeps_its_old_trainer_and_survives_faults_under_the_new_operator(
     job = Job(lab, workspace)
     gates = [job.add_fault("gate", 0, step) for step in (2, 7, 10)]
     job.apply().reach(gates[0])
-    moved = Job(lab, workspace, "moved")
-    halfway = moved.add_fault("gate", 0, 6)
-    moved.apply().reach(halfway)
     first_pods = job.members()
     assert images(lab.get("pods", namespace=SYSTEM_NAMESPACE)) == {old_images["operator"]}
 
@@ -104,6 +101,9 @@ def test_a_job_keeps_its_old_trainer_and_survives_faults_under_the_new_operator(
     job.fetch(tmp_path).assert_same_result(undisturbed.fetch(tmp_path))
     assert undisturbed.status()["completionTime"] == finished["completionTime"]
 
+    halfway = job.add_fault("gate", 0, 6)  # The jobs of a workspace share their faults.
+    moved = Job(lab, workspace, "moved", image=old_images["trainer"])
+    moved.apply().reach(halfway)
     moved.apply(image=lab.trainer_image).phase("Succeeded")
     assert (moved.details("start", "step"), images(moved.pods())) == ([0, 6], {lab.trainer_image})
     moved.fetch(tmp_path).assert_same_result(undisturbed.fetch(tmp_path))
