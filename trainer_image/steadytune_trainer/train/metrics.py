@@ -46,8 +46,6 @@ class Metrics:
             self._log.close()
             earlier = logs.read_log(self._path, logs.is_metrics).lines[:-1]
             self._log = logs.Log.rebuild(self._claim, self._path, earlier, self._warn)
-            if self._recent:
-                self._recent.pop()
             self._append(self._resumed_line | evaluation)
 
     def since(self, committed_step: int) -> str:
@@ -72,8 +70,7 @@ class Metrics:
         """It parses the old lines only where a log has lost some."""
         claim, mark, (attempt, step) = self._claim, origin.manifest.log, origin.snapshot.order
         carried = origin.metrics
-        self._recent.extend((json.loads(text)["step"], text) for text in carried.splitlines(keepends=True))
-        logs.carry(claim.folder, attempt, carried)  # The worker that logged them may not have written them.
+        logs.carry(claim.folder, attempt, carried)  # Now they are durable, and no later snapshot needs them.
         stored_bytes = sum(each.stat().st_size for each in logs.metrics_files(claim.folder, attempt))
         if mark and stored_bytes >= mark.bytes:
             in_place = self._follows_own_attempt
