@@ -127,7 +127,7 @@ spec:
         properties:
           spec:
             type: object
-            description: The model to fine-tune, the data, and where to run.
+            description: The model to fine-tune and its data, or a script, and where to run.
             properties:
               model:
                 type: object
@@ -1026,6 +1026,131 @@ spec:
                 - rule: '!(has(self.everySteps) && has(self.perEpoch))'
                   message: set everySteps or perEpoch, not both
                 default: {}
+              startFrom:
+                type: object
+                description: Begin with another run's checkpoint, or with an adapter. It is copied, so it may then
+                  be deleted.
+                properties:
+                  run:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: The other run's folder.
+                  adapter:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: 'A PEFT LoRA adapter, in place of `run`: a folder, or a hub id that may end in
+                      `@revision`.'
+                  step:
+                    x-kubernetes-int-or-string: true
+                    description: A step that has a checkpoint, `best` or `last`.
+                    default: last
+                  restore:
+                    type: string
+                    enum:
+                    - weights
+                    - optimizer
+                    - all
+                    description: What to load. `weights` and `optimizer` (weights and Adam's moments) begin at step
+                      0 with this job's data and schedule. `all` also restores the step and the position in the
+                      data.
+                    default: weights
+                x-kubernetes-validations:
+                - rule: 'type(self.step) == int ? self.step > 0 : self.step in [''best'', ''last'']'
+                  message: step must be a number from 1, best or last
+                - rule: has(self.run) != has(self.adapter)
+                  message: set either run or adapter
+                - rule: '!has(self.adapter) || self.restore == ''weights'' && type(self.step) == string && self.step
+                    == ''last'''
+                  message: an adapter has only weights; remove step and restore
+              export:
+                type: object
+                description: The Hugging Face model or adapter that is written to `model/` at the end.
+                properties:
+                  enabled:
+                    type: boolean
+                    description: Whether to write the export.
+                    default: true
+                  select:
+                    type: string
+                    enum:
+                    - last
+                    - best
+                    description: 'Which step: the last, or the one with the lowest evaluation loss.'
+                    default: last
+                  merge:
+                    type: boolean
+                    description: Also write `merged/`, the base model with the LoRA adapter added in.
+                    default: false
+                  precision:
+                    type: string
+                    enum:
+                    - auto
+                    - bf16
+                    - fp16
+                    - fp32
+                    description: The dtype of a full or merged model. `auto` is the training precision, but bf16
+                      in place of fp32 for a quantized release. Adapters stay fp32.
+                    default: auto
+                  publish:
+                    type: string
+                    maxLength: 1024
+                    description: Also upload it to `s3://bucket/path` or `hf://owner/name`. With `merge`, that is
+                      the merged model.
+                x-kubernetes-validations:
+                - rule: '!has(self.publish) || self.publish.matches(''^(s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/.*)?|hf://[A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9][A-Za-z0-9_.-]*/?)$'')'
+                  message: publish must be s3://bucket/path or hf://owner/name
+                - rule: '!has(self.publish) || self.enabled'
+                  message: publish needs an export; enable it or remove the field
+                default: {}
+              script:
+                type: object
+                description: A Python program that runs on every rank as under `torchrun`, in place of the bundled
+                  trainer.
+                properties:
+                  path:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: The script's file.
+                  module:
+                    type: string
+                    pattern: ^[A-Za-z_][A-Za-z0-9_]*([.][A-Za-z_][A-Za-z0-9_]*)*$
+                    maxLength: 1024
+                    description: A module to run as with `python -m`, in place of `path`.
+                  args:
+                    type: array
+                    maxItems: 512
+                    description: Its arguments. No shell reads them.
+                    default: []
+                    items:
+                      type: string
+                      maxLength: 8192
+                  resizable:
+                    type: boolean
+                    description: Whether the script can go on with another number of ranks. `minNodes` needs this.
+                    default: false
+                  allowChanges:
+                    type: boolean
+                    description: Resume from the run's state even though the script or its arguments have changed,
+                      with a warning.
+                    default: false
+                x-kubernetes-validations:
+                - rule: has(self.path) != has(self.module)
+                  message: set either path or module
+                - rule: self.allowChanges || has(self.path) == has(oldSelf.path) && (!has(self.path) || self.path
+                    == oldSelf.path)
+                  message: path cannot be edited, as it defines the run; create a new job with a new storage.path,
+                    or set script.allowChanges to go on from this run's state
+                - rule: self.allowChanges || has(self.module) == has(oldSelf.module) && (!has(self.module) || self.module
+                    == oldSelf.module)
+                  message: module cannot be edited, as it defines the run; create a new job with a new storage.path,
+                    or set script.allowChanges to go on from this run's state
+                - rule: self.allowChanges || has(self.args) == has(oldSelf.args) && (!has(self.args) || self.args
+                    == oldSelf.args)
+                  message: args cannot be edited, as it defines the run; create a new job with a new storage.path,
+                    or set script.allowChanges to go on from this run's state
               checkpoint:
                 type: object
                 description: When to save and what to keep. With no interval, one is chosen from the measured cost
@@ -1109,84 +1234,6 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!(has(self.everySteps) && has(self.every))'
                   message: set everySteps or every, not both
-                default: {}
-              startFrom:
-                type: object
-                description: Begin with another run's checkpoint, or with an adapter. It is copied, so it may then
-                  be deleted.
-                properties:
-                  run:
-                    type: string
-                    minLength: 1
-                    maxLength: 1024
-                    description: The other run's folder.
-                  adapter:
-                    type: string
-                    minLength: 1
-                    maxLength: 1024
-                    description: 'A PEFT LoRA adapter, in place of `run`: a folder, or a hub id that may end in
-                      `@revision`.'
-                  step:
-                    x-kubernetes-int-or-string: true
-                    description: A step that has a checkpoint, `best` or `last`.
-                    default: last
-                  restore:
-                    type: string
-                    enum:
-                    - weights
-                    - optimizer
-                    - all
-                    description: What to load. `weights` and `optimizer` (weights and Adam's moments) begin at step
-                      0 with this job's data and schedule. `all` also restores the step and the position in the
-                      data.
-                    default: weights
-                x-kubernetes-validations:
-                - rule: 'type(self.step) == int ? self.step > 0 : self.step in [''best'', ''last'']'
-                  message: step must be a number from 1, best or last
-                - rule: has(self.run) != has(self.adapter)
-                  message: set either run or adapter
-                - rule: '!has(self.adapter) || self.restore == ''weights'' && type(self.step) == string && self.step
-                    == ''last'''
-                  message: an adapter has only weights; remove step and restore
-              export:
-                type: object
-                description: The Hugging Face model or adapter that is written to `model/` at the end.
-                properties:
-                  enabled:
-                    type: boolean
-                    description: Whether to write the export.
-                    default: true
-                  select:
-                    type: string
-                    enum:
-                    - last
-                    - best
-                    description: 'Which step: the last, or the one with the lowest evaluation loss.'
-                    default: last
-                  merge:
-                    type: boolean
-                    description: Also write `merged/`, the base model with the LoRA adapter added in.
-                    default: false
-                  precision:
-                    type: string
-                    enum:
-                    - auto
-                    - bf16
-                    - fp16
-                    - fp32
-                    description: The dtype of a full or merged model. `auto` is the training precision, but bf16
-                      in place of fp32 for a quantized release. Adapters stay fp32.
-                    default: auto
-                  publish:
-                    type: string
-                    maxLength: 1024
-                    description: Also upload it to `s3://bucket/path` or `hf://owner/name`. With `merge`, that is
-                      the merged model.
-                x-kubernetes-validations:
-                - rule: '!has(self.publish) || self.publish.matches(''^(s3://[A-Za-z0-9][A-Za-z0-9_.-]*(/.*)?|hf://[A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9][A-Za-z0-9_.-]*/?)$'')'
-                  message: publish must be s3://bucket/path or hf://owner/name
-                - rule: '!has(self.publish) || self.enabled'
-                  message: publish needs an export; enable it or remove the field
                 default: {}
               tracking:
                 type: object
@@ -1484,50 +1531,106 @@ spec:
                 maximum: 2147483648
                 exclusiveMaximum: true
             required:
-            - model
-            - data
             - storage
             x-kubernetes-validations:
-            - rule: '!(has(self.evaluation.perEpoch)) || has(self.data.eval) || has(self.data.evalFraction)'
+            - rule: has(self.script) || has(self.model)
+              message: model is required; add it, or script
+            - rule: has(self.script) || has(self.data)
+              message: data is required; add it, or script
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!(has(self.evaluation.perEpoch))
+                || has(self.data.eval) || has(self.data.evalFraction))
               message: evaluation.perEpoch needs data.eval or data.evalFraction; set one of them or remove the field
-            - rule: '!(self.evaluation.atStart) || has(self.data.eval) || has(self.data.evalFraction)'
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!(self.evaluation.atStart) || has(self.data.eval)
+                || has(self.data.evalFraction))
               message: evaluation.atStart needs data.eval or data.evalFraction; set one of them or remove the field
-            - rule: '!(has(self.evaluation.everySteps)) || has(self.data.eval) || has(self.data.evalFraction)'
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!(has(self.evaluation.everySteps))
+                || has(self.data.eval) || has(self.data.evalFraction))
               message: evaluation.everySteps needs data.eval or data.evalFraction; set one of them or remove the
                 field
-            - rule: '!(has(self.evaluation.earlyStopPatience)) || has(self.data.eval) || has(self.data.evalFraction)'
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!(has(self.evaluation.earlyStopPatience))
+                || has(self.data.eval) || has(self.data.evalFraction))
               message: evaluation.earlyStopPatience needs data.eval or data.evalFraction; set one of them or remove
                 the field
-            - rule: '!(has(self.checkpoint.keepBest) && self.checkpoint.keepBest > 0) || has(self.data.eval) ||
-                has(self.data.evalFraction)'
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!(has(self.checkpoint.keepBest)
+                && self.checkpoint.keepBest > 0) || has(self.data.eval) || has(self.data.evalFraction))
               message: checkpoint.keepBest needs data.eval or data.evalFraction; set one of them or remove the field
-            - rule: '!(self.export.select == ''best'') || has(self.data.eval) || has(self.data.evalFraction)'
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!(self.export.select == 'best')
+                || has(self.data.eval) || has(self.data.evalFraction))
               message: 'export.select: best needs data.eval or data.evalFraction; set one of them or remove the
                 field'
-            - rule: self.export.select != 'best' || self.checkpoint.enabled
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (self.export.select != 'best' ||
+                self.checkpoint.enabled)
               message: 'export.select: best needs checkpoints; enable them or select last'
-            - rule: '!has(self.evaluation.samplePrompts) || has(self.data.eval) || has(self.data.evalFraction)'
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!has(self.evaluation.samplePrompts)
+                || has(self.data.eval) || has(self.data.evalFraction))
               message: samplePrompts are answered at each evaluation, which needs data.eval or data.evalFraction
-            - rule: '!self.export.merge || has(self.lora)'
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!self.export.merge || has(self.lora))
               message: export.merge needs lora; without it model/ is already a whole model, so remove the field
-            - rule: '!has(self.model.quantization) || has(self.lora)'
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!has(self.model.quantization) ||
+                has(self.lora))
               message: 'model.quantization needs lora, as quantized weights cannot be trained; add `lora: {}` or
                 remove it'
-            - rule: '!has(self.training.minLearningRate) || self.training.minLearningRate <= (has(self.training.learningRate)
-                ? self.training.learningRate : has(self.preference) ? (has(self.lora) ? 1e-5 : 1e-6) : (has(self.lora)
-                ? 2e-4 : 2e-5))'
+            - rule: 'has(self.script) || !has(self.model) || !has(self.data) || (!has(self.training.minLearningRate)
+                || self.training.minLearningRate <= (has(self.training.learningRate) ? self.training.learningRate
+                : has(self.preference) ? (has(self.lora) ? 1e-5 : 1e-6) : (has(self.lora) ? 2e-4 : 2e-5)))'
               message: training.minLearningRate is above the peak; lower it or raise training.learningRate
-            - rule: (!has(self.data.columns) || has(self.data.columns.chosen) == has(self.preference)) && (!has(self.data.sources)
-                || self.data.sources.all(s, !has(s.columns) || has(s.columns.chosen) == has(self.preference)))
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || ((!has(self.data.columns) || has(self.data.columns.chosen)
+                == has(self.preference)) && (!has(self.data.sources) || self.data.sources.all(s, !has(s.columns)
+                || has(s.columns.chosen) == has(self.preference))))
               message: columns with chosen and rejected need preference, and preference needs such columns or none
-            - rule: '!has(self.preference) || self.data.trainOn == ''responses'' && !has(self.data.responseMarker)'
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!has(self.preference) || self.data.trainOn
+                == 'responses' && !has(self.data.responseMarker))
               message: preference compares what follows a pair's prompt; remove data.trainOn and data.responseMarker
-            - rule: '!has(self.data.extraFields) || has(self.training.loss)'
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!has(self.data.extraFields) || has(self.training.loss))
               message: data.extraFields are for your own loss; set training.loss or remove them
-            - rule: '!has(self.startFrom) || !has(self.startFrom.adapter) || has(self.lora)'
+            - rule: has(self.script) || !has(self.model) || !has(self.data) || (!has(self.startFrom) || !has(self.startFrom.adapter)
+                || has(self.lora))
               message: 'startFrom.adapter needs lora; add `lora: {}`, or merge the adapter and name that in model.name'
+            - rule: '!has(self.script) || (!has(self.model))'
+              message: model is for the bundled trainer, which script replaces; remove one of the two
+            - rule: '!has(self.script) || (!has(self.lora))'
+              message: lora is for the bundled trainer, which script replaces; remove one of the two
+            - rule: '!has(self.script) || (!has(self.data))'
+              message: data is for the bundled trainer, which script replaces; remove one of the two
+            - rule: '!has(self.script) || (!has(self.preference))'
+              message: preference is for the bundled trainer, which script replaces; remove one of the two
+            - rule: '!has(self.script) || (!has(self.training.epochs) && !has(self.training.maxSteps) && self.training.batchSize
+                == 32 && self.training.microBatchTokens == 4096 && !has(self.training.learningRate) && !has(self.training.minLearningRate)
+                && self.training.schedule == ''cosine'' && !has(self.training.decaySteps) && !has(self.training.decayRatio)
+                && self.training.warmupSteps == 0 && !has(self.training.warmupRatio) && self.training.weightDecay
+                == 0.0 && self.training.betas == [0.9, 0.999] && self.training.epsilon == 1e-08 && !has(self.training.loss)
+                && self.training.routerLoss == 0.0 && self.training.maxGradNorm == 1.0 && self.training.skipBadSteps
+                == 0 && !has(self.training.skipSteps) && self.training.divergencePatience == 20 && self.training.precision
+                == ''auto'' && self.training.activationCheckpointing == false && !has(self.training.recomputedBlocks)
+                && self.training.tensorParallel == 1 && self.training.sharding == ''auto'' && self.training.compile
+                == false && self.training.deterministic == false && self.training.seed == 42)'
+              message: training is for the bundled trainer, which script replaces; remove one of the two
+            - rule: '!has(self.script) || (!has(self.evaluation.everySteps) && !has(self.evaluation.perEpoch) &&
+                self.evaluation.atStart == false && !has(self.evaluation.earlyStopPatience) && !has(self.evaluation.samplePrompts)
+                && self.evaluation.sampleTokens == 64)'
+              message: evaluation is for the bundled trainer, which script replaces; remove one of the two
+            - rule: '!has(self.script) || (!has(self.startFrom))'
+              message: startFrom is for the bundled trainer, which script replaces; remove one of the two
+            - rule: '!has(self.script) || (self.export.enabled == true && self.export.select == ''last'' && self.export.merge
+                == false && self.export.precision == ''auto'' && !has(self.export.publish))'
+              message: export is for the bundled trainer, which script replaces; remove one of the two
+            - rule: '!has(self.script) || (!has(self.minNodes) || self.minNodes >= self.nodes || self.script.resizable)'
+              message: a script's batch usually depends on its ranks; remove minNodes, or set script.resizable to
+                true
+            - rule: '!has(self.script) || (!has(self.checkpoint.keepBest) || self.checkpoint.keepBest == 0)'
+              message: steadytune does not evaluate a script's model; remove checkpoint.keepBest
+            - rule: '!has(self.script) || (!has(self.checkpoint.everyEpochs))'
+              message: steadytune counts a script's steps; use checkpoint.everySteps, not everyEpochs
             - rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
               message: minNodes is above nodes; lower it or raise nodes
+            - rule: has(self.script) == has(oldSelf.script)
+              message: whether script is set cannot be edited, as it defines the run; create a new job with a new
+                storage.path
+            - rule: '!has(self.script) || self.script.resizable || has(self.nodes) == has(oldSelf.nodes) && (!has(self.nodes)
+                || self.nodes == oldSelf.nodes) && has(self.processesPerNode) == has(oldSelf.processesPerNode) &&
+                (!has(self.processesPerNode) || self.processesPerNode == oldSelf.processesPerNode)'
+              message: a script's batch usually depends on its ranks; to change their number, set script.resizable
+                to true
             - rule: has(self.lora) == has(oldSelf.lora) && (!has(self.lora) || self.lora == oldSelf.lora)
               message: lora cannot be edited, as it defines the run; create a new job with a new storage.path
             - rule: has(self.preference) == has(oldSelf.preference) && (!has(self.preference) || self.preference

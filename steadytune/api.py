@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from steadytune.errors import BadInput, RunFailed
-from steadytune.spec import API_VERSION, KIND, JobSpec
+from steadytune.spec import API_VERSION, KIND, AnySpec
 from steadytune.status.checkpoints import CheckpointStatus
 from steadytune.store import checkpoints, choice, logs
 from steadytune.store.folder import RunFolder
 from steadytune.store.manifest import Damaged
-from steadytune.store.record import read_record
+from steadytune.store.record import read_any_record
 
 PathLike = str | os.PathLike[str]
 _BAD_INPUT = 2
@@ -37,9 +37,9 @@ class Run:
     path: Path
 
     @property
-    def spec(self) -> JobSpec | None:
+    def spec(self) -> AnySpec | None:
         """With its defaults. None until the job has passed its checks."""
-        record = read_record(RunFolder(self.path))
+        record = read_any_record(RunFolder(self.path))
         return record.spec if record else None
 
     @property

@@ -10,6 +10,7 @@ from steadytune.records import Record
 
 class EventType(StrEnum):
     START = auto()
+    PROTECT = auto()
     PLAN = auto()
     DATA = auto()
     MIX = auto()

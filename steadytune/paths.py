@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from steadytune.errors import BadInput
-from steadytune.spec import JobSpec
+from steadytune.spec import AnySpec, JobSpec
 from steadytune.text import printable
 
 
@@ -23,13 +23,13 @@ class _Named(NamedTuple):
     """A pattern for what is used of it, if it is a folder."""
 
 
-def check_names(spec: JobSpec, root: PurePath) -> None:
+def check_names(spec: AnySpec, root: PurePath) -> None:
     """What can be told without the volume, whose mount point is `root`."""
     for named in _paths(spec):
         _volume_of(named, spec, root)
 
 
-def check_links(spec: JobSpec, root: Path) -> None:
+def check_links(spec: AnySpec, root: Path) -> None:
     """All of the check. It opens no file, and lists no folder that is off the volume."""
     for named in _paths(spec):
         _check(named, root, Path(_volume_of(named, spec, root)))
@@ -39,7 +39,15 @@ def check_run_folder(folder: Path, root: Path) -> None:
     _check(_Named("spec.storage.path", str(folder)), root, root)
 
 
-def _paths(spec: JobSpec) -> Iterator[_Named]:
+def _paths(spec: AnySpec) -> Iterator[_Named]:
+    """A script is not among them. It may be part of the image, and as code it can read what the pod can."""
+    if isinstance(spec, JobSpec):
+        yield from _inputs(spec)
+    if (mlflow := spec.tracking.mlflow) and mlflow.uri and (store := _local_store(mlflow.uri)):
+        yield _Named("spec.tracking.mlflow.uri", store)
+
+
+def _inputs(spec: JobSpec) -> Iterator[_Named]:
     if not spec.model.name.startswith("s3://"):
         yield _Named("spec.model.name", spec.model.name)
     if spec.model.chat_template and not spec.model.chat_template.startswith("hf://"):
@@ -55,8 +63,6 @@ def _paths(spec: JobSpec) -> Iterator[_Named]:
         yield _Named("spec.startFrom.adapter", spec.start_from.adapter)
     if (code := (spec.training.loss or "").rpartition(":")[0]).endswith(".py"):
         yield _Named("spec.training.loss", code)
-    if (mlflow := spec.tracking.mlflow) and mlflow.uri and (store := _local_store(mlflow.uri)):
-        yield _Named("spec.tracking.mlflow.uri", store)
 
 
 def _local_store(uri: str) -> str | None:
@@ -71,7 +77,7 @@ def _local_store(uri: str) -> str | None:
     return None
 
 
-def _volume_of(named: _Named, spec: JobSpec, root: PurePath) -> PurePath:
+def _volume_of(named: _Named, spec: AnySpec, root: PurePath) -> PurePath:
     if "\0" in named.name:
         raise BadInput(f"{named.field}: a path cannot hold a NUL character. Remove it.")
     place = PurePath(os.path.normpath(root / named.name))
@@ -84,7 +90,7 @@ def _volume_of(named: _Named, spec: JobSpec, root: PurePath) -> PurePath:
     )
 
 
-def _other_mounts(spec: JobSpec) -> Iterator[PurePath]:
+def _other_mounts(spec: AnySpec) -> Iterator[PurePath]:
     for container in _items(spec.pod_template.spec if spec.pod_template else None, "containers"):
         for mount in _items(container, "volumeMounts") if container.get("name") == "trainer" else []:
             yield PurePath("/", str(mount.get("mountPath")))

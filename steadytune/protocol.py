@@ -12,7 +12,7 @@ from pydantic import Field, field_serializer
 from steadytune.bounded import Message, Whole
 from steadytune.events import Event
 from steadytune.records import Record
-from steadytune.spec import JobSpec
+from steadytune.spec import AnySpec, JobSpec, Script
 from steadytune.spec.training import CHOSEN_FIELDS
 from steadytune.status.checkpoints import CheckpointStatus
 from steadytune.status.data import DataSummary
@@ -51,8 +51,14 @@ class AgentConfig(Record):
     root: str
     """Where the spec's relative paths start."""
     run_folder: str
+    script: Script | None = None
+    """The standby workers import what it imports first. An order may name another."""
     local_socket: int | None = None
     """In a local run, the descriptor of the socket to serve on. All nodes then share one machine."""
+
+    @field_serializer("script")
+    def _without_arguments(self, script: Script | None) -> dict[str, Any] | None:
+        return script.model_dump(include={"path", "module"}, exclude_none=True) if script else None
 
     @property
     def in_pod(self) -> bool:
@@ -84,7 +90,7 @@ def position(attempt: int, action: Action) -> tuple[int, int]:
 class Launch(Record):
     """What it takes to begin an attempt."""
 
-    spec: JobSpec
+    spec: AnySpec
     leader_address: str
     store_port: int
     """Where the leader's agent serves the c10d store."""
@@ -100,9 +106,11 @@ class Launch(Record):
     """The last step that the driver knows to have been taken. A failing volume may have no word of it."""
 
     @field_serializer("spec")
-    def _without_defaults(self, spec: JobSpec) -> dict[str, Any]:
+    def _without_defaults(self, spec: AnySpec) -> dict[str, Any]:
         """A job keeps its image when the operator is upgraded, and an agent refuses fields that it lacks."""
         plain = spec.model_dump(mode="json", exclude=_DRIVERS_OWN, exclude_defaults=True)
+        if not isinstance(spec, JobSpec):
+            return plain
         if given := spec.training.model_dump(include=set(CHOSEN_FIELDS), exclude_unset=True):
             plain["training"] = plain.get("training", {}) | given
         return plain
@@ -121,6 +129,8 @@ class Order(Record):
     """Asks an agent to have this snapshot written to the volume. The workers are gone."""
     index: Whole | None = None
     """With a launch, this pod's node index in the attempt."""
+    finished: bool = False
+    """With a halt: every rank of a script has succeeded, which no agent can see alone."""
 
 
 class WorkerPhase(StrEnum):
@@ -138,9 +148,13 @@ class WorkerPhase(StrEnum):
     EVALUATING = auto()
     SAVING = auto()
     EXPORTING = auto()
+    RUNNING = auto()
+    """A script, outside any step that it reports."""
+    STEPPING = auto()
+    """A script, within a step."""
 
 
-STEP_PHASES = (WorkerPhase.FORWARD, WorkerPhase.BACKWARD, WorkerPhase.OPTIMIZING)
+STEP_PHASES = (WorkerPhase.FORWARD, WorkerPhase.BACKWARD, WorkerPhase.OPTIMIZING, WorkerPhase.STEPPING)
 
 
 class Outcome(StrEnum):
@@ -186,7 +200,8 @@ class Progress(Record):
     lost_until_step: Whole | None = None
     """The step that the job had reached before, if that is a later one."""
     step: Whole
-    total_steps: Whole
+    total_steps: Whole | None = None
+    """None for a script that does not say."""
     loss: float | None = None
     eval_loss: float | None = None
     tokens_per_second: float | None = None
@@ -214,7 +229,9 @@ class Progress(Record):
         """At this attempt's pace so far, with its saves and evaluations."""
         time, done = self.time, self.step - self.first_step
         spent = time.training_seconds + time.redone_seconds + time.blocked_seconds + time.evaluating_seconds
-        return spent / done * max(0, self.total_steps - self.step) if done > 0 else None
+        if done <= 0 or self.total_steps is None:
+            return None
+        return spent / done * max(0, self.total_steps - self.step)
 
     def describe_step(self) -> str:
         facts = [

@@ -81,8 +81,20 @@ def definition() -> Schema:
 
 
 def spec_schema() -> Schema:
-    schema = _schema_of(spec.JobSpec, defaults=True)
-    schema["required"].append("storage")
+    schema = _either_kind()
+    _add_rule(schema, "has(self.script) == has(oldSelf.script)", f"whether script is set {_FIXED}")
+    for name in ("path", "module", "args"):
+        _add_rule(
+            schema["properties"]["script"],
+            f"self.allowChanges || {_unchanged(name)}",
+            f"{name} {_FIXED}, or set script.allowChanges to go on from this run's state",
+        )
+    same_size = [_unchanged("nodes"), _unchanged("processesPerNode")]
+    _add_rule(
+        schema,
+        f"!has(self.script) || self.script.resizable || {' && '.join(same_size)}",
+        "a script's batch usually depends on its ranks; to change their number, set script.resizable to true",
+    )
     for name in ("lora", "preference", "startFrom", "storage"):
         _add_rule(schema, _unchanged(name), f"{name} {_FIXED}")
     for section in ("model", "data", "training"):
@@ -93,6 +105,30 @@ def spec_schema() -> Schema:
                 _add_rule(part, _unchanged(name), f"{name} {_FIXED}{_WAY_ON if goes_on else ''}")
             elif name in recipe.OPTIONAL_FILES.get(section, ()):
                 _add_rule(part, f"has(self.{name}) == has(oldSelf.{name})", f"whether {name} is set {_FIXED}")
+    return schema
+
+
+def _either_kind() -> Schema:
+    """One object for the bundled trainer's jobs and for scripts, as Kubernetes has no unions."""
+    bundled, script = (_schema_of(kind, defaults=True) for kind in (spec.JobSpec, spec.ScriptSpec))
+    fields, common = bundled["properties"] | script["properties"], bundled["properties"].keys()
+    common &= script["properties"].keys()
+    schema = {
+        "type": "object",
+        "description": "The model to fine-tune and its data, or a script, and where to run.",
+        "properties": dict(sorted(fields.items(), key=lambda each: each[0] in common)),
+        "required": ["storage"],
+    }
+    for name in bundled["required"]:
+        _add_rule(schema, f"has(self.script) || has(self.{name})", f"{name} is required; add it, or script")
+    kinds = {
+        "has(self.script) || !has(self.model) || !has(self.data) || ({})": spec.JobSpec.cel,
+        "!has(self.script) || ({})": spec.ScriptSpec.cel,
+        "{}": spec.CommonSpec.cel,
+    }
+    for frame, rules in kinds.items():
+        for rule, message in rules.items():
+            _add_rule(schema, frame.format(rule), message)
     return schema
 
 

@@ -49,9 +49,11 @@ def _editable(path: str) -> str:
         name and recipe.is_setting(section, name)
     ):
         return "no"
+    if path in ("script.path", "script.module", "script.args"):
+        return "with `allowChanges`"
     if name in recipe.BY_CONTENT.get(section, ()):
         return "same content"
-    return "" if not name and section in recipe.SECTIONS else "yes"
+    return "" if not name and section in (*recipe.SECTIONS, "script") else "yes"
 
 
 def reference() -> str:
@@ -69,6 +71,7 @@ def reference() -> str:
         if path.startswith("data.sources[].columns."):  # They are those of `data.columns`.
             continue
         default = f"`{json.dumps(field['default'])}`" if field.get("default", {}) != {} else ""
+        default = "required without `script`" if path in ("model", "data") else default
         cells = f"`{path}`", _type(field), "required" if required else default, _editable(path)
         lines.append(f"| {' | '.join(cells)} | {field['description']} |")
     lines.append("\n## status\n\n| Field | Type | Meaning |\n|---|---|---|")

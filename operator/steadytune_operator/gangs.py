@@ -4,7 +4,7 @@ import itertools
 
 from kubernetes.utils import parse_quantity
 
-from steadytune.spec import JobSpec
+from steadytune.spec import AnySpec
 from steadytune.spec.cluster import Scheduling
 from steadytune_operator.kube import Object
 
@@ -21,7 +21,7 @@ POD_GROUP_APIS = {"volcano": "scheduling.volcano.sh/v1beta1", "coscheduling": "s
 
 
 def scheduling_of(
-    spec: JobSpec, job_labels: dict[str, str], default_queue: str | None = None
+    spec: AnySpec, job_labels: dict[str, str], default_queue: str | None = None
 ) -> Scheduling | None:
     """Kueue's users are used to its label. On lone pods it would admit them one by one, and deadlock."""
     pod_labels = ((spec.pod_template and spec.pod_template.metadata) or {}).get("labels")

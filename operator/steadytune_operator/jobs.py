@@ -4,7 +4,7 @@ from steadytune import paths
 from steadytune.bounded import MESSAGE_LIMIT
 from steadytune.errors import BadInput
 from steadytune.recovery import Job, Obstacle
-from steadytune.spec import DISCARD_ANNOTATION, RETRY_ANNOTATION, SAVE_ANNOTATION, JobSpec
+from steadytune.spec import DISCARD_ANNOTATION, RETRY_ANNOTATION, SAVE_ANNOTATION, AnySpec
 from steadytune.spec.jobfile import parse_spec
 from steadytune_operator.gangs import scheduling_of
 from steadytune_operator.kube import Object
@@ -60,7 +60,7 @@ class JobReader:
         )
 
 
-def _check_paths(spec: JobSpec) -> Obstacle | None:
+def _check_paths(spec: AnySpec) -> Obstacle | None:
     try:
         paths.check_names(spec, VOLUME_ROOT)
     except BadInput as error:
@@ -79,7 +79,7 @@ def _check_folder(owner: str | None) -> Obstacle | None:
     )
 
 
-def _check_claim(spec: JobSpec, claim: Object | None) -> Obstacle | None:
+def _check_claim(spec: AnySpec, claim: Object | None) -> Obstacle | None:
     assert spec.storage
     name = f"spec.storage.claimName: the PersistentVolumeClaim {spec.storage.claim_name}"
     if claim is None:

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from steadytune import __version__
 from steadytune.recovery.totals import LOSS_CAUSES, RESTART_CAUSES
-from steadytune.spec import JobSpec
+from steadytune.spec import AnySpec
 from steadytune.status.checkpoints import CheckpointStatus
 from steadytune.status.job import FailureKind, JobStatus, Phase, Shortage, Trouble
 from steadytune.status.snapshots import Source
@@ -28,10 +28,10 @@ Info("steadytune_build", "The operator's version.").info({"version": __version__
 _LABELS = ("namespace", "finetunejob")
 
 
-_jobs: dict[Key, tuple[JobStatus, JobSpec | None]] = {}
+_jobs: dict[Key, tuple[JobStatus, AnySpec | None]] = {}
 
 
-def show(key: Key, status: JobStatus, spec: JobSpec | None = None) -> None:
+def show(key: Key, status: JobStatus, spec: AnySpec | None = None) -> None:
     """Takes only a status that is stored: a count in any other could go back."""
     _jobs[key] = status, spec
 
@@ -162,7 +162,7 @@ _SPLITS: dict[str, tuple[str, str, Callable[[JobStatus], Mapping[str, float]]]] 
         lambda s: _all(LOSS_CAUSES, s.totals.lost_worker_seconds),
     ),
 }
-_SETTINGS: dict[str, tuple[str, Callable[[JobSpec], float]]] = {
+_SETTINGS: dict[str, tuple[str, Callable[[AnySpec], float]]] = {
     "checkpoint_enabled": ("1 unless the spec turns saving off.", lambda spec: spec.checkpoint.enabled),
     "wanted_nodes": ("The job's full size.", lambda spec: spec.nodes),
 }

@@ -9,7 +9,7 @@ from kubernetes.utils import parse_quantity
 from steadytune.errors import BadInput
 from steadytune.protocol import AGENT_PORT, CONFIG_VARIABLE, PEER_PORT, AgentConfig
 from steadytune.recovery import Job
-from steadytune.spec import API_VERSION, GROUP, KIND, JobSpec
+from steadytune.spec import API_VERSION, GROUP, KIND, AnySpec
 from steadytune.spec.cluster import GPU_RESOURCES, PodTemplate, Resources
 from steadytune_operator import gangs
 from steadytune_operator.kube import Object
@@ -27,6 +27,8 @@ BARRED_ANNOTATION = f"{GROUP}/barred-nodes"
 _APPLY_SET_LABEL = "applyset.kubernetes.io/part-of"
 # NCCL needs more than a container's 64 MB. This is a cap, and reserves nothing.
 SHM_GIB_PER_WORKER = 2
+# Only /tmp and the volume can be written, and torch looks up the user's name, which the image may not know.
+_FOR_ANY_IMAGE = {"HOME": "/tmp", "USER": "steadytune"}
 
 
 def child_metadata(job: Job, namespace: str, name: str) -> Object:
@@ -61,6 +63,7 @@ def build_pod(
         workers=spec.workers_per_node,
         root=str(VOLUME_ROOT),
         run_folder=str(VOLUME_ROOT / run_folder(namespace, job.name, spec.storage.path)),
+        script=job.script,
     )
     shm = f"{SHM_GIB_PER_WORKER * spec.workers_per_node}Gi"
     defaults = {
@@ -113,6 +116,7 @@ def _container(job: Job, image: str, config: AgentConfig) -> Object:
         CONFIG_VARIABLE: config.model_dump_json(exclude_none=True).replace("$", "$$"),
         "HF_HOME": str(VOLUME_ROOT / ".cache" / "huggingface"),
         **_threads(spec),
+        **(_FOR_ANY_IMAGE if job.script else {}),
     }
     return {
         "name": CONTAINER,
@@ -155,7 +159,7 @@ def _secrets(job: Job, index: int) -> list[Object]:
     return variables
 
 
-def _threads(spec: JobSpec) -> dict[str, str]:
+def _threads(spec: AnySpec) -> dict[str, str]:
     """torch would count the node's cores, not the pod's."""
     resources = spec.resources
     cpu = resources and ((resources.requests or {}).get("cpu") or (resources.limits or {}).get("cpu"))
@@ -167,7 +171,7 @@ def _threads(spec: JobSpec) -> dict[str, str]:
         raise BadInput(f"spec.resources: {cpu!r} is not a CPU amount. Write one like 4 or 500m.") from None
 
 
-def _check_requests(spec: JobSpec) -> None:
+def _check_requests(spec: AnySpec) -> None:
     """The API server's answer would look like that to a LimitRange's default, which may change."""
     resources = spec.resources or Resources()
     for name, limit in (resources.limits or {}).items():
@@ -222,7 +226,7 @@ def _identity(item: Any) -> str:
     return str(item.get("mountPath") or item.get("containerPort") or item.get("name") or "")
 
 
-def _tolerating_gpus(pod_spec: Object, spec: JobSpec) -> Object:
+def _tolerating_gpus(pod_spec: Object, spec: AnySpec) -> Object:
     """GPU nodes are commonly tainted with the resource's name, to keep other pods off them."""
     limits = (spec.resources and spec.resources.limits) or {}
     asked = [name for name in GPU_RESOURCES if int(limits.get(name, 0))]

@@ -12,7 +12,7 @@ from steadytune.errors import BadInput
 from steadytune.pacing import Allowance, Wakefulness
 from steadytune.protocol import token_hash
 from steadytune.recovery import Decision, Job, Notice, Pod, PodState, decide
-from steadytune.spec import JobSpec
+from steadytune.spec import AnySpec
 from steadytune.status.job import AttemptState, FailureKind, JobStatus, Phase
 from steadytune.units import seconds
 from steadytune_operator import metrics
@@ -87,7 +87,7 @@ class Reconciler:
         if decision.create:
             status.image = status.image or self._context.options.trainer_image
 
-    async def _store(self, decision: Decision, spec: JobSpec | None = None) -> bool:
+    async def _store(self, decision: Decision, spec: AnySpec | None = None) -> bool:
         view, running = self._view, self._context.running
         if decision.status.phase is Phase.RUNNING:
             running.add(self._key)

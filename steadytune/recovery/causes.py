@@ -2,10 +2,10 @@
 
 from datetime import timedelta
 
-from steadytune.protocol import Collective, WorkerReport
+from steadytune.protocol import Collective, WorkerPhase, WorkerReport
 from steadytune.recovery.plan import Plan
 from steadytune.recovery.world import Pod, PodState
-from steadytune.status.job import Attempt, AttemptState, Failure, FailureKind
+from steadytune.status.job import ADVICE_FOR_SCRIPTS, Attempt, AttemptState, Failure, FailureKind
 from steadytune.units import seconds, show_seconds
 
 # What the other pods see when one leaves after a warned stop.
@@ -35,7 +35,7 @@ def first(plan: Plan, attempt: Attempt) -> Failure | None:
         report = pod.report_on(attempt.number)
         if report and report.failure:
             found.append(report.failure.model_copy(update={"pod": pod.name, "node": pod.node}))
-        if is_lost(plan, pod):
+        if is_lost(plan, pod) and not _has_ended(plan, pod, attempt):
             found.append(loss_of(plan, pod))
     if hang := _hang(plan, attempt):
         # A frozen rank shows its line only while it is halted, so a later account is the better one.
@@ -45,7 +45,20 @@ def first(plan: Plan, attempt: Attempt) -> Failure | None:
         message = f"The stop did not finish within {timeout}. Raise spec.recovery.stopTimeout, or remove it."
         found.append(Failure(kind=FailureKind.STOP_TIMEOUT, message=message, time=plan.now))
     cause = min(found, key=lambda each: (distance(each), each.time), default=None)
-    return cause and cause.model_copy(update={"attempt": attempt.number})
+    return cause and cause.model_copy(update={"attempt": attempt.number, "message": _worded(plan, cause)})
+
+
+def _has_ended(plan: Plan, pod: Pod, attempt: Attempt) -> bool:
+    """A script's ranks end one by one, and the others may still have much to do."""
+    report = pod.report_on(attempt.number)
+    return bool(plan.job.script and report and report.outcome)
+
+
+def _worded(plan: Plan, cause: Failure) -> str:
+    message = cause.message
+    for advice, instead in ADVICE_FOR_SCRIPTS.items() if plan.job.script else ():
+        message = message.replace(advice, instead)
+    return message
 
 
 def distance(failure: Failure) -> int:
@@ -119,10 +132,12 @@ def _hang(plan: Plan, attempt: Attempt) -> Failure | None:
     workers: list[tuple[WorkerReport, Pod]] = []
     for pod in plan.members:
         report = pod.report_on(attempt.number)
+        if _has_ended(plan, pod, attempt):
+            continue
         if not (report and pod.answer and report.stalled):
             return None
         workers += [(worker, pod) for worker in report.workers]
-    if not workers:
+    if all(_may_be_quiet(worker) for worker, _ in workers):
         return None
     missed = _missed_collectives([worker for worker, _ in workers])
 
@@ -152,8 +167,13 @@ def _hang(plan: Plan, attempt: Attempt) -> Failure | None:
         pod=pod.name,
         node=pod.node,
         phase=worker.phase,
-        step=worker.step,
+        step=worker.step or (None if worker.phase == WorkerPhase.RUNNING else 0),
     )
+
+
+def _may_be_quiet(worker: WorkerReport) -> bool:
+    """A script that reports no steps and waits for no other rank owes us no sign of progress."""
+    return worker.phase == WorkerPhase.RUNNING and not any(each.pending for each in worker.collectives)
 
 
 def _missed_collectives(workers: list[WorkerReport]) -> dict[int, Collective]:

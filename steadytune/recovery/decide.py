@@ -79,14 +79,19 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
     attempt.cause = causes.first(plan, attempt)
     lost = [pod for pod in plan.members if causes.is_lost(plan, pod)]
     reports = [pod.report_on(attempt.number) for pod in plan.members]
-    finished = bool(reports[0] and reports[0].outcome is Outcome.FINISHED)
-    stopped = any(report and report.outcome is Outcome.STOPPED for report in reports)
+    outcomes = [report and report.outcome for report in reports]
+    stopped = Outcome.STOPPED in outcomes
+    if plan.job.script:  # Its ranks end one by one. The bundled trainer's speak for each other.
+        finished, is_over = set(outcomes) == {Outcome.FINISHED}, all(outcomes)
+    else:
+        finished = outcomes[0] is Outcome.FINISHED
+        is_over = finished or stopped
 
     if attempt.state is AttemptState.ACTIVE:
         _stop_if_needed(plan, attempt)
     given_up = attempt.state is AttemptState.STOPPING and unsaved.is_given_up(plan)
     if attempt.state is not AttemptState.HALTING and (
-        finished or stopped or given_up or _is_decisive(plan, attempt.cause)
+        is_over or given_up or _is_decisive(plan, attempt.cause)
     ):
         plan.move_attempt(AttemptState.HALTING)
     if attempt.state is not AttemptState.HALTING:
@@ -95,7 +100,7 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
 
     alive = [pod for pod in plan.members if pod not in lost and not _has_halted(pod, attempt)]
     if alive and (plan.waited(attempt.since) < KILL_SECONDS or not all(pod.answer for pod in alive)):
-        plan.order(alive, Action.HALT)
+        plan.order(alive, Action.HALT, finished=finished and bool(plan.job.script))
         return
     unexplained = any(pod.refused and not (pod.dead or pod.leaving) for pod in lost)
     if unexplained and plan.age(attempt.since) < EXIT_WAIT_SECONDS:
@@ -105,7 +110,7 @@ def _supervise(plan: Plan, attempt: Attempt) -> None:
     cause, attempt.cause = attempt.cause, None
     if finished:
         plan.status.time_left = "0s"
-        plan.end(Phase.SUCCEEDED, _success(plan.status))
+        plan.end(Phase.SUCCEEDED, _success(plan))
         return
     plan.status.phase = Phase.RESTARTING
     restarts.abandon(plan, lost + alive)
@@ -224,7 +229,10 @@ def _will_not_exit(plan: Plan, pod: Pod) -> bool:
     return overdue or plan.waited(pod.silent_since) > seconds(recovery.node_lost_timeout)
 
 
-def _success(status: JobStatus) -> str:
+def _success(plan: Plan) -> str:
+    status = plan.status
+    if plan.job.script:
+        return f"The script succeeded{f' at step {status.step}' if status.step else ''}."
     if status.step < (status.total_steps or 0):
         return f"Stopped early at step {status.step}, as the evaluation loss no longer improved."
     return f"Trained for {status.step} steps."

@@ -88,11 +88,15 @@ def _announce(plan: Plan, attempt: Attempt, now: Progress) -> None:
             origin = f"from the snapshot of step {now.first_step} in {now.source.describe()}"
     size, wanted = len(status.pods), plan.job.spec.nodes
     nodes = f" on {size} of {wanted} nodes," if plan.job.spec.least_nodes < wanted else ""
-    plan.tell("Training", f"Attempt {attempt.number} trains{nodes} {origin}, up to step {now.total_steps}.")
+    if now.total_steps is None and not now.source:
+        plan.tell("Training", f"Attempt {attempt.number} runs the script{nodes.removesuffix(',')}.")
+    else:
+        end = "" if now.total_steps is None else f", up to step {now.total_steps}"
+        plan.tell("Training", f"Attempt {attempt.number} trains{nodes} {origin}{end}.")
     status.lost_until_step = None
     if message := now.describe_lost_steps():
         plan.tell(unsaved.STEPS_LOST, message, warning=True)
-    if status.total_steps not in (None, now.total_steps):
+    if status.total_steps not in (None, now.total_steps) and not plan.job.script:
         change = f"The length changed from {status.total_steps} to {now.total_steps} steps"
         plan.tell("LengthChanged", f"{change}; the learning-rate schedule follows the new length.")
     if failure and failure.attempt == attempt.number - 1 and status.phase is Phase.RESTARTING:

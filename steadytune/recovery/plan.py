@@ -107,7 +107,7 @@ class Plan:
         renamed = [self.allocate_name(at) if name in names else name for at, name in enumerate(self.names)]
         self.status.pods, self.status.spares = renamed[:size], renamed[size:]
 
-    def order(self, pods: list[Pod], action: Action) -> None:
+    def order(self, pods: list[Pod], action: Action, finished: bool = False) -> None:
         """Orders those of the pods that have not yet taken this order."""
         number = self.status.attempt.number if self.status.attempt else 0
         behind = [
@@ -118,9 +118,13 @@ class Plan:
         launch = self._launch() if behind and action is Action.RUN else None
         if not behind or (action is Action.RUN and launch is None):
             return
-        failure = self.status.last_failure
         order = Order(
-            job_uid=self.job.uid, attempt=number, action=action, launch=launch, last_failure=failure
+            job_uid=self.job.uid,
+            attempt=number,
+            action=action,
+            launch=launch,
+            last_failure=self.status.last_failure,
+            finished=finished,
         )
         indices = self.decision.indices
         for name in behind:

@@ -75,7 +75,8 @@ def _is_new_bad_node(plan: Plan, failure: Failure) -> bool:
 def _is_repeat(previous: Failure, failure: Failure) -> bool:
     # Two reports of one out-of-memory error differ in their figures.
     same_words = previous.message == failure.message or failure.kind is FailureKind.OUT_OF_MEMORY
-    same_place = (previous.kind, previous.step) == (failure.kind, failure.step)
+    # A script that reports no steps may have come much further in between.
+    same_place = (previous.kind, previous.step) == (failure.kind, failure.step) and failure.step is not None
     return previous.repeatable and failure.repeatable and same_place and same_words
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from steadytune.protocol import Order, Report
 from steadytune.records import digest
-from steadytune.spec import DISCARD_ANNOTATION, JobSpec
+from steadytune.spec import DISCARD_ANNOTATION, AnySpec, JobSpec, Script, ScriptSpec
 from steadytune.spec.cluster import Scheduling
 from steadytune.spec.section import SecretKey
 from steadytune.status.checkpoints import CheckpointStatus
@@ -52,7 +52,7 @@ class SecretVariable:
 class Job:
     uid: str
     name: str
-    spec: JobSpec
+    spec: AnySpec
     generation: int | None = None
     retry: str = ""
     """Any change of this revives a failed job."""
@@ -80,6 +80,10 @@ class Job:
         return f"{self._stem}-{digest(self.uid)[:10]}"
 
     @property
+    def script(self) -> Script | None:
+        return self.spec.script if isinstance(self.spec, ScriptSpec) else None
+
+    @property
     def gang_size(self) -> int:
         """How many pods are admitted together. Kueue allows no others, and a PodGroup allows any more."""
         kueue = self.scheduling and self.scheduling.gang == "kueue"
@@ -92,8 +96,9 @@ class Job:
     @property
     def secrets(self) -> list[SecretVariable]:
         wandb, mlflow = self.spec.tracking.wandb, self.spec.tracking.mlflow
+        hub = self.spec.model.token_secret if isinstance(self.spec, JobSpec) else None
         possible = [
-            ("HF_TOKEN", "model.tokenSecret", self.spec.model.token_secret),
+            ("HF_TOKEN", "model.tokenSecret", hub),
             ("WANDB_API_KEY", "tracking.wandb.keySecret", wandb and wandb.key_secret),
             ("MLFLOW_TRACKING_TOKEN", "tracking.mlflow.tokenSecret", mlflow and mlflow.token_secret),
             ("MLFLOW_TRACKING_PASSWORD", "tracking.mlflow.passwordSecret", mlflow and mlflow.password_secret),
@@ -130,7 +135,9 @@ class Job:
     def ending_hash(self, succeeded: bool) -> str:
         """Of the settings whose change revives the job."""
         spec = self.spec
-        if succeeded:
+        if succeeded and isinstance(spec, ScriptSpec):
+            return digest(spec.script.command)
+        if succeeded and isinstance(spec, JobSpec):
             ending = spec.export.model_dump(exclude={"enabled"}, exclude_defaults=True)
             ending |= spec.evaluation.model_dump(include={"early_stop_patience"}, exclude_defaults=True)
             return digest(
@@ -145,7 +152,7 @@ class Job:
             spec = spec.model_copy(
                 update={"recovery": spec.recovery.model_copy(update={"stop_timeout": None})}
             )
-        if spec.data.drop_nulls is False:
+        if isinstance(spec, JobSpec) and spec.data.drop_nulls is False:
             spec = spec.model_copy(update={"data": spec.data.model_copy(update={"drop_nulls": None})})
         return spec.model_dump(mode="json", exclude=exclude, exclude_defaults=True)
 

@@ -4,11 +4,16 @@ A rule that spans fields is written twice, side by side: in CEL for the API serv
 for local runs. The cluster tests hold both to one table of cases.
 """
 
+from steadytune.spec.common import CommonSpec
 from steadytune.spec.data import Columns, Data
 from steadytune.spec.job import JobSpec
 from steadytune.spec.model import ALL_LINEAR, Lora, Model, Quantization
+from steadytune.spec.script import Script, ScriptSpec
 
-__all__ = ["ALL_LINEAR", "Columns", "Data", "JobSpec", "Lora", "Model", "Quantization"]
+__all__ = ["ALL_LINEAR", "AnySpec", "Columns", "CommonSpec", "Data", "JobSpec", "Lora", "Model"]
+__all__ += ["Quantization", "Script", "ScriptSpec"]
+
+AnySpec = JobSpec | ScriptSpec
 
 GROUP = "steadytune.dev"
 VERSION = "v1alpha1"

@@ -1,17 +1,16 @@
-"""The whole spec, and the rules that span its sections."""
+"""The spec of a job for the bundled trainer, and the rules that span its sections."""
 
 from collections.abc import Callable
-from typing import Annotated, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from steadytune.spec.cluster import S3, PodTemplate, Recovery, Resources, Scheduling, Storage
+from steadytune.spec.common import CommonSpec
 from steadytune.spec.data import Data
 from steadytune.spec.model import Lora, Model
 from steadytune.spec.preference import Preference
-from steadytune.spec.saving import Checkpointing, Export, StartFrom
-from steadytune.spec.section import Count, Section, require
-from steadytune.spec.tracking import Tracking
+from steadytune.spec.saving import Export, StartFrom
+from steadytune.spec.section import require
 from steadytune.spec.training import Evaluation, Training
 
 
@@ -98,15 +97,10 @@ _RULES = [
         lambda spec: not (spec.start_from and spec.start_from.adapter) or spec.lora,
         "startFrom.adapter needs lora; add `lora: {}`, or merge the adapter and name that in model.name",
     ),
-    _Rule(
-        "!has(self.minNodes) || self.minNodes <= self.nodes",
-        lambda spec: spec.least_nodes <= spec.nodes,
-        "minNodes is above nodes; lower it or raise nodes",
-    ),
 ]
 
 
-class JobSpec(Section):
+class JobSpec(CommonSpec):
     """The model to fine-tune, the data, and where to run."""
 
     model: Model
@@ -115,32 +109,8 @@ class JobSpec(Section):
     preference: Preference | None = None
     training: Training = Field(default_factory=Training)
     evaluation: Evaluation = Field(default_factory=Evaluation)
-    checkpoint: Checkpointing = Field(default_factory=Checkpointing)
     start_from: StartFrom | None = None
     export: Export = Field(default_factory=Export)
-    tracking: Tracking = Field(default_factory=Tracking)
-    storage: Storage | None = None
-    s3: S3 | None = None
-    nodes: Annotated[int, Field(ge=1, le=1024)] = 1
-    """The number of pods that train. A local run starts one agent process for each."""
-    min_nodes: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Train on as few as this many pods while the cluster has no room for more. Default: `nodes`."""
-    spare_nodes: Annotated[int, Field(ge=0, le=1024)] = 0
-    """Further pods that stand by, to take the place of one that is lost."""
-    processes_per_node: Annotated[int, Field(ge=1, le=128)] | None = None
-    """Workers on each node. Default: the GPUs in `resources`, else 1."""
-    resources: Resources | None = None
-    image: Annotated[str, Field(max_length=1024)] = ""
-    """The trainer image. Default: the operator's choice at the job's first start."""
-    pod_template: PodTemplate | None = None
-    scheduling: Scheduling | None = None
-    recovery: Recovery = Field(default_factory=Recovery)
-    suspend: bool = False
-    """Save, stop and free the pods. Set it to `false` to continue."""
-    active_deadline_seconds: Count | None = None
-    """Save and fail after this many seconds on nodes. Time spent queued or suspended does not count."""
-    ttl_seconds_after_finished: Annotated[int, Field(ge=0, lt=2**31)] | None = None
-    """Delete the job and its pods this many seconds after it succeeds or fails. Its files stay."""
 
     cel: ClassVar = {rule.cel: rule.message for rule in _RULES}
 
@@ -151,44 +121,15 @@ class JobSpec(Section):
         return self
 
     @property
-    def ranks(self) -> int:
-        return self.nodes * self.workers_per_node
-
-    @property
-    def least_nodes(self) -> int:
-        return self.min_nodes or self.nodes
-
-    @property
-    def most_pods(self) -> int:
-        return self.nodes + self.spare_nodes
-
-    @property
-    def is_elastic(self) -> bool:
-        """Whether a pod may get another place than it was made for."""
-        return self.least_nodes < self.most_pods
-
-    @property
     def sizes(self) -> list[int]:
         """The numbers of nodes that the layout allows. Whether `nodes` itself will do, the workers say."""
         workers, tensor = self.workers_per_node, self.training.tensor_parallel
         return [n for n in range(self.least_nodes, self.nodes) if n * workers % tensor == 0] + [self.nodes]
 
-    def on(self, nodes: int) -> Self:
-        """The spec of an attempt with so many nodes."""
-        return self.model_copy(update={"nodes": nodes, "min_nodes": None, "spare_nodes": 0})
-
     @property
     def keep_best(self) -> int:
         wanted = int(self.data.has_eval) if self.checkpoint.keep_best is None else self.checkpoint.keep_best
         return max(wanted, int(self.export.enabled and self.export.select == "best"))
-
-    @property
-    def gpus_per_node(self) -> int:
-        return sum(map(int, self.resources.gpu_amounts)) if self.resources else 0
-
-    @property
-    def workers_per_node(self) -> int:
-        return self.processes_per_node or self.gpus_per_node or 1
 
     @property
     def peak_learning_rate(self) -> float:

@@ -14,8 +14,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from steadytune.errors import BadInput, did_you_mean
-from steadytune.spec import API_VERSION, KIND, JobSpec
+from steadytune.spec import API_VERSION, KIND, AnySpec, JobSpec, ScriptSpec
 from steadytune.spec.data import SPLIT_PATTERN
+from steadytune.spec.script import MODULE_PATTERN
 from steadytune.spec.training import FUNCTION_PATTERN
 from steadytune.text import shorten
 from steadytune.units import DURATION_PATTERN
@@ -28,6 +29,7 @@ _INVISIBLE = {rb"^ *\t": "is indented with a tab", rb"\xc2\xa0": "has a no-break
 _PATTERN_ADVICE = {
     DURATION_PATTERN: "is not a duration; write one like 30s, 10m or 1h30m",
     SPLIT_PATTERN: "is not a split; write one like train[:25%] or train[10:]+test",
+    MODULE_PATTERN: "is not a module; write one like llamafactory.launcher, or name a file in path",
     FUNCTION_PATTERN: "names no function; write one like losses.py:weighted",
 }
 
@@ -100,7 +102,7 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def read_job(path: Path, changes: Sequence[str] = ()) -> JobSpec:
+def read_job(path: Path, changes: Sequence[str] = ()) -> AnySpec:
     """The spec of the one FineTuneJob in a file, which may also hold other resources.
 
     The path `-` is the standard input. Each of `changes` is as in `training.learningRate=1e-4`.
@@ -189,7 +191,9 @@ def _written_spec(content: bytes, path: Path) -> object:
     return job.get("spec")
 
 
-def parse_spec(value: object) -> JobSpec:
+def parse_spec(value: object) -> AnySpec:
+    if isinstance(value, dict) and value.get("script", {}) is None:
+        raise BadInput("spec.script is empty. Write `script: {path: train.py}`, or remove it.")
     if isinstance(value, dict) and value.get("lora", {}) is None:
         raise BadInput(
             "spec.lora is empty. Write `lora: {}` for the defaults, or remove it to train all weights."
@@ -205,8 +209,9 @@ def parse_spec(value: object) -> JobSpec:
     for name in ("responseMarker", "promptMarker"):
         if isinstance(data, dict) and data.get(name, "") is None:
             raise BadInput(f"spec.data.{name} is empty. Put its text in quotes, as # begins a comment.")
+    kind: type[AnySpec] = ScriptSpec if isinstance(value, dict) and "script" in value else JobSpec
     try:
-        return JobSpec.model_validate(_without_nulls(value, JobSpec))
+        return kind.model_validate(_without_nulls(value, kind))
     except ValidationError as error:
         raise BadInput(*map(_describe, error.errors()[:MOST_PROBLEMS])) from None
 
@@ -253,7 +258,7 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def _field_names(path: list[str]) -> list[str]:
-    section = JobSpec
+    fields = _subsections(JobSpec) | _subsections(ScriptSpec)
     for name in path:
-        section = section if name.isdecimal() else _subsections(section)[name]
-    return list(_subsections(section))
+        fields = fields if name.isdecimal() else _subsections(fields[name])
+    return list(fields)

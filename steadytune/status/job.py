@@ -14,6 +14,15 @@ from steadytune.status.snapshots import SnapshotStatus
 from steadytune.status.totals import Totals
 
 HOST_MEMORY_ADVICE = "Raise spec.resources.limits.memory, lower spec.training.microBatchTokens or add nodes."
+GPU_MEMORY_ADVICE = (
+    "Lower spec.training.microBatchTokens (and spec.data.maxLength if that is higher), "
+    "set spec.training.activationCheckpointing, or add GPUs."
+)
+ADVICE_FOR_SCRIPTS = {
+    HOST_MEMORY_ADVICE: "Raise spec.resources.limits.memory, or lower the script's batch size.",
+    GPU_MEMORY_ADVICE: "Lower the script's batch size, or turn on its activation checkpointing.",
+}
+"""What to say instead where the job has no such fields."""
 PLACE_FIELDS = ("rank", "pod", "node", "phase", "step")
 """Those of a failure that tell where it happened."""
 

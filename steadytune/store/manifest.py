@@ -1,7 +1,7 @@
 """`manifest.json`, whose presence makes a folder of shards a checkpoint."""
 
 import json
-from typing import Self
+from typing import Any, Self
 
 from pydantic import AwareDatetime
 
@@ -109,6 +109,10 @@ class Checksummed(Record):
 
     @classmethod
     def unseal(cls, stored: bytes, name: str) -> Self:
+        return cls.model_validate(cls.checked_content(stored, name))
+
+    @staticmethod
+    def checked_content(stored: bytes, name: str) -> dict[str, Any]:
         try:
             content = json.loads(stored)
         except ValueError:
@@ -117,7 +121,7 @@ class Checksummed(Record):
             raise Damaged(f"{name} does not match its checksum")
         if content["formatVersion"] > FORMAT_VERSION:
             raise BadInput(f"{name} was written by a newer steadytune. Upgrade, or set spec.image to it.")
-        return cls.model_validate(content)
+        return content
 
 
 class Manifest(Checksummed):

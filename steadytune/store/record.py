@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from steadytune.errors import BadInput
 from steadytune.records import Record, digest
-from steadytune.spec import JobSpec, recipe
+from steadytune.spec import AnySpec, JobSpec, ScriptSpec, recipe
 from steadytune.status.job import PassSize
 from steadytune.store import checkpoints, files
 from steadytune.store.attempts import Claim
@@ -135,15 +135,47 @@ class RunRecord(Checksummed):
         files.publish(claim.folder.record, self.seal())
 
 
+class ScriptRecord(Checksummed):
+    spec: ScriptSpec
+    fingerprint: str
+    """Marks the run's state. It stays the same through a change that the job allows."""
+    source: FileId | None = None
+    """Of the script itself, unless that is compiled."""
+    files: dict[str, FileId] = {}
+    """The modules beside it that it imports, and the inputs that its arguments name."""
+    protected: bool = False
+    """Whether steadytune keeps its state."""
+
+    def write(self, claim: Claim) -> None:
+        claim.check()
+        files.publish(claim.folder.record, self.seal())
+
+
 def read_record(folder: RunFolder) -> RunRecord | None:
+    """For the bundled trainer."""
+    if isinstance(record := read_any_record(folder), ScriptRecord):
+        raise BadInput(
+            f"{folder.path} holds a script's run, which the bundled trainer cannot use. Name another folder."
+        )
+    return record
+
+
+def read_script_record(folder: RunFolder) -> ScriptRecord | None:
+    if isinstance(record := read_any_record(folder), RunRecord):
+        raise other_recipe(["spec.script was unset and is now set"])
+    return record
+
+
+def read_any_record(folder: RunFolder) -> RunRecord | ScriptRecord | None:
     try:
-        return RunRecord.unseal(folder.record.read_bytes(), folder.record.name)
+        content = Checksummed.checked_content(folder.record.read_bytes(), folder.record.name)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except Damaged as error:
         raise BadInput(
             f"In {folder.path}, {error}. Restore it from a copy, or choose a new folder."
         ) from None
+    return (ScriptRecord if "script" in content["spec"] else RunRecord).model_validate(content)
 
 
 def other_recipe(differences: list[str], *way_on: str) -> BadInput:
@@ -165,11 +197,14 @@ def start_from_lines(
     return [*lines, f"    restore: {restore}"]
 
 
-def check_settings(folder: RunFolder, spec: JobSpec, root: Path | None = None) -> None:
+def check_settings(folder: RunFolder, spec: AnySpec, root: Path | None = None) -> None:
     """The part of the recipe that can be compared without reading the model or the data.
 
     `root` is the volume's, in a cluster.
     """
+    if isinstance(spec, ScriptSpec):
+        read_script_record(folder)
+        return
     record = read_record(folder)
     if not (record and (differences := recipe.differences(record.spec, spec))):
         return

@@ -12,7 +12,7 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Score, best_first
 
 
-def must_keep(step: int, scores: list[Score], job: spec.JobSpec) -> bool:
+def must_keep(step: int, scores: list[Score], job: spec.CommonSpec) -> bool:
     """Whether the job is to have a checkpoint of that very step, for which no later one can stand in."""
     every = job.checkpoint.keep_every_steps
     was_evaluated = bool(scores) and step <= scores[-1].step  # The loop asks at every step.

@@ -146,10 +146,10 @@ def due(folder, rank, phase, step):
             fault = json.loads(path.read_text())
             if (fault["rank"], fault["phase"]) != (rank, phase) or step < fault["step"]:
                 continue
+            if not fault.get("always"):  # First, as the test may kill this process once it sees the marker.
+                path.unlink()
             marker = path.with_suffix(".fired")
             marker.write_text(str(step))
-            if not fault.get("always"):
-                path.unlink()
         except FileNotFoundError:  # Another rank's, and it has just struck.
             continue
         yield fault, marker

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from steadytune.spec.jobfile import parse_spec
+from steadytune_trainer.ranks.rendezvous import AgentStore
 from steadytune_trainer.tiers.client import Unreachable
-from steadytune_trainer.train.setup.rendezvous import AgentStore
 from tests.nodes import Nodes
 
 

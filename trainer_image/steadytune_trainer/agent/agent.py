@@ -58,7 +58,7 @@ class Agent:
         self.trackers = Trackers(config, self._note, self._announce)
         self.memory = MemoryTiers(config, peer_socket, self._note, self._announce, self._background)
         self._folder = FolderWatch(self.volume, lambda: self.index == 0, self._announce)
-        self._standby = Standby(config.workers, self._announce)
+        self._standby = Standby(config, self._announce)
         self._journal, self._gpus = Journal(self.volume), Gpus()
         self._leaving = self._departs = self._keeps_checkpoints = False
         self._attempt, self._action = 0, Action.REST
@@ -116,6 +116,8 @@ class Agent:
         self._attempt, self._action = order.attempt, order.action
         if order.last_failure:
             self._journal.add_failure(order.last_failure)
+        if order.finished and self.index == 0:
+            self._tell_script_finished()
         if order.action is Action.RUN and order.launch and not self._leaving:
             self.index = self.index if order.index is None else order.index
             self.memory.begin_attempt(order.attempt, self.index, order.launch.spec)
@@ -149,6 +151,13 @@ class Agent:
         elif self._unstarted is None:
             self._unstarted = Outcome.STOPPED
 
+    def _tell_script_finished(self) -> None:
+        progress = self.report().progress
+        step = progress.step if progress else 0
+        message = f"Every rank of the script succeeded{f', at step {step}' if step else ''}."
+        self._note(Event.now(EventType.FINISH, message, step=step))
+        self.trackers.end(RunEnding.FINISHED)
+
     def _save(self, value: str) -> None:
         progress = self.report().progress
         if self._group and progress and self._journal.add_save_request(value, progress.step):
@@ -174,7 +183,15 @@ class Agent:
         else:
             keep_file = partial(self._keep_file, order.attempt)
             self._gpus.forget_faults()
-            self._group = WorkerGroup(hang_seconds, self._gpus, self._hear, self._announce, keep_file)
+            self._group = WorkerGroup(
+                hang_seconds,
+                self._gpus,
+                self._hear,
+                self._announce,
+                keep_file,
+                self._background,
+                runs_script=bool(self.config.script),
+            )
             for place in range(self.config.workers):
                 self._group.add(self._standby.take(), self._assignment(order, launch, place))
         self._announce()
@@ -250,7 +267,8 @@ class Agent:
                 await group.halt()
             report = self.report()
             # Imports are heavy, so a worker that could not fork is followed only after the first step.
-            if report.progress and report.progress.loss is not None and report.outcome is None:
+            has_begun = report.progress and (report.progress.loss is not None or self.config.script)
+            if has_begun and report.outcome is None:
                 await self._standby.fill()
             if self.index == 0:
                 self._journal.tell_progress(report)
@@ -265,7 +283,7 @@ class Agent:
 
     def _announce(self) -> None:
         report = self.report()
-        if report.outcome is Outcome.FINISHED:
+        if report.outcome is Outcome.FINISHED and not self.config.script:
             self.trackers.end(RunEnding.FINISHED)
         if report.failure and report.failure.kind is FailureKind.STORAGE:
             self._folder.doubt(self._attempt)

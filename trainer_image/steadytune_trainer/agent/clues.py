@@ -12,7 +12,7 @@ from steadytune_trainer.runtime import gpu_errors
 _UNCAUGHT = re.compile(r"what\(\): +(.*?)(?:\nException raised from|\nframe #0|\Z)", re.DOTALL)
 _WATCHDOG = "watchdog thread terminated with exception: "
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)
-_WAITS_FOR_PEERS = ("/torch/distributed/", "/steadytune_trainer/runtime/group.py")
+_WAITS_FOR_PEERS = ("/torch/distributed/", "/runtime/group.py", "/script/side_group.py")
 
 
 def explain_death(code: int, out_of_memory: bool, last_output: str) -> tuple[FailureKind, str]:

@@ -74,4 +74,5 @@ def _describe(report: Report) -> str:
     if now is None or now.loss is None or not report.is_training:
         return report.describe()
     saving = "" if now.saving_step is None else f" Saving step {now.saving_step}: {now.saved_fraction:.0%}."
-    return f"Step {now.step} of {now.total_steps}, {now.describe_step()}.{saving}"
+    length = "" if now.total_steps is None else f" of {now.total_steps}"
+    return f"Step {now.step}{length}, {now.describe_step()}.{saving}"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 from steadytune.protocol import RECENT, AgentConfig
-from steadytune.spec import JobSpec
+from steadytune.spec import CommonSpec
 from steadytune.status.snapshots import Flush, Holding, SnapshotId
 from steadytune.store.folder import RunFolder
 from steadytune_trainer.tiers import handover
@@ -47,7 +47,7 @@ class MemoryTiers:
     def trust(self, token: str) -> None:
         self.node.membership.secret = peer_secret(token)
 
-    def begin_attempt(self, attempt: int, index: int, spec: JobSpec) -> None:
+    def begin_attempt(self, attempt: int, index: int, spec: CommonSpec) -> None:
         self.node.membership.index = index
         self.node.membership.run(attempt, spec)
         self.flush = None

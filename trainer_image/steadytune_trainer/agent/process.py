@@ -9,23 +9,22 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from typing import IO, Self
 
 import psutil
 
 from steadytune_trainer.agent.output import Output
-from steadytune_trainer.runtime.wire import OPAQUE_PHASES, Command, Heartbeat, Update
+from steadytune_trainer.runtime.wire import OPAQUE_PHASES, SCRIPT_PHASES, Command, Heartbeat, Update
 
 DUMP_SECONDS = 2
 # Heartbeats alone change a worker's resident memory by less than this.
 BUSY_BYTES = 1 << 20
 # Read when torch and the tokenizers are imported, so they cannot wait for an assignment.
-WORKER_VARIABLES = {
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+SCRIPT_VARIABLES = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages: loading is mostly page faults.
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "PYTHONUNBUFFERED": "1",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
     "TORCH_FR_BUFFER_SIZE": "2000",
     # The flight recorder then tells a collective that the GPU has started from one that is only queued.
@@ -36,6 +35,12 @@ WORKER_VARIABLES = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
 }
+WORKER_VARIABLES = SCRIPT_VARIABLES | {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+# A script's usage is costly to look up, with all its children, so that waits until it has been so long quiet.
+QUIET_SECONDS = 1
 
 
 class _Adopted:
@@ -71,7 +76,8 @@ class WorkerProcess:
         self._usage = (0, 0)
 
     @classmethod
-    async def spawn(cls, registry: int) -> Self:
+    async def spawn(cls, registry: int, script: Sequence[str] = ()) -> Self:
+        """`script` has the further arguments of a worker that stands by for one."""
         ours, theirs = socket.socketpair()
         # Not on the volume, which may be the very thing that hangs.
         stacks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -80,10 +86,11 @@ class WorkerProcess:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "steadytune_trainer.worker"),
                 *map(str, (theirs.fileno(), stacks.fileno(), registry)),
+                *script,
                 stdin=asyncio.subprocess.DEVNULL,
                 stderr=errors,
                 pass_fds=(theirs.fileno(), stacks.fileno(), registry),
-                env=WORKER_VARIABLES | os.environ,
+                env=(SCRIPT_VARIABLES if script else WORKER_VARIABLES) | os.environ,
             )
         return cls(process, await _streams(ours), stacks, Output(reading))
 
@@ -102,6 +109,7 @@ class WorkerProcess:
 
     async def updates(self) -> AsyncIterator[Update]:
         """Ends when the process has."""
+        ending = asyncio.create_task(self._stop_reading_at_its_end())
         with suppress(ConnectionError):
             while (line := await self._reader.readline()).endswith(b"\n"):
                 update = Update.model_validate_json(line)
@@ -112,20 +120,29 @@ class WorkerProcess:
                 if update.collectives is not None and self._collectives and not self._collectives.done():
                     self._collectives.set_result(update.collectives)
                 yield update
+        await ending
+
+    async def _stop_reading_at_its_end(self) -> None:
+        """A child of the worker may hold the channel open. What has been sent is still read."""
         await self.process.wait()
+        with suppress(OSError):
+            self._writer.get_extra_info("socket").shutdown(socket.SHUT_RD)
 
     def look_for_progress(self) -> None:
-        if self.heartbeat.phase in OPAQUE_PHASES and self._has_worked():
+        phase, is_quiet = self.heartbeat.phase, time.monotonic() - self.advanced_at >= QUIET_SECONDS
+        if (phase in OPAQUE_PHASES or (phase in SCRIPT_PHASES and is_quiet)) and self._has_worked():
             self.advanced_at = time.monotonic()
 
     def _has_worked(self) -> bool:
         """Since it was last seen to. CPU time is no sign, as a rank spins while it waits for its GPU."""
         with suppress(psutil.Error):
             if self.alive:
-                process = psutil.Process(self.process.pid)
-                io, resident = process.io_counters(), process.memory_info().rss
-                moved = io.read_bytes + io.write_bytes
-                if moved != self._usage[0] or abs(resident - self._usage[1]) >= BUSY_BYTES:
+                processes, least_moved = [psutil.Process(self.process.pid)], 1
+                if self.heartbeat.phase in SCRIPT_PHASES:  # Its loggers write a little even while it hangs.
+                    processes, least_moved = processes + processes[0].children(recursive=True), BUSY_BYTES
+                moved = sum(io.read_bytes + io.write_bytes for io in (p.io_counters() for p in processes))
+                resident = sum(each.memory_info().rss for each in processes)
+                if abs(moved - self._usage[0]) >= least_moved or abs(resident - self._usage[1]) >= BUSY_BYTES:
                     self._usage = moved, resident
                     return True
         return False
@@ -171,9 +188,23 @@ class WorkerProcess:
             with suppress(ProcessLookupError):
                 os.kill(self.process.pid, number)
 
+    async def kill_descendants(self) -> None:
+        """A script leads a process group. Once it is dead, the rest of that are this agent's children."""
+        await self.process.wait()
+        threading.Thread(target=_end_group, args=[self.process.pid], daemon=True).start()
+
     def close(self) -> None:
         self._writer.close()
         self._stacks.close()
+
+
+def _end_group(group: int) -> None:
+    with suppress(ChildProcessError, ProcessLookupError):
+        # Only while we have a child in it is the group's id sure to be the script's.
+        os.waitid(os.P_PGID, group, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        os.killpg(group, signal.SIGKILL)
+        while True:
+            os.waitpid(-group, 0)
 
 
 async def _streams(channel: socket.socket) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:

@@ -9,14 +9,16 @@ import signal
 import socket
 from collections.abc import Callable
 
+from steadytune.protocol import AgentConfig
 from steadytune_trainer.agent.process import WorkerProcess
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Standby:
-    def __init__(self, size: int, on_change: Callable[[], None]) -> None:
-        self._size, self._on_change = size, on_change
+    def __init__(self, config: AgentConfig, on_change: Callable[[], None]) -> None:
+        self._size, self._on_change = config.workers, on_change
+        self._script = [config.root, config.script.model_dump_json()] if config.script else []
         self._workers: list[WorkerProcess] = []
         self._warm: set[WorkerProcess] = set()
         self._changing = asyncio.Lock()
@@ -32,7 +34,7 @@ class Standby:
             for worker in [each for each in self._workers if not each.alive]:
                 self._remove(worker).close()
             while len(self._workers) < self._size:
-                worker = await WorkerProcess.spawn(self._workers_end.fileno())
+                worker = await WorkerProcess.spawn(self._workers_end.fileno(), self._script)
                 self._workers.append(worker)
 
     async def listen(self) -> None:

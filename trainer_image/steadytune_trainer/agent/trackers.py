@@ -14,7 +14,7 @@ import psutil
 
 from steadytune.events import Event, EventType
 from steadytune.protocol import AgentConfig
-from steadytune.spec import JobSpec
+from steadytune.spec import AnySpec
 from steadytune.status.job import Trouble
 from steadytune.status.snapshots import SnapshotId
 from steadytune.store import files
@@ -51,7 +51,7 @@ class Trackers:
     ) -> None:
         self._root, self._run_folder = Path(config.root), Path(config.run_folder)
         self._on_event, self._on_change = on_event, on_change
-        self._claimed: tuple[int, JobSpec] | None = None
+        self._claimed: tuple[int, AnySpec] | None = None
         self._order: TrackerOrder | None = None
         self._ended = asyncio.Event()
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -70,7 +70,7 @@ class Trackers:
         """Training has finished, and the job's success waits for the trackers."""
         return self._finish is not None
 
-    def begin(self, attempt: int, spec: JobSpec) -> None:
+    def begin(self, attempt: int, spec: AnySpec) -> None:
         """The attempt has claimed the folder."""
         self._claimed = attempt, spec
         if self._order:

@@ -8,7 +8,7 @@ from steadytune import paths
 from steadytune.errors import BadInput
 from steadytune.events import Event, EventType
 from steadytune.protocol import AgentConfig, FolderReport
-from steadytune.spec import JobSpec
+from steadytune.spec import AnySpec
 from steadytune.status.checkpoints import CheckpointStatus
 from steadytune.status.job import Failure
 from steadytune.status.totals import SaveTotals
@@ -53,7 +53,7 @@ class Volume:
         except OSError as error:
             return FolderReport(obstacle=f"Waiting for the volume: {files.explain(error)}")
 
-    def begin(self, number: int, spec: JobSpec, heard: SaveTotals | None = None) -> SaveTotals:
+    def begin(self, number: int, spec: AnySpec, heard: SaveTotals | None = None) -> SaveTotals:
         """The leader's part before any worker starts. A run with another recipe is left as it is.
 
         Returns the job's saves: those that the driver has heard of, and those that only the folder knows.

@@ -3,11 +3,11 @@
 import asyncio
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from steadytune.protocol import Collective, Outcome, WorkerReport
+from steadytune.protocol import Collective, Outcome, WorkerPhase, WorkerReport
 from steadytune.recovery.causes import distance
 from steadytune.status.job import Failure, FailureKind
 from steadytune_trainer.agent.clues import explain_death, last_entered, main_line
@@ -51,6 +51,9 @@ class WorkerGroup:
         on_update: Callable[[Update], None],
         on_change: Callable[[], None],
         keep_file: Callable[[str, str], None],
+        background: Callable[[Coroutine[None, None, None]], None],
+        *,
+        runs_script: bool,
     ) -> None:
         """`keep_file` takes the name and text of a file for the attempt's folder."""
         self.members: list[Member] = []
@@ -58,16 +61,16 @@ class WorkerGroup:
         self.stalled = False
         self._hang_seconds, self._gpus = hang_seconds, gpus
         self._on_update, self._on_change, self._keep_file = on_update, on_change, keep_file
-        self._halting = False
+        self._halting, self._runs_script = False, runs_script
         self._oom_kills = memory.oom_kills()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._background = background
 
     def add(self, worker: WorkerProcess, assignment: Assignment) -> None:
         member = Member(assignment.rank, worker)
         worker.advanced_at = time.monotonic()
         worker.send(Command(assignment=assignment))
         self.members.append(member)
-        self._tasks.append(asyncio.create_task(self._follow(member)))
+        self._background(self._follow(member))
 
     @property
     def running(self) -> bool:
@@ -75,8 +78,12 @@ class WorkerGroup:
 
     @property
     def outcome(self) -> Outcome | None:
-        """A worker tells its outcome only when no rank has anything left to lose."""
+        """A trainer tells its outcome only when no rank has anything left to lose. A script's is its own."""
         outcomes = [member.outcome for member in self.members]
+        if self._runs_script:
+            if None in outcomes:
+                return None
+            return Outcome.STOPPED if Outcome.STOPPED in outcomes else Outcome.FINISHED
         return outcomes[0] or (Outcome.STOPPED if Outcome.STOPPED in outcomes else None)
 
     def reports(self) -> list[WorkerReport]:
@@ -94,6 +101,7 @@ class WorkerGroup:
                 collectives=member.collectives if self.stalled else [],
             )
             for member in self.members
+            if not (self._runs_script and member.outcome)
         ]
 
     def stop(self) -> None:
@@ -117,6 +125,8 @@ class WorkerGroup:
     def kill(self) -> None:
         for member in self.members:
             member.worker.signal(signal.SIGKILL)
+            if self._runs_script:
+                self._background(member.worker.kill_descendants())
 
     def close(self) -> None:
         self.kill()
@@ -137,7 +147,7 @@ class WorkerGroup:
         if self._halting or self.stalled == self._all_idle():
             return
         if not self.stalled:
-            await asyncio.gather(*map(self._locate, self.members))
+            await asyncio.gather(*(self._locate(each) for each in self.members if not each.gone))
         if not self._halting:
             self.stalled = self._all_idle()
             self._on_change()
@@ -175,6 +185,8 @@ class WorkerGroup:
                 member.outcome = update.outcome
                 self._on_change()
         killed_by_us = self._halting and (self.stalled or member.worker.process.returncode == -signal.SIGKILL)
+        if self._runs_script and not (member.failed or member.outcome):
+            member.outcome = _outcome_of_script(member.worker)
         if not (member.failed or member.outcome or killed_by_us):
             self._fail(member, self._explain_death(member))
         # Before the attempt can end, as a bad GPU may be behind whatever this or another rank has reported.
@@ -198,8 +210,15 @@ class WorkerGroup:
         return _failure_of(member, *explain_death(code, out_of_memory, output))
 
 
+def _outcome_of_script(worker: WorkerProcess) -> Outcome | None:
+    if worker.heartbeat.terminating:
+        return Outcome.STOPPED
+    return Outcome.FINISHED if worker.process.returncode == 0 else None
+
+
 def _failure_of(member: Member, kind: FailureKind, message: str) -> Failure:
     beat = member.worker.heartbeat
+    step = None if beat.phase is WorkerPhase.RUNNING and not beat.step else beat.step
     return Failure(
-        kind=kind, message=message, time=datetime.now(UTC), rank=member.rank, phase=beat.phase, step=beat.step
+        kind=kind, message=message, time=datetime.now(UTC), rank=member.rank, phase=beat.phase, step=step
     )

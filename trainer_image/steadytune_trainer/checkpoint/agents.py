@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from steadytune.status.snapshots import SnapshotId, covered
 from steadytune.units import seconds
-from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.runtime.context import CommonContext
 from steadytune_trainer.tiers import plan
 from steadytune_trainer.tiers.client import Peer
 from steadytune_trainer.tiers.messages import Address, Begin, Inventory, ShardId
@@ -19,7 +19,7 @@ class NodeAgent:
 
 
 class Agents:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CommonContext) -> None:
         """All ranks must call it. The agents learn each other's addresses from their workers."""
         assignment, group = context.assignment, context.group
         self._assignment, launch = assignment, assignment.launch

@@ -68,7 +68,7 @@ class FrozenWeights:
         slices = [
             [name, str(each.dtype), each.device.type, *place_of(each)] for name, each in tensors.items()
         ]
-        spec = self._assignment.launch.spec
+        spec = self._assignment.job
         return digest([self._recipe, self._assignment.ranks, spec.training.tensor_parallel, slices])
 
 

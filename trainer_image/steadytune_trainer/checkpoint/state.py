@@ -37,6 +37,9 @@ class State:
     """Gives what there is besides the tensors, at the end of a step."""
     must_keep: Callable[[int], bool]
     """Says whether the run needs a checkpoint of that very step."""
+    refresh: Callable[[], bool] = lambda: False
+    """All ranks call it before each snapshot. It brings `tensors` up to date, and says whether any name,
+    shape or owner has changed."""
 
 
 def optimizer_key(weight: str, part: str) -> str:

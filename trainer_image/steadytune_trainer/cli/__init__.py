@@ -11,17 +11,21 @@ import signal
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from steadytune import __version__
 from steadytune.api import ERROR_VARIABLE
 from steadytune.errors import BadInput, RunFailed
+from steadytune.spec import ScriptSpec
+from steadytune.spec.jobfile import read_job
+from steadytune.store import choice
+from steadytune.store.record import ScriptRecord, read_any_record
 from steadytune.text import printable
 from steadytune.units import quantity_bytes
 from steadytune_trainer.local import printing
 
 FAILED, BAD_INPUT = 1, 2
-_TRAINER_PACKAGES = ("torch", "peft", "rich", "pyarrow", "ijson")
+_PACKAGES = {"trainer": ("torch", "peft", "rich", "pyarrow", "ijson"), "script": ("torch", "rich", "psutil")}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -132,10 +136,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _command_for(name: str, options: dict[str, Any]) -> ModuleType:
+    """It reads the job, as a script's needs other code and fewer packages than the bundled trainer's."""
+    is_script = False
+    if "job" in options:
+        job = options.pop("job")
+        options |= {"spec": read_job(job, options.pop("changes")), "root": job.parent}
+        is_script = isinstance(options["spec"], ScriptSpec)
+    elif name == "export":
+        is_script = isinstance(read_any_record(choice.open_run(options["folder"])), ScriptRecord)
+    if is_script and name == "preview":
+        raise BadInput("`preview` shows the bundled trainer's examples, and a script makes its own.")
+    extra = "script" if is_script else "trainer"
+    if name not in ("checkpoints", "report") and not all(map(importlib.util.find_spec, _PACKAGES[extra])):
+        raise BadInput(
+            f"`{name}` needs the {extra}'s packages. Install {'torch, and ' * is_script}steadytune with the "
+            f"[{extra}] extra."
+        )
+    return _import_command(f"{name}_script" if is_script and name != "run" else name)
+
+
 def _import_command(name: str) -> ModuleType:
     """Only when it is called: some commands take seconds to import, and the others should not."""
-    if name not in ("checkpoints", "report") and not all(map(importlib.util.find_spec, _TRAINER_PACKAGES)):
-        raise BadInput(f"`{name}` needs the trainer's packages. Install steadytune with the [trainer] extra.")
     gc.disable()  # Imports make no garbage, and looking for it takes a sixth of their time.
     try:
         return importlib.import_module(f"{__name__}.{name}")
@@ -158,7 +180,8 @@ def main(argv: list[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     name = options.pop("command")
     try:
-        status: int = _import_command(name).main(**options)
+        command = _command_for(name, options)
+        status: int = command.main(**options)
         sys.stdout.flush()
     except (BadInput, RunFailed) as error:
         _tell_error(*str(error).split("\n"))

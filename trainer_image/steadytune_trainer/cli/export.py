@@ -1,6 +1,5 @@
 """`steadytune export`. It only reads the run folder, so it is safe beside a running job."""
 
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,6 +14,7 @@ from steadytune.store.folder import RunFolder
 from steadytune.store.record import RunRecord, read_record
 from steadytune.units import show_bytes
 from steadytune_trainer.cli.activity import Activity
+from steadytune_trainer.cli.outputs import check_output
 from steadytune_trainer.export import upload
 from steadytune_trainer.export.write import ENTRY_FILES, ExportRequest
 from steadytune_trainer.hub import buckets
@@ -64,20 +64,11 @@ def main(
 def _export(export: ExportRequest, output: Path, run: RunFolder, model: Path | None) -> str:
     """Returns the size of its weights."""
     if not export.is_at(output):
-        _check_output(output)
+        check_output(output)
         _write(export, output, _find_base(run, export.record, model, export.reads_base_weights))
     elif damage := export.damage_at(output):
         raise BadInput(f"--output: {output} holds this export, but {damage}. Remove it, and export again.")
     return show_bytes(sum(path.stat().st_size for path in output.glob("*.safetensors")))
-
-
-def _check_output(output: Path) -> None:
-    if output.exists() and (not output.is_dir() or files.list_names(output)):
-        raise BadInput(f"--output: {output} exists and is not an empty folder. Remove it, or name another.")
-    if os.path.ismount(output):
-        raise BadInput(
-            f"--output: {output} is a mount point, which cannot be replaced. Name a folder inside it."
-        )
 
 
 def _write(export: ExportRequest, output: Path, base: Path) -> None:

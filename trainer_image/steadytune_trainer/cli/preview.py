@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
-from steadytune.spec.jobfile import read_job
+from steadytune.spec import JobSpec
 from steadytune_trainer.checkpoint.starting.inheritance import first_tokenizer
 from steadytune_trainer.cli.activity import Activity
 from steadytune_trainer.data.sources.files import find
@@ -22,9 +22,8 @@ from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.train.setup.tokenizing import example_maker
 
 
-def main(job: Path, changes: list[str], limit: int, json: bool) -> int:
+def main(spec: JobSpec, root: Path, limit: int, json: bool) -> int:
     """Of a mix, it shows so many examples of each source."""
-    spec, root = read_job(job, changes), job.parent
     with Activity() as activity:
         requests = Request.train(spec.data, bool(spec.preference))
         sources = [find(root, spec.data, each, on_download=activity.tell) for each in requests]

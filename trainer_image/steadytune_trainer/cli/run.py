@@ -9,8 +9,7 @@ from pathlib import Path
 from steadytune.errors import BadInput, RunFailed
 from steadytune.events import EventType
 from steadytune.recovery import Job
-from steadytune.spec import JobSpec
-from steadytune.spec.jobfile import read_job
+from steadytune.spec import AnySpec, JobSpec
 from steadytune.status.job import FailureKind, JobStatus, Phase
 from steadytune.store.choice import open_run
 from steadytune.store.folder import RunFolder
@@ -18,15 +17,14 @@ from steadytune.store.hold import hold
 from steadytune.store.record import check_settings
 from steadytune.text import counted, printable, step_range
 from steadytune.units import show_memory
-from steadytune_trainer.data.sources.files import check_paths
 from steadytune_trainer.local import printing
 from steadytune_trainer.local.display import Display, describe_time
 from steadytune_trainer.local.driver import LocalDriver
-from steadytune_trainer.model.base import source
 from steadytune_trainer.report.history import RunHistory
 from steadytune_trainer.report.timeline import Timeline
 from steadytune_trainer.runtime import memory
 from steadytune_trainer.runtime.grid import Grid
+from steadytune_trainer.script import recipe
 
 _CLUSTER_FIELDS = ("storage", "image", "podTemplate", "scheduling", "ttlSecondsAfterFinished")
 _GONE_WRONG = {
@@ -36,14 +34,14 @@ _GONE_WRONG = {
 }
 
 
-def main(job: Path, changes: list[str], output: Path) -> int:
-    spec, folder, uid = read_job(job, changes), RunFolder(output), str(uuid.uuid4())
-    _check_quickly(spec, job.parent, folder)
+def main(spec: AnySpec, root: Path, output: Path) -> int:
+    folder, uid = RunFolder(output), str(uuid.uuid4())
+    _check_quickly(spec, root, folder)
     held = hold(folder, uid, "--output")
     with Display() as display:
         local_job = Job(uid, "node", spec, how_to_discard="press Ctrl-C twice")
         _mention_cluster_fields(local_job, display)
-        driver = LocalDriver(local_job, job.parent, folder, display)
+        driver = LocalDriver(local_job, root, folder, display)
         asyncio.run(driver.run())
     os.close(held)
 
@@ -62,15 +60,28 @@ def main(job: Path, changes: list[str], output: Path) -> int:
             raise RunFailed(status.message)
         where = printable(f"The log is {folder.events}; tracebacks are in {folder.attempts}.")
         raise RunFailed(f"{status.message}\n{where}")
-    display.say(f"Run the same command again to go on from step {saved}.")
+    where = "" if status.total_steps is None and local_job.script else f" from step {saved}"
+    display.say(f"Run the same command again to go on{where}.")
     return 128 + (driver.stopped_by or 0)
 
 
-def _check_quickly(spec: JobSpec, root: Path, folder: RunFolder) -> None:
+def _check_quickly(spec: AnySpec, root: Path, folder: RunFolder) -> None:
     """The workers check all of this too, but only after seconds of imports."""
     if spec.suspend:
         raise BadInput("spec.suspend is true, so there is nothing to run. Remove it, or set it to false.")
     _check_processes(spec)
+    if isinstance(spec, JobSpec):
+        _check_inputs(spec, root, folder)
+    else:
+        recipe.check(folder, spec, root)
+        recipe.check_size_of_checkpoint(folder, spec)
+
+
+def _check_inputs(spec: JobSpec, root: Path, folder: RunFolder) -> None:
+    # A script's image may lack what these import.
+    from steadytune_trainer.data.sources.files import check_paths
+    from steadytune_trainer.model.base import source
+
     check_paths(root, spec.data)
     source.locate(spec.model, root)
     source.locate_template(spec.model, root)
@@ -80,7 +91,7 @@ def _check_quickly(spec: JobSpec, root: Path, folder: RunFolder) -> None:
         open_run(root / spec.start_from.run, "spec.startFrom.run")
 
 
-def _check_processes(spec: JobSpec) -> None:
+def _check_processes(spec: AnySpec) -> None:
     workers = spec.most_pods * spec.workers_per_node
     if (needed := workers * memory.PROCESS_BYTES) > (limit := memory.limit_bytes()):
         raise BadInput(
@@ -104,21 +115,22 @@ def _mention_cluster_fields(job: Job, display: Display) -> None:
         display.say(f"In place of {secret.field}, a local run uses {secret.name}{login}.", style="dim")
 
 
-def _summary(status: JobStatus, spec: JobSpec, folder: RunFolder) -> list[str]:
+def _summary(status: JobStatus, spec: AnySpec, folder: RunFolder) -> list[str]:
     """Of the whole run, however many commands it took."""
     history = RunHistory(folder)
     losses = {"last loss": status.loss, "evaluation loss": status.eval_loss}
     facts = [f"{name} {value:.4f}" for name, value in losses.items() if value is not None]
     facts.append(counted(len(history.failures), "restart"))
     early = f" of {status.total_steps}, stopping early" if status.step < (status.total_steps or 0) else ""
+    step = f" at step {status.step}{early}" if status.total_steps is not None else ""
     lines = [
-        f"Succeeded at step {status.step}{early}: {', '.join(facts)}.",
+        f"Succeeded{step}: {', '.join(facts)}.",
         describe_time(Timeline(history.attempts).split),
     ]
     for kind, words in _GONE_WRONG.items():
         if steps := sorted({each.details.step or 0 for each in history.events(kind)}):
             lines.append(f"Warning: {words} {', '.join(map(str, steps[:10]))}. See {folder.events}.")
-    if spec.export.enabled:
+    if isinstance(spec, JobSpec) and spec.export.enabled:
         which = " of the best step" if spec.export.select == "best" else ""
         lines.append(f"{'Adapter' if spec.lora else 'Model'}{which}: {folder.export}")
         if spec.export.merge:

@@ -80,6 +80,7 @@ class LocalDriver:
                 workers=job.spec.workers_per_node,
                 root=str(self._root.absolute()),
                 run_folder=str(self._folder.path.absolute()),
+                script=job.script,
             )
             self._nodes[name] = LocalNode(
                 name, job.pod_hash, config, self._token, session, self._wake.set, self._display.say

@@ -25,10 +25,6 @@ from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.tiers.plan import Tiers
 
 
-class TooFewNodes(Exception):
-    """The job would not fit into the memory of the nodes that it has now."""
-
-
 class Choices(NamedTuple):
     grid: Grid
     tiers: Tiers
@@ -51,7 +47,7 @@ def check(
     `data` begins with the training data. Only the leader has `stored`.
     """
     assignment, group, link, tokens = context.assignment, context.group, context.link, data[0]
-    spec, on_gpu = assignment.launch.spec, group.device.type == "cuda"
+    spec, on_gpu = assignment.job, group.device.type == "cuda"
     precision = precision_of(spec, group.device.type)
     if on_gpu and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise BadInput(f"spec.training.precision: the {torch.cuda.get_device_name()} has no bf16. Use fp16.")
@@ -72,7 +68,7 @@ def check(
         plan = fitting.estimate(passes)
         shrunk = spec.nodes < (assignment.launch.wanted_nodes or 0)
         if shrunk and (lack := advice.lack_of_memory(plan, advice.Capacity(gpu, min(hosts)))):
-            raise TooFewNodes(f"At that size, {lack}.")
+            raise memory.TooFewNodes(f"At that size, {lack}.")
         tiers = TierPlan.of(spec, plan, min(hosts))
         room = disk.room_bytes(assignment.run_folder, plan.checkpoint_bytes)
         subject = checklist.Subject(

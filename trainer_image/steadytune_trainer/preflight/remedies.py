@@ -116,6 +116,7 @@ def _fits(fitting: Fitting, settings: Settings) -> bool:
         place.pop(name, None) if value is None else place.update({name: value})
     try:
         spec, skeleton = parse_spec(written), fitting.skeleton
+        assert isinstance(spec, JobSpec)
         if settings.keys() & {"lora", "model.quantization"}:
             skeleton = fitting.skeleton_for(spec)
         lengths = fitting.lengths

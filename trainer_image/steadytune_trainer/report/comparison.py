@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from xml.etree.ElementTree import Element
 
 from steadytune.records import flatten
+from steadytune.spec import JobSpec
 from steadytune_trainer.report import charts, page
 from steadytune_trainer.report.history import LoggedStep, RunHistory
 from steadytune_trainer.report.markup import table, tag
@@ -62,7 +63,8 @@ def _differences(runs: dict[str, RunHistory]) -> Element:
 def _settings(history: RunHistory) -> Iterator[tuple[str, str]]:
     if history.record:
         plain = history.record.spec.plain()
-        plain["training"]["learningRate"] = history.record.spec.peak_learning_rate
+        if isinstance(history.record.spec, JobSpec):
+            plain["training"]["learningRate"] = history.record.spec.peak_learning_rate
         for field, value in flatten(plain):
             yield field, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 

@@ -17,7 +17,7 @@ from steadytune.status.snapshots import Source
 from steadytune.store import attempts
 from steadytune.store.folder import RunFolder
 from steadytune.store.hold import is_held
-from steadytune.store.record import RunRecord, read_record
+from steadytune.store.record import RunRecord, ScriptRecord, read_any_record
 
 Time = Annotated[float, Field(ge=0, le=1e11)]
 Number = Annotated[int, Field(ge=0, le=2**62)]
@@ -144,9 +144,9 @@ class RunHistory:
     def events(self, *types: EventType) -> list[LoggedEvent]:
         return [event for attempt in self.attempts for event in attempt.events if event.type in types]
 
-    def _read_record(self) -> RunRecord | None:
+    def _read_record(self) -> RunRecord | ScriptRecord | None:
         try:
-            return read_record(self.folder)
+            return read_any_record(self.folder)
         except (BadInput, OSError, ValidationError):
             self.flaws.append("run.json cannot be read, so the settings are left out.")
             return None

@@ -1,5 +1,6 @@
 """Puts the page together. It has no script and fetches nothing, so it can be mailed or opened offline."""
 
+import shlex
 from collections.abc import Iterator
 from importlib import resources
 from itertools import pairwise, starmap
@@ -11,9 +12,11 @@ import yaml
 from steadytune import __version__
 from steadytune.errors import BadInput
 from steadytune.events import WARNING_EVENTS, EventType
+from steadytune.spec import ScriptSpec
 from steadytune.store import checkpoints
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Damaged
+from steadytune.store.record import ScriptRecord
 from steadytune.text import counted
 from steadytune.units import show_bytes, show_seconds
 from steadytune_trainer.report import charts, failures
@@ -28,7 +31,7 @@ _FETCH_NOTHING = "default-src 'none'; style-src 'unsafe-inline'"
 _NOTES = (
     *(EventType.DATA, EventType.MIX, EventType.EXAMPLE, EventType.PLAN, EventType.COMPILE),
     *(EventType.START_FROM, EventType.REFERENCE, EventType.LENGTH, EventType.EARLY_STOP),
-    *(EventType.TRACKER, EventType.EXPORT, EventType.PUBLISH),
+    *(EventType.TRACKER, EventType.EXPORT, EventType.PUBLISH, EventType.PROTECT),
 )
 _ALARMS = {
     EventType.LOSS_SPIKE: "loss spike",
@@ -101,7 +104,10 @@ def _pair(*parts: Element | None) -> Element | None:
 
 def _header(history: RunHistory, name: str, now: float) -> Element:
     about = None
-    if spec := history.record and history.record.spec:
+    spec = history.record and history.record.spec
+    if isinstance(spec, ScriptSpec):
+        about = tag("p.note", shlex.join(["python", *spec.script.command]))
+    elif spec:
         method = "all weights"
         if spec.lora:
             method = f"{'QLoRA' if spec.model.quantization else 'LoRA'} of rank {spec.lora.rank}"
@@ -136,7 +142,7 @@ def _figure(title: str, value: str, remark: str) -> Element:
 
 def figures(history: RunHistory, timeline: Timeline) -> Iterator[tuple[str, str, str]]:
     if history.steps:
-        starts = history.events(EventType.START)
+        starts = history.events(EventType.START, EventType.PROTECT)
         total = starts[-1].details.total_steps if starts else None
         yield "Step", f"{history.steps[-1].step:,}", f"of {total:,}" if total else ""
     if losses := charts.series(history.steps, lambda step: step.loss):
@@ -145,13 +151,13 @@ def figures(history: RunHistory, timeline: Timeline) -> Iterator[tuple[str, str,
         yield "Last evaluation loss", f"{scores[-1][1]:.4f}", f"at step {scores[-1][0]:,}"
         step, best = min(scores, key=lambda score: score[1])
         yield "Best evaluation loss", f"{best:.4f}", f"at step {step:,}"
-    if history.steps:
+    if history.steps and not isinstance(history.record, ScriptRecord):  # Nobody watches a script's loss.
         yield "Alarms", *_alarms(history)
     if timeline.length:
         share = timeline.split.training_seconds / timeline.length
         yield "Time", show_seconds(timeline.length), f"{share:.0%} training"
-    if history.steps:
-        yield "Trained tokens", f"{sum(step.tokens for step in history.steps):,}", ""
+    if tokens := sum(step.tokens for step in history.steps):
+        yield "Trained tokens", f"{tokens:,}", ""
     yield from _speed(history)
     if history.attempts:
         yield "Failures", f"{len(history.failures):,}", f"in {counted(len(history.attempts), 'attempt')}"

@@ -57,7 +57,9 @@ class Timeline:
             self._advance(start.time if start else attempt.began, waiting)
             self._take_steps(attempt)
             waiting = "recovering" if attempt.failure else "training"
-        if end:
+        if end and start and start.details.total_steps is None and not attempt.steps:
+            self._advance(end.time, "training")  # A script that reports no steps.
+        elif end:
             if commit := attempt.last(EventType.COMMIT):
                 self._advance(commit.time, "blocked")
             self._advance(end.time, "exporting" if end.type == EventType.FINISH else "blocked")

@@ -2,23 +2,36 @@
 
 from dataclasses import dataclass
 
-from steadytune.spec import JobSpec
+from steadytune.spec import AnySpec, JobSpec
 from steadytune.store.attempts import Claim
-from steadytune_trainer.runtime.group import Group
+from steadytune_trainer.runtime.group import Group, Ranks
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.runtime.wire import Assignment
 
 
 @dataclass(frozen=True)
-class Context:
+class CommonContext:
+    """Of any job."""
+
     assignment: Assignment
-    group: Group
+    group: Ranks
     link: Link
 
     @property
-    def spec(self) -> JobSpec:
+    def spec(self) -> AnySpec:
         return self.assignment.launch.spec
 
     @property
     def claim(self) -> Claim:
         return self.assignment.claim
+
+
+@dataclass(frozen=True)
+class Context(CommonContext):
+    """Of the bundled trainer."""
+
+    group: Group
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.assignment.job

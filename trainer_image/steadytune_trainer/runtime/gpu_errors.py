@@ -5,12 +5,8 @@ The words are all there is: torch raises one type for many faults, and NCCL's wa
 
 import re
 
-from steadytune.status.job import FailureKind
+from steadytune.status.job import GPU_MEMORY_ADVICE, FailureKind
 
-GPU_MEMORY_ADVICE = (
-    "Lower spec.training.microBatchTokens (and spec.data.maxLength if that is higher), "
-    "set spec.training.activationCheckpointing, or add GPUs."
-)
 HARDWARE_ADVICE = "Have the node checked: `nvidia-smi -q` and the Xid lines of its kernel log say more."
 
 _HARDWARE = re.compile(

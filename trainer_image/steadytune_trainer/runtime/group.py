@@ -1,6 +1,7 @@
 """The ranks of an attempt. Every method here is collective: all ranks call it, from their main threads."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import islice
@@ -21,11 +22,46 @@ T = TypeVar("T")
 TIMEOUT = timedelta(days=7)
 
 
-class Group:
-    def __init__(self, assignment: Assignment, device: torch.device, store: dist.Store) -> None:
+class Ranks(ABC):
+    """How they share small values."""
+
+    def __init__(self, assignment: Assignment, device: torch.device) -> None:
         self.rank, self.size = assignment.rank, assignment.ranks
         self.is_leader = self.rank == 0
         self.device = device
+
+    @abstractmethod
+    def broadcast(self, value: object = None) -> Any:
+        """The leader's value."""
+
+    @abstractmethod
+    def gather(self, value: T) -> list[T]: ...
+
+    @abstractmethod
+    def sum(self, *values: float) -> list[float]: ...
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the leader alone, and returns its result everywhere."""
+        result: T = self.broadcast(work() if self.is_leader else None)
+        return result
+
+    def sum_by_name(self, **parts: Sequence[float]) -> dict[str, list[float]]:
+        """Sums several callers' values in one collective. All ranks must give the same names and lengths."""
+        sums = iter(self.sum(*(value for part in parts.values() for value in part)))
+        return {name: list(islice(sums, len(part))) for name, part in parts.items()}
+
+    def barrier(self) -> None:
+        self.sum(0)
+
+    def any(self, flag: bool) -> bool:
+        return self.sum(flag)[0] > 0
+
+
+class Group(Ranks):
+    """The bundled trainer's, over torch's default process group."""
+
+    def __init__(self, assignment: Assignment, device: torch.device, store: dist.Store) -> None:
+        super().__init__(assignment, device)
         self.store = store
         self._check_that_devices_agree()
         self._nccl_log = nccl_log.NcclLog() if device.type == "cuda" else None
@@ -64,13 +100,7 @@ class Group:
         used = set[str]().union(*self.gather(self._nccl_log.transports()))
         return nccl_log.describe(used), nccl_log.unused_rdma(used)
 
-    def from_leader(self, work: Callable[[], T]) -> T:
-        """Runs `work` on the leader alone, and returns its result everywhere."""
-        result: T = self.broadcast(work() if self.is_leader else None)
-        return result
-
     def broadcast(self, value: object = None) -> Any:
-        """The leader's value."""
         box = [value]
         dist.broadcast_object_list(box, src=0, device=torch.device("cpu"))
         return box[0]
@@ -84,17 +114,6 @@ class Group:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor)
         return tensor.tolist()
-
-    def sum_by_name(self, **parts: Sequence[float]) -> dict[str, list[float]]:
-        """Sums several callers' values in one collective. All ranks must give the same names and lengths."""
-        sums = iter(self.sum(*(value for part in parts.values() for value in part)))
-        return {name: list(islice(sums, len(part))) for name, part in parts.items()}
-
-    def barrier(self) -> None:
-        self.sum(0)
-
-    def any(self, flag: bool) -> bool:
-        return self.sum(flag)[0] > 0
 
 
 def dump_collectives(device: torch.device) -> str:

@@ -4,7 +4,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from steadytune.events import Event, EventType
@@ -17,9 +16,11 @@ from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS, Heartbeat, Update
 class Stop:
     """A request to stop. It ends the worker at once, unless that would lose steps."""
 
-    def __init__(self, announce: Callable[[], None]) -> None:
+    def __init__(self, end: Callable[[], None]) -> None:
         self.requested = False
-        self._announce, self._work_at_stake, self._lock = announce, False, threading.RLock()
+        self.end = end
+        """Ends the worker. It is called again and again for as long as that lives."""
+        self._work_at_stake, self._lock = False, threading.RLock()
 
     def request(self) -> None:
         """Safe in a signal handler."""
@@ -34,17 +35,20 @@ class Stop:
     def exit_if_free(self) -> None:
         with self._lock:
             if self.requested and not self._work_at_stake:
-                self._announce()
-                os._exit(0)
+                self.end()
 
 
 class Link:
     def __init__(self, deliver: Callable[[Update], None]) -> None:
         self.heartbeat = Heartbeat(activity="Starting the workers.")
-        self.clock, self.stop = Clock(), Stop(partial(self.conclude, Outcome.STOPPED))
+        self.clock, self.stop = Clock(), Stop(self._exit)
         self.save_requested = False
         self.dump_collectives: Callable[[], str] | None = None
-        self._deliver, self._sending = deliver, threading.RLock()
+        self._deliver, self._sending, self._pid = deliver, threading.RLock(), os.getpid()
+
+    def is_in_worker(self) -> bool:
+        """False in a process that a script has forked."""
+        return os.getpid() == self._pid
 
     def send(self, **news: Any) -> None:
         """The heartbeat, with any other fields of an `Update`."""
@@ -101,12 +105,23 @@ class Link:
         self.event(EventType.WARNING, message, **details)
 
     def begin_training(self, progress: Progress) -> None:
-        """From now on `progress`, which the caller keeps up to date, is part of each heartbeat."""
         self.stop.set_work_at_stake(True)
+        self.show(progress)
+
+    def show(self, progress: Progress) -> None:
+        """From now on `progress`, which the caller keeps up to date, is part of each heartbeat."""
         progress.time, self.heartbeat.progress = self.clock.split, progress
 
     def conclude(self, outcome: Outcome) -> None:
         self.send(outcome=outcome)
+
+    def await_halt(self) -> None:
+        """Exiting would break the peers' connections, and bury the first cause under their errors."""
+        threading.Event().wait()
+
+    def _exit(self) -> None:
+        self.conclude(Outcome.STOPPED)
+        os._exit(0)
 
     def fail(self, failure: Failure, traceback: str | None) -> None:
         self.send(failure=failure, traceback=traceback and traceback.encode(errors="replace").decode())

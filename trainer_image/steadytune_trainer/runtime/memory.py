@@ -18,6 +18,10 @@ _UNLIMITED = 2**62
 _LIBC = ctypes.CDLL(None)
 
 
+class TooFewNodes(Exception):
+    """The job would not fit into the memory of the nodes that it has now."""
+
+
 class _Files(NamedTuple):
     """The names in one version of control groups."""
 

@@ -8,6 +8,7 @@ from steadytune.bounded import Message
 from steadytune.events import Event
 from steadytune.protocol import Launch, Outcome, Progress, WorkerPhase
 from steadytune.records import Record
+from steadytune.spec import JobSpec
 from steadytune.status.checkpoints import CheckpointStatus
 from steadytune.status.job import Failure, PassSize, Trouble
 from steadytune.status.snapshots import SnapshotId
@@ -18,6 +19,8 @@ from steadytune_trainer.runtime.history import History
 HEARTBEAT_SECONDS = 0.25
 # These phases run long library calls, so the agent takes I/O and changes in memory as their progress.
 OPAQUE_PHASES = (WorkerPhase.STARTING, WorkerPhase.PREPARING, WorkerPhase.LOADING, WorkerPhase.EXPORTING)
+SCRIPT_PHASES = (WorkerPhase.RUNNING, WorkerPhase.STEPPING)
+"""The same holds for these, where a script's children count too."""
 
 
 class Assignment(Record):
@@ -35,6 +38,12 @@ class Assignment(Record):
     in_pod: bool = False
     history: History = History()
     """Empty except on the leader's node."""
+
+    @property
+    def job(self) -> JobSpec:
+        """The spec, for the bundled trainer."""
+        assert isinstance(self.launch.spec, JobSpec)
+        return self.launch.spec
 
     @property
     def claim(self) -> Claim:
@@ -61,6 +70,8 @@ class Heartbeat(Record):
     """The UUID of the worker's GPU, for the agent to watch."""
     smaller_passes: PassSize | None = None
     """What the next attempt will take if this one runs out of memory."""
+    terminating: bool = False
+    """The script has been sent SIGTERM for a stop. However it ends now, that is no failure."""
 
 
 class Update(Record):

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from steadytune.spec import JobSpec
+from steadytune.spec import CommonSpec
 from steadytune.status.snapshots import SnapshotId
 from steadytune.store.attempts import Claim, Superseded
 from steadytune.store.checkpoints import Checkpoint
@@ -35,10 +35,10 @@ class Membership:
     _starting_since: float | None = None
     peers: list[Address] = field(default_factory=list)
     """By node index, this one included."""
-    _spec: JobSpec | None = None
+    _spec: CommonSpec | None = None
     _ordered: threading.Condition = field(default_factory=threading.Condition)
 
-    def run(self, attempt: int, spec: JobSpec) -> None:
+    def run(self, attempt: int, spec: CommonSpec) -> None:
         with self._ordered:
             self.attempt, self._spec, self.running = attempt, spec, True
             self._starting_since = time.monotonic()
@@ -53,7 +53,7 @@ class Membership:
         return self.running and since is not None and time.monotonic() - since < RIGHT_OF_WAY_SECONDS
 
     @property
-    def spec(self) -> JobSpec:
+    def spec(self) -> CommonSpec:
         assert self._spec
         return self._spec
 

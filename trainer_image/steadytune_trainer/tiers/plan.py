@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from steadytune.spec import JobSpec
+from steadytune.spec import CommonSpec
 
 SPARE_SHARE = 0.8
 """Of the memory that the workers leave, so much may go to the tiers. The estimate may be low."""
@@ -31,7 +31,7 @@ class Tiers:
     """Whether the frozen weights are kept too."""
 
     @classmethod
-    def wanted(cls, spec: JobSpec, hybrid: bool = False) -> Self:
+    def wanted(cls, spec: CommonSpec, hybrid: bool = False) -> Self:
         """With room for everything. `hybrid` says that every node has the whole state, so nothing is sent."""
         memory = spec.checkpoint.memory
         if not (spec.checkpoint.enabled and memory.enabled):

@@ -25,6 +25,8 @@ class Feed:
 
     def read(self) -> list[Line]:
         """What is new since the last call."""
+        if not self._path.exists():  # A script may never report a step.
+            return []
         with self._path.open("rb") as file:
             file.seek(self._offset)
             *whole, _unfinished = file.read().split(b"\n")

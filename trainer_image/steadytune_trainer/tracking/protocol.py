@@ -6,7 +6,7 @@ from typing import Any
 
 from steadytune.bounded import Message
 from steadytune.records import Record, digest
-from steadytune.spec import JobSpec
+from steadytune.spec import AnySpec, JobSpec
 from steadytune.status.snapshots import SnapshotId
 from steadytune.store import attempts, logs
 from steadytune.store.attempts import Claim
@@ -22,7 +22,7 @@ class RunEnding(StrEnum):
 class TrackerOrder(Record):
     """A state, not a change: a tracker that has only the latest can catch up from nothing."""
 
-    spec: JobSpec
+    spec: AnySpec
     root: Path
     run_folder: Path
     attempt: int
@@ -52,8 +52,14 @@ class TrackerOrder(Record):
         plain = spec.model_dump(
             mode="json",
             exclude_none=True,
-            exclude={"pod_template": True, "tracking": True, "suspend": True, "model": {"token_secret"}},
+            exclude={
+                **dict.fromkeys(("pod_template", "tracking", "suspend"), True),
+                "model": {"token_secret"},
+                "script": {"args"},
+            },
         )
+        if not isinstance(spec, JobSpec):
+            return plain
         plain["training"]["learningRate"] = spec.peak_learning_rate
         if spec.lora:
             plain["lora"]["alpha"] = spec.lora.alpha_or_default

@@ -11,6 +11,7 @@ from steadytune.store.checkpoints import Checkpoint
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.saving.checkpointer import Checkpointer
 from steadytune_trainer.model.kernels import onednn
+from steadytune_trainer.ranks.rendezvous import AgentStore
 from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.device import choose_device, uuid_of
 from steadytune_trainer.runtime.group import Group, dump_collectives
@@ -21,7 +22,6 @@ from steadytune_trainer.train.loop import Loop
 from steadytune_trainer.train.setup.announcing import begin
 from steadytune_trainer.train.setup.building import ModelBuilder
 from steadytune_trainer.train.setup.job import resolve
-from steadytune_trainer.train.setup.rendezvous import AgentStore
 from steadytune_trainer.train.setup.restoring import restore
 from steadytune_trainer.train.setup.starting_point import choose_start
 
@@ -69,7 +69,7 @@ def run_attempt(assignment: Assignment, link: Link) -> Outcome:
 
 def _connect(assignment: Assignment, link: Link) -> Context:
     link.enter(WorkerPhase.CONNECTING, "Connecting the ranks.")
-    if assignment.launch.spec.training.deterministic:
+    if assignment.job.training.deterministic:
         torch.use_deterministic_algorithms(True)
     device = choose_device(assignment)
     link.heartbeat.gpu = uuid_of(device)

@@ -11,9 +11,9 @@ from steadytune.store.manifest import Score, best_first
 from steadytune.text import printable
 from steadytune_trainer.checkpoint.saving.checkpointer import Checkpointer
 from steadytune_trainer.model.base.tokenizer import JobTokenizer
+from steadytune_trainer.ranks.metrics import Metrics
 from steadytune_trainer.runtime.context import Context
 from steadytune_trainer.runtime.device import peak_bytes
-from steadytune_trainer.train.metrics import Metrics
 from steadytune_trainer.train.setup.job import ResolvedJob
 from steadytune_trainer.train.setup.restoring import Restored
 from steadytune_trainer.train.setup.starting_point import StartingPoint

@@ -5,12 +5,17 @@ import gc
 import signal
 import socket
 import sys
-import threading
 import traceback
+from collections.abc import Callable
+from pathlib import Path
 
 from steadytune.errors import UserError
+from steadytune.spec import JobSpec, Script
+from steadytune_trainer.runtime.wire import Assignment
 from steadytune_trainer.worker import successor
 from steadytune_trainer.worker.connection import Connection
+
+Attempt = Callable[[Assignment, Connection], None]
 
 
 def _connect(channel: int, stacks: int) -> Connection:
@@ -23,37 +28,54 @@ def _connect(channel: int, stacks: int) -> Connection:
     return connection
 
 
+def _import_trainer() -> Attempt:
+    from steadytune_trainer.train.attempt import run_attempt
+    from steadytune_trainer.worker.failures import classify
+
+    def run(assignment: Assignment, connection: Connection) -> None:
+        link = connection.link
+        try:
+            link.conclude(run_attempt(assignment, link))
+        except BaseException as error:  # torch's CheckpointException is no Exception.
+            failure = classify(error, assignment.rank, link.heartbeat)
+            link.fail(failure, None if isinstance(error, UserError) else traceback.format_exc())
+        link.await_halt()
+
+    return run
+
+
+def _import_script(root: str, script: str) -> Attempt:
+    from steadytune_trainer.script.preloading import preload
+    from steadytune_trainer.worker.scripts import run
+
+    preload(Script.model_validate_json(script), Path(root))
+    return run
+
+
 def main() -> None:
-    channel, stacks, registry_descriptor = map(int, sys.argv[1:])
+    channel, stacks, registry_descriptor = map(int, sys.argv[1:4])
     connection, registry = _connect(channel, stacks), socket.socket(fileno=registry_descriptor)
 
     # Slow, so only now that the connection will notice a dead agent or a stop.
     gc.disable()  # Imports make no garbage, and looking for it takes a sixth of their time.
     with successor.without_starting_cuda():
-        from steadytune_trainer.train.attempt import run_attempt
-        from steadytune_trainer.train.setup.compiling import import_compiler
-        from steadytune_trainer.worker.failures import classify
+        run = _import_script(*sys.argv[4:]) if sys.argv[4:] else _import_trainer()
     gc.freeze()
     gc.enable()
 
     successor.announce(registry)
     assignment = connection.wait_for_assignment()
-    if assignment.launch.spec.training.compile:  # Before the fork, so that no restart pays for them.
-        with successor.without_starting_cuda():
+    if isinstance(spec := assignment.launch.spec, JobSpec) and spec.training.compile:
+        with successor.without_starting_cuda():  # Before the fork, so that no restart pays for these imports.
+            from steadytune_trainer.train.setup.compiling import import_compiler
+
             import_compiler()
     while successor.can_fork() and (own := successor.fork(registry)):
         connection.forsake()
         connection = _connect(*own)
         assignment = connection.wait_for_assignment()
-
-    link = connection.link
-    try:
-        link.conclude(run_attempt(assignment, link))
-    except BaseException as error:  # torch's CheckpointException is no Exception.
-        failure = classify(error, assignment.rank, link.heartbeat)
-        link.fail(failure, None if isinstance(error, UserError) else traceback.format_exc())
-    # Exiting would break the peers' connections, and bury the first cause under their errors.
-    threading.Event().wait()
+    registry.close()
+    run(assignment, connection)
 
 
 main()

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import queue
+import signal
 import socket
 import threading
 import time
@@ -15,7 +16,7 @@ from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS, Assignment, Comma
 class Connection:
     def __init__(self, channel: socket.socket, stacks_descriptor: int) -> None:
         self.link = Link(self._deliver)
-        self._channel, self._stacks_descriptor = channel, stacks_descriptor
+        self.channel, self._stacks_descriptor = channel, stacks_descriptor
         self._assigned = False
         self._assignments: queue.SimpleQueue[Assignment] = queue.SimpleQueue()
         threading.Thread(target=self._listen, name="commands", daemon=True).start()
@@ -26,12 +27,12 @@ class Connection:
 
     def forsake(self) -> None:
         """In a forked process, which has none of the threads. The agent must see the channel close."""
-        os.close(self._channel.detach())
+        os.close(self.channel.detach())
         os.close(self._stacks_descriptor)
 
     def _deliver(self, update: Update) -> None:
         with suppress(ConnectionError):
-            self._channel.sendall(update.model_dump_json(exclude_none=True).encode() + b"\n")
+            self.channel.sendall(update.model_dump_json(exclude_none=True).encode() + b"\n")
 
     def _beat(self) -> None:
         while True:
@@ -43,8 +44,10 @@ class Connection:
 
     def _listen(self) -> None:
         with suppress(ConnectionError):
-            for line in self._channel.makefile("rb"):
+            for line in self.channel.makefile("rb"):
                 self._obey(Command.model_validate_json(line))
+        if os.getpgrp() == os.getpid():  # A script, with its children.
+            os.killpg(0, signal.SIGKILL)
         os._exit(1)  # The agent is dead, and nobody else would end this process.
 
     def _obey(self, command: Command) -> None:

@@ -9,8 +9,8 @@ from steadytune.errors import BadInput, Diverged
 from steadytune.status.job import HOST_MEMORY_ADVICE, Failure, FailureKind
 from steadytune.store import files
 from steadytune_trainer.hub.errors import Unavailable
-from steadytune_trainer.preflight.checks import TooFewNodes
 from steadytune_trainer.runtime import gpu_errors
+from steadytune_trainer.runtime.memory import TooFewNodes
 from steadytune_trainer.runtime.wire import Heartbeat
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from steadytune.spec import JobSpec
+from steadytune.spec import CommonSpec
 from steadytune.status.snapshots import SnapshotId, Source
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.folder import RunFolder
@@ -16,7 +16,7 @@ from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.restoring.load import SliceReader, likeliest_first
 from steadytune_trainer.checkpoint.restoring.sources import PeerShard, ShardFile, ShardSource
 from steadytune_trainer.checkpoint.state import check_fit
-from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.runtime.context import CommonContext
 from steadytune_trainer.runtime.grid import Grid
 from steadytune_trainer.runtime.slices import local, place_of
 from steadytune_trainer.tiers.messages import Copy, Kind, ShardId
@@ -49,14 +49,16 @@ class Origin:
         step = self.checkpoint.step
         return f"the snapshot of step {step}" if self.in_memory else f"the checkpoint at step {step}"
 
-    def load(self, context: Context, agents: Agents, state: Mapping[str, torch.Tensor], grid: Grid) -> None:
+    def load(
+        self, context: CommonContext, agents: Agents, state: Mapping[str, torch.Tensor], grid: Grid
+    ) -> None:
         """Fills this rank's part of `state`. Not collective."""
         check_fit(self.manifest, state)
-        reader = SliceReader(likeliest_first(self._shards(agents), context.group.rank, grid))
+        reader = SliceReader(likeliest_first(self.shards(agents), context.group.rank, grid))
         slices = {name: (local(each), place_of(each)[0]) for name, each in state.items()}
         reader.fill(slices, context.link.tick)
 
-    def _shards(self, agents: Agents) -> list[ShardSource]:
+    def shards(self, agents: Agents) -> list[ShardSource]:
         if not self.in_memory:
             return [ShardFile(self.checkpoint.path / shard.name) for shard in self.manifest.files]
         return [
@@ -67,7 +69,7 @@ class Origin:
         ]
 
 
-def open_snapshot(snapshot: SnapshotId, agents: Agents, folder: RunFolder, spec: JobSpec) -> Origin:
+def open_snapshot(snapshot: SnapshotId, agents: Agents, folder: RunFolder, spec: CommonSpec) -> Origin:
     copies = [
         _nearest(ShardId(snapshot=snapshot, rank=rank), agents) for rank in range(agents.ranks_of(snapshot))
     ]

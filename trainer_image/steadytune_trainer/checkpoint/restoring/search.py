@@ -14,7 +14,7 @@ from steadytune.store.manifest import Damaged, Manifest
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.restoring.origin import Origin, open_snapshot
 from steadytune_trainer.checkpoint.restoring.verify import PATIENT_SECONDS, DamagedCopy, Verify, retry
-from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.runtime.context import CommonContext
 from steadytune_trainer.tiers.client import Unreachable
 from steadytune_trainer.tiers.node import damage_event
 
@@ -33,7 +33,7 @@ class _Needless(Damaged):
 
 class Search:
     def __init__(
-        self, context: Context, agents: Agents, fingerprint: str, is_last: Callable[[Manifest], bool]
+        self, context: CommonContext, agents: Agents, fingerprint: str, is_last: Callable[[Manifest], bool]
     ) -> None:
         assignment = context.assignment
         self._spec, self._agents, self._is_last = context.spec, agents, is_last

@@ -12,7 +12,7 @@ from steadytune.protocol import WorkerPhase
 from steadytune.store.manifest import Damaged
 from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.restoring.origin import Origin
-from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.runtime.context import CommonContext
 from steadytune_trainer.runtime.link import Link
 from steadytune_trainer.tiers.client import Unreachable
 from steadytune_trainer.tiers.messages import MISMATCH
@@ -35,7 +35,7 @@ Verify = Callable[[Origin], Damaged | OSError | None]
 def choose_together(
     choose: Callable[[Verify], T],
     agents: Agents,
-    context: Context,
+    context: CommonContext,
     meanwhile: Callable[[Origin], None] = lambda _: None,
 ) -> T:
     """Returns what the leader's `choose` does. All ranks call it, and each hashes a share of a candidate.
@@ -61,7 +61,7 @@ def choose_together(
     return group.from_leader(lead)
 
 
-def _check_copies(agents: Agents, origin: Origin, context: Context) -> Damaged | OSError | None:
+def _check_copies(agents: Agents, origin: Origin, context: CommonContext) -> Damaged | OSError | None:
     for node, copy in origin.copies[context.group.rank :: context.group.size]:
         try:
             damage = None if agents.peer(node).is_intact(copy.note.shard) else MISMATCH
@@ -73,7 +73,7 @@ def _check_copies(agents: Agents, origin: Origin, context: Context) -> Damaged |
     return None
 
 
-def _check_share(origin: Origin, context: Context) -> Damaged | OSError | None:
+def _check_share(origin: Origin, context: CommonContext) -> Damaged | OSError | None:
     checkpoint, manifest, group, link = origin.checkpoint, origin.manifest, context.group, context.link
     try:
         retry(partial(checkpoint.check_missing, manifest), PATIENT_SECONDS, link)

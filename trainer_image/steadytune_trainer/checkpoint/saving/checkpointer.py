@@ -23,6 +23,7 @@ import torch
 
 from steadytune.events import EventType
 from steadytune.protocol import WorkerPhase
+from steadytune.spec import JobSpec
 from steadytune.status.checkpoints import SaveTimings
 from steadytune.store.checkpoints import Checkpoint
 from steadytune.store.manifest import Manifest
@@ -38,7 +39,7 @@ from steadytune_trainer.checkpoint.saving.policy import (
 from steadytune_trainer.checkpoint.saving.snapshot import ShardLayout
 from steadytune_trainer.checkpoint.saving.transfers import Transfers
 from steadytune_trainer.checkpoint.state import State, StepLog
-from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.runtime.context import CommonContext
 from steadytune_trainer.tiers.handover import RETRY_SECONDS
 from steadytune_trainer.tiers.ledger import Ledger, RankFlags
 from steadytune_trainer.tiers.messages import Contents
@@ -59,7 +60,7 @@ class _Fate(StrEnum):
 class Checkpointer:
     def __init__(
         self,
-        context: Context,
+        context: CommonContext,
         agents: Agents,
         state: State,
         log: StepLog,
@@ -77,12 +78,8 @@ class Checkpointer:
         agents.begin(tiers, origin.snapshot if origin else None, ledger.writing)
         self._group.barrier()
         policies = self.policies = _policies(context, origin, step, steps_per_epoch)
-        replica_ranks = agents.ranks_with_our_slices(tiers.replicas) if state.is_on_every_node else []
-        layouts = {
-            rank: ShardLayout(state.tensors, state.saved_by(rank))
-            for rank in [self._group.rank, *replica_ranks]
-        }
-        self.transfers = Transfers(context, agents, ledger, layouts, policies)
+        self._replica_ranks = agents.ranks_with_our_slices(tiers.replicas) if state.is_on_every_node else []
+        self.transfers = Transfers(context, agents, ledger, self._layouts(), policies)
         self._draft = Manifest(
             step=step,
             attempt=context.assignment.attempt,
@@ -154,10 +151,10 @@ class Checkpointer:
             self._is_queued = False
             self.transfers.write_must_save()
         elif self._has_slots and ledger.has_room and self._save_wanted and not ledger.saving:
-            self.transfers.take(self._contents(step), save=True)
+            self._take(step, save=True)
         is_wanted = self._snapshot_wanted or self.policies.snapshots.is_due(step)
         if is_wanted and self._has_slots and ledger.has_room and ledger.tiers.keeps:
-            self.transfers.take(self._contents(step), save=False)
+            self._take(step, save=False)
         if self._replica_wanted or ledger.saving:
             self.transfers.replicate()
         return True
@@ -179,9 +176,9 @@ class Checkpointer:
             if self._save_and_wait(step, stopping=stopping):
                 return self._leave(step, _Fate.SAVED, stopping=stopping)
             if not (self.transfers.is_finite or stopping):
+                rate = "spec.training.learningRate" if isinstance(self._context.spec, JobSpec) else "rate"
                 raise FloatingPointError(
-                    f"the state after step {step} is not finite. Start from a checkpoint with a lower "
-                    "spec.training.learningRate."
+                    f"the state after step {step} is not finite. Start from a checkpoint with a lower {rate}."
                 )
             was_stopping, stopping = stopping, stopping or self._stops()
             if stopping and not (self.transfers.is_finite and self._is_enabled):
@@ -197,7 +194,7 @@ class Checkpointer:
             transfers.wait_until_taken()
             if not (ledger.whole and ledger.whole.step == step):
                 transfers.make_room()
-                self.transfers.take(self._contents(step), save=False)
+                self._take(step, save=False)
                 transfers.wait_until_taken()
         return bool(ledger.whole and ledger.whole.step == step)
 
@@ -228,7 +225,7 @@ class Checkpointer:
         if ledger.must_save or not (ledger.writing and ledger.tiers.slots > 2):
             return False
         self.transfers.make_room()
-        self.transfers.take(self._contents(step), save=False, must_keep=True)
+        self._take(step, save=False, must_keep=True)
         self.transfers.wait_until_taken()
         self._is_queued = ledger.must_save is not None
         return self._is_queued
@@ -236,6 +233,32 @@ class Checkpointer:
     def _forget_bettered_step(self) -> None:
         if self.ledger.must_save and not self._state.must_keep(self.ledger.must_save.step):
             self.ledger.must_save = None
+
+    def _layouts(self) -> dict[int, ShardLayout]:
+        state, ranks = self._state, [self._group.rank, *self._replica_ranks]
+        return {rank: ShardLayout(state.tensors, state.saved_by(rank)) for rank in ranks}
+
+    def _take(
+        self,
+        step: int,
+        *,
+        save: bool,
+        must_keep: bool = False,
+        waited_seconds: float = 0,
+        blocking: bool = False,
+    ) -> None:
+        began = time.monotonic()
+        if self._state.refresh():
+            self.transfers.lay_out(self._layouts())
+            self._draft.tensors = self.transfers.layout.tensors
+        waited_seconds += time.monotonic() - began
+        self.transfers.take(
+            self._contents(step),
+            save=save,
+            must_keep=must_keep,
+            waited_seconds=waited_seconds,
+            blocking=blocking,
+        )
 
     def _contents(self, step: int) -> Contents:
         written = self.transfers.written
@@ -256,9 +279,7 @@ class Checkpointer:
             return False
         self.transfers.make_room()
         must_keep, waited = self._state.must_keep(step), time.monotonic() - began
-        self.transfers.take(
-            self._contents(step), save=True, must_keep=must_keep, waited_seconds=waited, blocking=blocking
-        )
+        self._take(step, save=True, must_keep=must_keep, waited_seconds=waited, blocking=blocking)
         return True
 
     def _save_and_wait(self, step: int, *, stopping: bool) -> bool:
@@ -304,7 +325,7 @@ class Checkpointer:
             self._log.sync()
 
 
-def _first_ledger(context: Context, state: State, tiers: Tiers, origin: Origin | None) -> Ledger:
+def _first_ledger(context: CommonContext, state: State, tiers: Tiers, origin: Origin | None) -> Ledger:
     """Goes on from what the earlier attempts have left in the agents' memory."""
     attempt = context.assignment.attempt
     if not (origin and origin.in_memory):
@@ -315,7 +336,7 @@ def _first_ledger(context: Context, state: State, tiers: Tiers, origin: Origin |
     return ledger
 
 
-def _policies(context: Context, origin: Origin | None, step: int, steps_per_epoch: int) -> Policies:
+def _policies(context: CommonContext, origin: Origin | None, step: int, steps_per_epoch: int) -> Policies:
     assignment = context.assignment
     history, cost, age = assignment.history.model_copy(), origin.manifest.timings if origin else None, 0.0
     if origin and origin.in_memory:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from steadytune.status.job import Trouble
 from steadytune_trainer.checkpoint.saving.snapshot import ShardLayout, Snapshot
-from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.runtime.context import CommonContext
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.client import Peer
 
@@ -17,7 +17,7 @@ SMALL_BYTES = 16 << 20
 
 
 class MappedSlots:
-    def __init__(self, context: Context, agent: Peer, layouts: dict[int, ShardLayout]) -> None:
+    def __init__(self, context: CommonContext, agent: Peer, layouts: dict[int, ShardLayout]) -> None:
         """`layouts` has the shards that this rank takes: its own, and any replicas."""
         self._context, self._agent, self._layouts = context, agent, layouts
         self._thread = ThreadPoolExecutor(1, "map")
@@ -87,6 +87,10 @@ class MappedSlots:
                 "free memory and the container's memlock limit.",
             )
         return snapshot
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._unmap([*self._mapped])
 
     def _kind(self, rank: int) -> m.Kind:
         return m.Kind.OWN if rank == self._context.group.rank else m.Kind.REPLICA

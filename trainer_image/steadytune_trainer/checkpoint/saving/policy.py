@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from steadytune.spec import JobSpec
+from steadytune.spec import CommonSpec
 from steadytune.status.checkpoints import SaveTimings
 from steadytune.units import seconds
 from steadytune_trainer.runtime.history import History
@@ -50,7 +50,7 @@ def automatic_interval(cost: SaveTimings, seconds_between_failures: float | None
     return min(calm, max(best, MIN_SECONDS_WHILE_FAILING, cost.commit_seconds / WRITING_SHARE_WHILE_FAILING))
 
 
-def step_intervals(spec: JobSpec, steps_per_epoch: int) -> list[int]:
+def step_intervals(spec: CommonSpec, steps_per_epoch: int) -> list[int]:
     """The spec asks for a save at each multiple of these."""
     saving = spec.checkpoint
     by_epochs = (saving.every_epochs or 0) * steps_per_epoch
@@ -60,7 +60,7 @@ def step_intervals(spec: JobSpec, steps_per_epoch: int) -> list[int]:
 class SavePolicy:
     def __init__(
         self,
-        spec: JobSpec,
+        spec: CommonSpec,
         last_cost: SaveTimings | None,
         now: float,
         steps_per_epoch: int = 1,
@@ -104,7 +104,7 @@ class SavePolicy:
 
 
 class SnapshotPolicy:
-    def __init__(self, spec: JobSpec, first_step: int, shares_cores: bool) -> None:
+    def __init__(self, spec: CommonSpec, first_step: int, shares_cores: bool) -> None:
         """`shares_cores` says that training has no core to spare, so a snapshot's CPU time is lost time."""
         self._every_steps, self._shares_cores = spec.checkpoint.memory.every_steps, shares_cores
         self._step, self._began = first_step, -math.inf

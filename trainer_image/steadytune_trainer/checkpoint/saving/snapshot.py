@@ -31,18 +31,19 @@ class NotFinite(Exception):
 @dataclass(frozen=True)
 class _Slice:
     name: str
-    tensor: torch.Tensor
+    dtype: torch.dtype
     start: int
     end: int
     """Within the file's data, in bytes."""
 
 
 class ShardLayout:
-    """Where each of this rank's slices lies in its shard. It is the same for every save of an attempt."""
+    """Where each of this rank's slices lies in its shard. A name's tensor may change, but not its form."""
 
     def __init__(self, state: Mapping[str, torch.Tensor], owned: Collection[str]) -> None:
         """`owned` names the tensors of which this rank saves its slice."""
-        self.device = next(iter(state.values())).device
+        self._state = state
+        self.device = next((each.device for each in state.values() if each.is_cuda), torch.device("cpu"))
         self.tensors = {
             name: TensorInfo(shape=list(tensor.shape), dtype=str(tensor.dtype).removeprefix("torch."))
             for name, tensor in state.items()
@@ -56,11 +57,11 @@ class ShardLayout:
             if name in owned and (items := math.prod(shape)):  # An empty slice can crash torch's reader.
                 entries.append(Entry(name, tensor.dtype, shape))
                 offsets[name], end = offset, self.data_bytes + items * tensor.itemsize
-                self.slices.append(_Slice(name, tensor, self.data_bytes, end))
+                self.slices.append(_Slice(name, tensor.dtype, self.data_bytes, end))
                 self.items, self.data_bytes = self.items + items, end
         self.header = shard_header(entries, offsets)
         self.file_bytes = len(self.header) + self.data_bytes
-        runs = ((dtype, list(run)) for dtype, run in groupby(self.slices, lambda each: each.tensor.dtype))
+        runs = ((dtype, list(run)) for dtype, run in groupby(self.slices, lambda each: each.dtype))
         self._floats = [
             (t, run[0].start, run[-1].end) for t, run in runs if t.is_floating_point and t.itemsize > 1
         ]
@@ -71,9 +72,8 @@ class ShardLayout:
         for each in self.slices:
             low, high = max(start, each.start), min(end, each.end)
             if low < high:
-                source = (
-                    local(each.tensor).reshape(-1).view(torch.uint8)[low - each.start : high - each.start]
-                )
+                whole = local(self._state[each.name]).reshape(-1).view(torch.uint8)
+                source = whole[low - each.start : high - each.start]
                 destination[low - start : high - start].copy_(source, non_blocking=True)
 
     def check_finite(self, start: int, data: torch.Tensor) -> None:

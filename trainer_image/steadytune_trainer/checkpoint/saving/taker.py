@@ -14,7 +14,7 @@ from steadytune.units import seconds, show_bytes
 from steadytune_trainer.checkpoint.saving.mapping import MappedSlots
 from steadytune_trainer.checkpoint.saving.snapshot import NotFinite, ShardLayout, Snapshot
 from steadytune_trainer.runtime import memory
-from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.runtime.context import CommonContext
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.client import Peer, Unreachable
 from steadytune_trainer.tiers.shard_file import hash_of
@@ -57,7 +57,7 @@ class Take:
 
 
 class Taker:
-    def __init__(self, context: Context, agent: Peer, layouts: dict[int, ShardLayout]) -> None:
+    def __init__(self, context: CommonContext, agent: Peer, layouts: dict[int, ShardLayout]) -> None:
         """`layouts` has this rank's shard, and those that it takes as replicas."""
         self._assignment = context.assignment
         self._link = context.link
@@ -83,6 +83,11 @@ class Taker:
             take.release()
         take.seconds = time.monotonic() - take.began
         return take
+
+    def close(self) -> None:
+        self.slots.close()
+        if self._chunk:
+            self._chunk.release()
 
     def _take(self, take: Take) -> None:
         own = self._assignment.rank

@@ -22,7 +22,7 @@ from steadytune_trainer.checkpoint.agents import Agents
 from steadytune_trainer.checkpoint.saving.policy import Policies
 from steadytune_trainer.checkpoint.saving.snapshot import ShardLayout
 from steadytune_trainer.checkpoint.saving.taker import Take, Taker
-from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.runtime.context import CommonContext
 from steadytune_trainer.runtime.wire import HEARTBEAT_SECONDS
 from steadytune_trainer.tiers import messages as m
 from steadytune_trainer.tiers.ledger import Ledger, RankFlags
@@ -36,7 +36,7 @@ FAILED_SENDS_TOLERATED = 2
 class Transfers:
     def __init__(
         self,
-        context: Context,
+        context: CommonContext,
         agents: Agents,
         ledger: Ledger,
         layouts: dict[int, ShardLayout],
@@ -66,6 +66,12 @@ class Transfers:
         self._inherited_ranks = agents.ranks_of(ledger.writing) if ledger.writing else 0
         if ledger.writing:
             self._begin_save(ledger.writing)
+
+    def lay_out(self, layouts: dict[int, ShardLayout]) -> None:
+        """For the snapshots from now on. None may be under way."""
+        self._taker.close()
+        self.layout = layouts[self._context.group.rank]
+        self._taker = Taker(self._context, self._agent, layouts)
 
     def has_mapped_slot(self) -> bool:
         """Whether a snapshot could be taken now without waiting for a slot. It has the next one mapped."""

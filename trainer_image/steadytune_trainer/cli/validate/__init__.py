@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from steadytune.spec import JobSpec
-from steadytune.spec.jobfile import read_job
 from steadytune.store.folder import RunFolder
 from steadytune.store.record import check_settings, read_record
 from steadytune.units import quantity_bytes
@@ -30,8 +29,8 @@ from steadytune_trainer.train.watching.flops import Flops
 ASSUMED_GPU_BYTES = 80 * 2**30
 
 
-def main(job: Path, changes: list[str], gpu_memory: int | None, output: Path | None, json: bool) -> int:
-    spec, root, warnings = read_job(job, changes), job.parent, list[str]()
+def main(spec: JobSpec, root: Path, gpu_memory: int | None, output: Path | None, json: bool) -> int:
+    warnings = list[str]()
     check_paths(root, spec.data)
     if output:
         RunFolder(output).check("--output")

@@ -7,14 +7,14 @@ from collections import deque
 from steadytune.store import logs, salvage
 from steadytune.store.manifest import LogMark
 from steadytune_trainer.checkpoint.restoring.origin import Origin
-from steadytune_trainer.runtime.context import Context
+from steadytune_trainer.runtime.context import CommonContext
 
 # Older lines have long left the leader's cache.
 MOST_CARRIED_LINES = 10_000
 
 
 class Metrics:
-    def __init__(self, context: Context, origin: Origin | None) -> None:
+    def __init__(self, context: CommonContext, origin: Origin | None) -> None:
         claim = self._claim = context.claim
         self._path, self._warn = claim.folder.metrics, context.link.warn
         self._recent: deque[tuple[int, str]] = deque(maxlen=MOST_CARRIED_LINES)

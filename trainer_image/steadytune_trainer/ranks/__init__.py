@@ -1,0 +1,1 @@
+"""What the ranks of any job do, with the bundled trainer or a script: meet, announce a start, and log."""

@@ -1,0 +1,1 @@
+"""Runs a user's script as `torchrun` would, and keeps its state where it can."""
