@@ -109,7 +109,8 @@ def first_rank(job, lengths):
         model = build.sharded_model(skeleton, spec, plan.grid, group.arrange(plan.grid), _ignore)
         optimizer, chunked = Optimizer(model, spec, group), bool(lm_head.plain_head(model.module))
         attention.switch(model.module, on=attention.is_supported(model.module))
-        mixers.switch(model.module, "perExample" if mixers.is_supported(model.module) else None)
+        if mixers.is_supported(model.module, model.mixers):
+            mixers.switch(model.module, model.mixers, "perExample")
         batches = Batches(len(lengths), spec)
         trainer = Trainer(
             Context(None, group, link),

@@ -38,7 +38,7 @@ def base_of(run):
     """Under QLoRA, each quantized matrix has the values that bitsandbytes gives it."""
     model = load(folder := Path(run.spec["model"]["name"]))
     skeleton = Skeleton.of_run(folder, read_record(RunFolder(run.path)), with_weights=False)
-    prefixes = wrapper.prefixes(skeleton.module, folder, False)
+    prefixes = wrapper.prefixes_in(wrapper.whole(skeleton.module, folder, False), skeleton.module)
     for path in skeleton.quantized:
         layer = model.get_submodule(wrapper.renamed(path, prefixes))
         is_transposed = getattr(layer, "is_transposed", isinstance(layer, Conv1D))
@@ -48,10 +48,19 @@ def base_of(run):
     return model, {theirs: ours for ours, theirs in prefixes.items()}
 
 
+def _freeze_as_built(model):
+    """`from_pretrained` thaws what the model's code freezes, such as a table of sines for the positions."""
+    with torch.device("meta"):
+        built = type(model)(model.config)
+    for name, weight in built.named_parameters():
+        model.get_parameter(name).requires_grad_(weight.requires_grad)
+
+
 def untrained(run):
     """Stock PEFT adapts the layers that the export names, and gets the run's first values."""
     model, back = base_of(run)
     if "lora" not in run.spec:
+        _freeze_as_built(model)
         return model
     config = PeftConfig.from_pretrained(run.path / "model")
     config.inference_mode = False
@@ -83,3 +92,12 @@ def check(new_job, folder, method, *parts):
         loss = plain.mean_loss(model.eval(), plain.examples(run, "eval"))
         assert loss == pytest.approx(run.metrics()[-1]["evalLoss"], abs=1e-4)
     return run
+
+
+def check_bf16(new_job, folder):
+    """A GPU's default precision. Its first step must have about the loss of fp32."""
+    training = {"precision": "bf16", "epochs": 1}
+    run = new_job({"model": {"name": str(folder)}, "lora": {"rank": 4}, "training": training}).run()
+
+    expected = plain.mean_loss(load(folder), plain.examples(run)[:5])
+    assert run.metrics()[0]["loss"] == pytest.approx(expected, rel=0.02)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from steadytune.errors import BadInput
+from tests import plain
 from tests.trainer.families import checking, shrinking
 
 FAMILIES = [
@@ -31,6 +32,24 @@ def test_a_family_trains_resumes_and_exports(new_job, once, family, method):
     folder = once(f"family-{family}", lambda folder: shrinking.build(folder, family))
 
     checking.check(new_job, folder, method)
+
+
+@pytest.mark.long
+def test_a_text_model_is_exported_under_the_names_of_the_whole(new_job, tmp_path):
+    folder = shrinking.build(tmp_path / "model", "llama4")
+
+    run = new_job(model={"name": str(folder)}).run()
+
+    loss = plain.mean_loss(checking.load(run.path / "model"), plain.examples(run, "eval"))
+    assert loss == pytest.approx(run.metrics()[-1]["evalLoss"], abs=1e-4)
+
+
+@pytest.mark.long
+def test_a_model_that_cannot_compute_in_bf16_is_refused(new_job, tmp_path):
+    folder = shrinking.build(tmp_path / "model", "minimax")
+
+    with pytest.raises(BadInput, match=r"cannot compute in bf16 .* Set it to fp32"):
+        checking.check_bf16(new_job, folder)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ QUICK = ("qwen3_5_text", "gpt_oss")
 
 
 def on_one_rank(model):
-    return SimpleNamespace(routing=None, module=model, precision="fp32", reshard=lambda: None)
+    mixers = Family.of(model).mixers
+    return SimpleNamespace(routing=None, mixers=mixers, module=model, precision="fp32", reshard=lambda: None)
 
 
 def probed(model):

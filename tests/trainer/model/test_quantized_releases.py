@@ -5,15 +5,19 @@ import re
 import shutil
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from steadytune.errors import BadInput
+from steadytune.spec.jobfile import parse_spec
 from steadytune_trainer.model.base import dequantizing
 from steadytune_trainer.model.base.weights import BaseWeights
-from steadytune_trainer.model.skeleton import bare_model
+from steadytune_trainer.model.skeleton import Skeleton, bare_model
+from steadytune_trainer.preflight.estimate import estimate
+from steadytune_trainer.runtime.grid import Grid
 from tests import plain, releases, tiny
 from tests.releases import EXPERTS, SIZES, compressed_tensors
 from tests.runs import merged
@@ -176,16 +180,27 @@ def test_other_methods_are_refused_by_name(tmp_path, section, named, in_text_con
 
 
 def test_the_plan_needs_no_weights_and_is_that_of_the_original(original, command, small_spec, tmp_path):
-    def plan(folder):
-        spec = merged(small_spec, {"model": {"name": str(folder)}, "export": {"precision": "bf16"}})
+    def plan(folder, precision):
+        spec = merged(small_spec, {"model": {"name": str(folder)}, "export": {"precision": precision}})
         job = tiny.write_job(tmp_path / "job.yaml", spec)
         (folder / "model.safetensors").unlink()
         result = command("validate", job, "--json")
         assert result.status == 0, result.err
         return json.loads(result.out) | {"warnings": None}  # They name the folder.
 
-    ours, theirs = plan(releases.mxfp4(original("gpt_oss"))), plan(original("gpt_oss", "plain"))
-    assert ours == theirs
+    assert plan(releases.mxfp4(original("gpt_oss")), "auto") == plan(original("gpt_oss", "plain"), "bf16")
+
+
+def test_the_plan_has_the_memory_in_which_a_rank_dequantizes(original):
+    def host_bytes(folder):
+        spec = parse_spec({"model": {"name": "m"}, "data": {"train": "d"}, "lora": {}})
+        skeleton = Skeleton.build(folder, spec, with_weights=False)
+        return estimate(skeleton, spec, Grid.of(spec), np.array([9]), "bf16", on_gpu=True).host_bytes
+
+    release = releases.mxfp4(original("gpt_oss"))
+    largest = weights_of(release).read("model.layers.0.mlp.experts.gate_up_proj", torch.bfloat16)
+
+    assert host_bytes(release) - host_bytes(original("gpt_oss", "plain")) == largest.nbytes
 
 
 def assert_plain_bf16(folder):

@@ -10,11 +10,11 @@ from torch import nn
 
 from steadytune_trainer.checkpoint.restoring.load import WholeTensors
 from steadytune_trainer.model import layers
+from steadytune_trainer.model.adapter_keys import AdapterKeys
 from steadytune_trainer.model.base import wrapper
 from steadytune_trainer.model.base.weights import Tensors, tied_names, untie
 from steadytune_trainer.model.kernels import experts, nf4, token_rows
 from steadytune_trainer.model.layers import stored_name
-from steadytune_trainer.model.lora import peft_name
 from steadytune_trainer.model.skeleton import Skeleton
 
 
@@ -32,11 +32,11 @@ class Adapter:
         buffers = {name for name, _ in skeleton.module.named_buffers()} & skeleton.module.state_dict().keys()
         beside = [name for name in sorted(buffers) if layers.inside(name, skeleton.extras)]
         self.groups = [[name] for name in [*self._sources, *beside]]
-        self._prefixes = wrapper.prefixes(skeleton.module, skeleton.folder, skeleton.trust_code)
+        self.keys = AdapterKeys(skeleton)
 
     def _named(self, name: str, tensor: torch.Tensor) -> Tensors:
         """PEFT on the text model and a server on the whole each pass over the other's names."""
-        return dict.fromkeys(map(peft_name, (name, wrapper.renamed(name, self._prefixes))), tensor)
+        return dict.fromkeys(self.keys.of(name), tensor)
 
     def config(self, base: str, revision: str | None) -> LoraConfig:
         config = self._skeleton.adapter
@@ -52,7 +52,8 @@ class Adapter:
         config.trainable_token_indices = rows or None
         for field in ("target_modules", "target_parameters", "exclude_modules", "modules_to_save"):
             if isinstance(names := getattr(config, field), set | list):
-                setattr(config, field, sorted({*names, *(wrapper.renamed(n, self._prefixes) for n in names)}))
+                in_whole = (wrapper.renamed(name, self.keys.prefixes) for name in names)
+                setattr(config, field, sorted({*names, *in_whole}))
         return config
 
     def outline(self, group: list[str]) -> Tensors:

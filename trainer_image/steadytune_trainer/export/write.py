@@ -21,7 +21,7 @@ from steadytune_trainer.export import companions, serving
 from steadytune_trainer.export.tensors import Adapter, WholeModel
 from steadytune_trainer.hub.selection import ADAPTER_CONFIG, CONFIG, INDEX, ORIGIN
 from steadytune_trainer.model.base.weights import Tensors
-from steadytune_trainer.model.precision import DTYPES
+from steadytune_trainer.model.precision import DTYPES, export_precision
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.runtime import memory
 
@@ -56,7 +56,7 @@ class ExportRequest:
         if self.precision != "auto":
             return self.precision
         trained_in = self.checkpoint.read_manifest().loop.precision
-        return "bf16" if trained_in == "fp32" and self.record.model.quantized_with else trained_in
+        return export_precision("auto", trained_in, of_release=bool(self.record.model.quantized_with))
 
     def origin(self) -> bytes:
         """Tells this export from any other."""
@@ -101,6 +101,8 @@ class ExportRequest:
             config = adapter.config(spec.model.name if commit else str(base.resolve()), commit)
             config.save_pretrained(str(folder))
             notes += serving.vllm_notes(config, has_merged=spec.export.merge)
+            if problem := adapter.keys.problem():
+                notes.append(f"{problem} Use the merged model, which `steadytune export --merge` writes.")
         else:
             dtype = DTYPES[self.dtype_name]
             model = WholeModel(skeleton, trained, dtype)

@@ -171,5 +171,5 @@ def sharded_model(
     if family.experts and all(each.is_groupable for each in family.experts):
         routing = Routing(model, family, with_loss=spec.training.router_loss > 0)
     return ShardedModel(
-        model, blocks, trainable, grid, mesh, precision, partial, build.data_parallel, routing
+        model, blocks, trainable, grid, mesh, precision, partial, build.data_parallel, routing, family.mixers
     )

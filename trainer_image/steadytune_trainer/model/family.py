@@ -8,13 +8,11 @@ from functools import cache
 from typing import Self
 
 import torch
-from peft import LoraConfig
-from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from steadytune_trainer.model import layers
+from steadytune_trainer.model import layers, lora
 
 _PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
 
@@ -115,12 +113,7 @@ def _experts_per_token(model: PreTrainedModel) -> int:
 
 def _peft_refuses(model: PreTrainedModel, path: str, mixers: list[str]) -> bool:
     """It knows of fused kernels that are not installed here, and would not load such an adapter."""
-    try:
-        if layers.inside(path, mixers):
-            _check_lora_target_modules_mamba(LoraConfig(), model, path.rpartition(".")[2])
-    except ValueError:
-        return True
-    return False
+    return layers.inside(path, mixers) and lora.is_refused(model.config.model_type, path.rpartition(".")[2])
 
 
 def _uses(modules: dict[str, nn.Module], path: str) -> set[str | None]:

@@ -3,6 +3,8 @@
 import math
 import warnings
 from collections import defaultdict
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -39,6 +41,19 @@ class _Injector(LoraModel):
         if (layer := dispatch_default(target, adapter_name, config=lora_config, **options)) is None:
             raise ValueError(f"it has no adapter for a {type(target).__name__} layer.")
         return layer
+
+
+@cache
+def is_refused(model_type: str, name: str) -> bool:
+    """Says whether PEFT refuses to adapt a linear layer of that name in a model of that type."""
+    model: Any = nn.ModuleDict({name: nn.Linear(1, 1, device="meta")})
+    model.config = SimpleNamespace(model_type=model_type)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            _Injector(model, LoraConfig(target_modules=[name]), "default", low_cpu_mem_usage=True)
+    except ValueError:
+        return True
+    return False
 
 
 def add_adapter(

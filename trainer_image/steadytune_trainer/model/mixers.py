@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 from transformers import PreTrainedModel
 
 from steadytune.store.record import Mixing
-from steadytune_trainer.model.family import Family
 from steadytune_trainer.model.kernels.attention import Spans
 
 _ATTRIBUTE = "example_mixers"
@@ -25,8 +24,8 @@ _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k",
 class Mixers:
     """Stands in for the forward pass of each of a model's mixers."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._layers = [model.get_submodule(name) for name in Family.of(model).mixers]
+    def __init__(self, model: PreTrainedModel, names: list[str]) -> None:
+        self._layers = [model.get_submodule(name) for name in names]
         self.mixing: Mixing | None = None
         self._outcomes: set[bool] | None = None
         self._lengths: list[int] = []
@@ -79,15 +78,16 @@ def of(model: PreTrainedModel) -> Mixers | None:
     return mixers if mixers and mixers.mixing else None
 
 
-def is_supported(model: PreTrainedModel) -> bool:
+def is_supported(model: PreTrainedModel, names: list[str]) -> bool:
     """Says whether the model has mixers, and takes arguments that it does not know."""
     kinds = {each.kind for each in inspect.signature(model.forward).parameters.values()}
-    return inspect.Parameter.VAR_KEYWORD in kinds and bool(Family.of(model).mixers)
+    return inspect.Parameter.VAR_KEYWORD in kinds and bool(names)
 
 
-def switch(model: PreTrainedModel, mixing: Mixing | None) -> None:
+def switch(model: PreTrainedModel, names: list[str], mixing: Mixing | None) -> None:
+    """Sets how the mixers of these names keep examples apart."""
     if mixing and not hasattr(model, _ATTRIBUTE):
-        setattr(model, _ATTRIBUTE, Mixers(model))
+        setattr(model, _ATTRIBUTE, Mixers(model, names))
     if mixers := getattr(model, _ATTRIBUTE, None):
         mixers.mixing = mixing
 

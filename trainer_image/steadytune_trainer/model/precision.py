@@ -19,3 +19,10 @@ def precision_of(spec: JobSpec, device_type: str) -> str:
 def retype(weight: nn.Parameter, dtype: torch.dtype) -> None:
     """In place, so that ties hold and FSDP still knows it."""
     torch.utils.swap_tensors(weight, nn.Parameter(weight.detach().to(dtype), weight.requires_grad))
+
+
+def export_precision(wanted: str, trained_in: str, *, of_release: bool) -> str:
+    """Returns that of a whole model's export. A quantized release has no digits that need fp32."""
+    if wanted != "auto":
+        return wanted
+    return "bf16" if of_release and trained_in == "fp32" else trained_in

@@ -1,5 +1,6 @@
 """Tries each shortcut on the real model before step 1, and takes only those that change no result."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 
 from steadytune.errors import BadInput
 from steadytune.store.record import Mixing, Rows, Shortcuts
+from steadytune.text import shorten
 from steadytune_trainer.model import mixers
 from steadytune_trainer.model.base.tokenizer import unusable
 from steadytune_trainer.model.forward import inputs_of
@@ -17,6 +19,8 @@ from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.runtime.group import Group
 
 PROBE_TOKENS = 8
+_NAMES_16_BITS = re.compile("BFloat16|Half")
+"""In an error of torch's about a tensor's type."""
 
 
 class Probe:
@@ -36,6 +40,13 @@ class Probe:
             self._alone = self._run("padded", self._probe)[0]
         except (AttributeError, LookupError, NotImplementedError, TypeError, ValueError) as error:
             raise unusable("architecture for training on text alone", error) from None
+        except RuntimeError as error:
+            if model.precision == "fp32" or not _NAMES_16_BITS.search(str(error)):
+                raise
+            raise BadInput(
+                f"spec.training.precision: this model's code cannot compute in {model.precision} "
+                f"({shorten(str(error), 200)}). Set it to fp32."
+            ) from None
 
     def rows(self) -> Rows:
         """Packs only if it sees that one example in a row cannot affect the next."""
@@ -82,7 +93,7 @@ class Probe:
 
     def packs(self, way: Shortcuts) -> bool:
         """Says whether, with these shortcuts, an example gives in a row what it gives alone."""
-        with _trying(self._module, way) as outcomes:
+        with _trying(self._model, way) as outcomes:
             after_one, spans = self._run("packed", self._one, self._probe)
             after_other, _ = self._run("packed", self._other, self._probe)
         scale = self._alone.abs().max()
@@ -104,9 +115,9 @@ class Probe:
 
     def _calls_mixers(self) -> bool:
         """A convolution may also belong to a part of the model that text never reaches."""
-        if not mixers.is_supported(self._module):
+        if not mixers.is_supported(self._module, self._model.mixers):
             return False
-        with _trying(self._module, Shortcuts(mixers="perExample")) as outcomes:
+        with _trying(self._model, Shortcuts(mixers="perExample")) as outcomes:
             self._run("packed", self._one, self._probe)
         return bool(outcomes)
 
@@ -144,20 +155,20 @@ def take_shortcuts(model: ShardedModel, shortcuts: Shortcuts, longest_example: i
     """
     if shortcuts.mixers == "boundaries" and not Probe(model, longest_example, group).packs(shortcuts):
         shortcuts = shortcuts.model_copy(update={"mixers": "perExample"})
-    _switch(model.module, shortcuts)
+    _switch(model, shortcuts)
 
 
-def _switch(model: PreTrainedModel, shortcuts: Shortcuts) -> None:
-    attention.switch(model, shortcuts.attention_per_example)
-    mixers.switch(model, shortcuts.mixers)
+def _switch(model: ShardedModel, shortcuts: Shortcuts) -> None:
+    attention.switch(model.module, shortcuts.attention_per_example)
+    mixers.switch(model.module, model.mixers, shortcuts.mixers)
 
 
 @contextmanager
-def _trying(model: PreTrainedModel, shortcuts: Shortcuts) -> Iterator[set[bool]]:
+def _trying(model: ShardedModel, shortcuts: Shortcuts) -> Iterator[set[bool]]:
     """Yields whether the calls of mixers worked."""
     _switch(model, shortcuts)
     outcomes: set[bool] = set()
-    if hybrid := mixers.of(model):
+    if hybrid := mixers.of(model.module):
         hybrid.begin_trial(outcomes)
     yield outcomes
     if hybrid:

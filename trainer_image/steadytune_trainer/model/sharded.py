@@ -30,6 +30,8 @@ class ShardedModel:
     """Those of which each tensor-parallel rank computes only a share of the gradient."""
     data_parallel: DataParallel
     routing: Routing | None
+    mixers: list[str]
+    """The names of a hybrid's state-space and linear-attention layers."""
 
     def owned_by(self, rank: int) -> set[str]:
         """Of the ranks that hold the same slice of a weight, one owns it: it alone counts it and saves it."""

@@ -137,6 +137,11 @@ class Skeleton:
         _leave_out_towers(model, self.family, self.adaptation)
         return BaseWeights(self.folder, model, self.vocabulary.pieces)
 
+    @cached_property
+    def release(self) -> release_format.ReleaseFormat | None:
+        """How the base model's files are quantized, if they are."""
+        return release_format.read(self.folder)
+
     def is_quantized(self, weight: str) -> bool:
         """Takes the weight's name in the model without an adapter."""
         path, _, attribute = weight.rpartition(".")

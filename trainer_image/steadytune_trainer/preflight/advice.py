@@ -52,7 +52,8 @@ def _fits(plan: Estimate, gpu_bytes: int | None, host_bytes: int | None) -> bool
     if gpu_bytes:
         return plan.gpu_bytes <= SAFE_SHARE * gpu_bytes
     small = plan.parameters * DTYPES[plan.precision].itemsize <= LARGE_MODEL_BYTES
-    return small and (not host_bytes or plan.host_bytes <= SAFE_SHARE * host_bytes)
+    training = plan.host_bytes - plan.loading_bytes  # Loading takes the same in any layout.
+    return small and (not host_bytes or training <= SAFE_SHARE * host_bytes)
 
 
 def describe_passes(size: PassSize, blocks: int) -> str:

@@ -117,7 +117,7 @@ def _slow_precision(job: Subject) -> Iterator[str]:
 
 
 def _slow_mixers(job: Subject) -> Iterator[str]:
-    if job.device.type == "cuda" and (packages := fast_kernels.missing(job.skeleton.module)):
+    if job.device.type == "cuda" and (packages := fast_kernels.missing(job.skeleton)):
         yield (
             "This hybrid model's mixers fall back on slow code in torch, because the image lacks "
             f"{' and '.join(packages)}. The results are right. For speed, add that to the image."

@@ -11,7 +11,7 @@ from steadytune.store.record import RunRecord
 from steadytune.units import show_bytes
 from steadytune_trainer.data.batches import Batches
 from steadytune_trainer.data.tokens.arrow_file import Tokens
-from steadytune_trainer.model import lora
+from steadytune_trainer.model import adapter_keys, lora
 from steadytune_trainer.model.precision import precision_of
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight import advice, checklist, disk
@@ -85,6 +85,7 @@ def check(
         )
         found = checklist.run(subject, list(Needs) if fresh else [Needs.PLAN, Needs.MACHINE])
         if fresh:
+            adapter_keys.check(skeleton)
             adapter = lora.describe(skeleton.module)
             message = f"Training {plan.trainable:,} of {plan.parameters:,} parameters in {precision}, "
             message += plan.grid.describe()

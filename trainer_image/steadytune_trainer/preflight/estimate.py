@@ -11,12 +11,12 @@ from steadytune_trainer.checkpoint.header import Entry, shard_header
 from steadytune_trainer.checkpoint.saving.policy import step_intervals
 from steadytune_trainer.checkpoint.state import MOMENTS, optimizer_key
 from steadytune_trainer.data.batches import Batches, Indices
-from steadytune_trainer.model.precision import DTYPES
+from steadytune_trainer.model.precision import DTYPES, export_precision
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.cpu_memory import cpu_memory, likely_tokens
 from steadytune_trainer.preflight.gpu_memory import gpu_memory
 from steadytune_trainer.preflight.passes import largest_passes
-from steadytune_trainer.preflight.sizes import RankMemory, Weight, weights_of
+from steadytune_trainer.preflight.sizes import RankMemory, Weight, dequantizing_bytes, weights_of
 from steadytune_trainer.runtime.grid import Grid
 from steadytune_trainer.runtime.memory import PROCESS_BYTES
 
@@ -51,6 +51,8 @@ class Estimate:
     """Of one pod."""
     process_bytes: int
     """The host memory of one pod's workers."""
+    loading_bytes: int
+    """The part of that which they need only to dequantize a release."""
 
     @property
     def host_bytes(self) -> int:
@@ -86,11 +88,16 @@ def estimate(
 
     saves = spec.checkpoint.enabled or spec.export.enabled
     checkpoint = _checkpoint_bytes(weights, grid, spec.checkpoint.enabled) if saves else 0
-    whole = parameters * DTYPES.get(spec.export.precision, DTYPES[precision]).itemsize
+    exported = export_precision(spec.export.precision, precision, of_release=bool(skeleton.release))
+    whole = parameters * DTYPES[exported].itemsize
     export = 4 * trainable + whole * spec.export.merge if spec.lora else whole
     snapshot = checkpoint // spec.nodes
     frozen = sum(each.computing_bytes(grid, width) for each in weights if not each.trained)
-    worker = 2 * PROCESS_BYTES + (CUDA_HOST_BYTES if on_gpu else memory.total)
+    # A CPU rank loads before it needs the memory for a step.
+    loading = max(
+        0, dequantizing_bytes(skeleton, weights, width) - (0 if on_gpu else memory.total - memory.weights)
+    )
+    worker = 2 * PROCESS_BYTES + (CUDA_HOST_BYTES if on_gpu else memory.total) + loading
     return Estimate(
         grid=grid,
         precision=precision,
@@ -108,6 +115,7 @@ def estimate(
         snapshot_bytes=snapshot,
         frozen_bytes=spec.workers_per_node * frozen // (1 if grid.resident else grid.shards),
         process_bytes=int(spec.workers_per_node * worker),
+        loading_bytes=spec.workers_per_node * loading,
     )
 
 

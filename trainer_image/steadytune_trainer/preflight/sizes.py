@@ -103,6 +103,23 @@ def share_used(skeleton: Skeleton, weight: Weight) -> float:
     return next((family.experts_per_token / each.count for each in around), 1)
 
 
+def dequantizing_bytes(skeleton: Skeleton, weights: list[Weight], width: int) -> int:
+    """Returns the host memory in which each rank dequantizes the largest weight of a release, whole."""
+    if skeleton.release is None:
+        return 0
+    method, sizes = skeleton.release.method, [0]
+    for each in weights:
+        if not each.block or ".lora_" in each.name:
+            continue
+        item_bytes = 4 if each.trained or each.quantized else width
+        if method.startswith("mx"):  # Its scales are powers of two, so bf16 loses nothing.
+            item_bytes = 2
+        # Only MXFP4 stores a stack as one tensor. Other experts are read one by one, and then joined.
+        copies = 2 if len(each.shape) == 3 and method != "mxfp4" else 1
+        sizes.append(copies * item_bytes * math.prod(each.shape))
+    return max(sizes)
+
+
 def weights_of(skeleton: Skeleton) -> Iterator[Weight]:
     model = skeleton.module
     blocks = {weight: name for name, block in layers.blocks(model).items() for weight in block.parameters()}

@@ -45,7 +45,8 @@ def stand_in(skeleton: Skeleton, tensor_ranks: int, dtype: torch.dtype) -> PreTr
             retype(weight, torch.uint8 if skeleton.is_quantized(layers.plain_name(name)) else dtype)
     attention.switch(copy, on=attention.is_supported(copy))
     # The fast kernels cannot run here. They keep less than the code in torch that they replace.
-    mixers.switch(copy, "perExample" if mixers.is_supported(copy) else None)
+    if mixers.is_supported(copy, skeleton.family.mixers):
+        mixers.switch(copy, skeleton.family.mixers, "perExample")
     copy.train()
     return copy
 

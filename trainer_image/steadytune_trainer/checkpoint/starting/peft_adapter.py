@@ -24,6 +24,7 @@ from steadytune_trainer.checkpoint.starting.adapter_files import (
 )
 from steadytune_trainer.hub import Tell
 from steadytune_trainer.model import layers
+from steadytune_trainer.model.adapter_keys import AdapterKeys
 from steadytune_trainer.model.base import new_tokens, wrapper
 from steadytune_trainer.model.base.weights import tied_names
 from steadytune_trainer.model.kernels import token_rows
@@ -109,11 +110,12 @@ def _laid_over(base: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
 
 def _keys(file: Any, skeleton: Skeleton) -> dict[str, str]:
     """It may have been saved for a multimodal model as a whole, or for both that and its text model."""
-    prefixes = wrapper.prefixes(skeleton.module, skeleton.folder, skeleton.trust_code)
-    back = {peft_name(theirs): peft_name(ours) for ours, theirs in prefixes.items()}
+    exported = AdapterKeys(skeleton)
+    names = {key: name for name, key in exported.changed.items()}
+    back = {peft_name(theirs): peft_name(ours) for ours, theirs in exported.prefixes.items()}
     keys = (key for key in file.keys() if not any(each in key for each in _COPIES))  # noqa: SIM118
     wrapped = f".{token_rows.MODULE}.base_layer."
-    return {wrapper.renamed(key, back).replace(wrapped, "."): key for key in keys}
+    return {wrapper.renamed(names.get(key, key), back).replace(wrapped, "."): key for key in keys}
 
 
 def _check_fit(spec: JobSpec, config: dict[str, Any], has: Shapes, skeleton: Skeleton) -> None:

@@ -21,6 +21,7 @@ from steadytune_trainer.data.sources.request import Request
 from steadytune_trainer.data.tokens.examples import ExampleMaker
 from steadytune_trainer.data.tokens.survey import Survey, survey
 from steadytune_trainer.hub import buckets
+from steadytune_trainer.model import adapter_keys
 from steadytune_trainer.model.base import source, tokenizer
 from steadytune_trainer.model.base.new_tokens import Vocabulary
 from steadytune_trainer.model.base.tokenizer import JobTokenizer
@@ -51,6 +52,8 @@ def read_inputs(
         adaptation = stored.model.adaptation if stored else first_adaptation(spec, root, activity.tell)
     vocabulary = Vocabulary.of_run(stored.model) if stored else own.vocabulary
     skeleton = Skeleton.build(folder, spec, has_weights, vocabulary=vocabulary, adaptation=adaptation)
+    if not stored:
+        adapter_keys.check(skeleton)
     if not (commit or has_weights or spec.model.name.startswith(buckets.SCHEME)):
         warnings.append(f"{folder} has no .safetensors weights. They are needed to run the job.")
     with Activity() as activity:

@@ -40,6 +40,8 @@ class BaseWeights:
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._converters = {pattern: each for each in converters for pattern in each.source_patterns}
         self._sources: dict[str, list[tuple[Stored, str | None]]] = defaultdict(list)
+        self._prefix = ""
+        """What the files' names begin with, if they are those of a multimodal model around this one."""
         form = release_format.read(folder)
         for stored in sorted(list_tensors(folder, form), key=lambda each: dot_natural_key(each.key)):
             name, pattern = rename_source_key(
@@ -51,6 +53,8 @@ class BaseWeights:
                 if form:
                     check_plain(stored, wanted[name])
                 self._sources[name].append((stored, pattern))
+                if stored.key == f"{model.base_model_prefix}.{name}":
+                    self._prefix = f"{model.base_model_prefix}."
             elif not (form and serves_quantized_kernels(stored.key)):
                 self.unused[stored.key] = stored
         model._weight_conversions = [each for each in transforms if each.was_used()]  # type: ignore[assignment]
@@ -94,7 +98,8 @@ class BaseWeights:
 
     def as_stored(self, group: Tensors) -> Tensors:
         """One of `groups` as `save_pretrained` would write it, which is what other programs can read."""
-        reverted: Tensors = revert_weight_conversion(self.model, group)
+        named = {self._prefix + name: each for name, each in group.items()}
+        reverted: Tensors = revert_weight_conversion(self.model, named)
         return reverted
 
     def _convert(self, first: str, outline: bool = False, dtype: torch.dtype | None = None) -> Tensors:

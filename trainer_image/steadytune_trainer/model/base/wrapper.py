@@ -10,13 +10,20 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImage
 from steadytune_trainer.model.base.tokenizer import load_config
 
 
-def prefixes(model: PreTrainedModel, folder: Path, trust_code: bool) -> dict[str, str]:
-    """Where the decoder lies in the whole, by where it lies in `model`. It is empty if they are the same."""
+def whole(model: PreTrainedModel, folder: Path, trust_code: bool) -> PreTrainedModel | None:
+    """Returns the multimodal model of which `model` is the text model, without weights, if there is one."""
     config = load_config(folder, trust_code)
     if type(config) is type(model.config) or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return {}
+        return None
     with torch.device("meta"):
-        whole = AutoModelForImageTextToText.from_config(config)
+        built: PreTrainedModel = AutoModelForImageTextToText.from_config(config)
+    return built
+
+
+def prefixes_in(whole: PreTrainedModel | None, model: PreTrainedModel) -> dict[str, str]:
+    """Returns where the decoder and the head lie in the whole, by where they lie in `model`, if elsewhere."""
+    if whole is None:
+        return {}
     pairs = zip(_decoder_and_head(model), _decoder_and_head(whole), strict=True)
     return {f"{ours}.": f"{theirs}." for ours, theirs in pairs if ours != theirs}
 
