@@ -31,10 +31,11 @@ RESULTS = REPOSITORY / "build/architectures" / transformers.__version__
 WORKS, REFUSED, FAILS, UNTRIED = "works", "refused", "fails", "untried"
 CHECKS = {method: partial(checking.check, method=method) for method in checking.METHODS}
 CHECKS["bf16"] = checking.check_bf16
-# These want an image, a sound or another model's states too, so a job must refuse them.
+# These want an image, a sound, a language's name or another model's states too, so a job must refuse them.
 NEED_MORE_THAN_TEXT = {
     *("blip", "blip-2", "instructblip", "instructblipvideo", "kosmos-2", "florence2", "idefics"),
-    *("gemma4_assistant", "gemma4_unified_assistant"),
+    *("gemma4_assistant", "gemma4_unified_assistant", "pi0", "pi05", "pix2struct", "pp_formulanet"),
+    *("t5gemma2", "udop", "vision-encoder-decoder", "xmod"),
 }
 PAGE = """# Architectures
 
@@ -56,7 +57,8 @@ In bf16, a LoRA job must finish, and its first loss must be within 2% of that in
 
 def run_with_stock_code(folder):
     """So that a fault of the tiny model is not taken for one of ours."""
-    checking.load(folder)(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False).logits.sum().backward()
+    model = checking.load(folder).train()
+    model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False).logits.sum().backward()
 
 
 def results_of(model_type, home):

@@ -32,6 +32,7 @@ def tiny_model(once):
         ("gpt_oss", {"rank": 1, "targets": ["down_proj"], "rslora": True}, "rank 1 on experts.down_proj"),
         ("gpt_oss", {"dropout": 0.1, "rslora": True}, f"rank 16 on {ATTENTION}; rank 8 on {EXPERTS}"),
         ("gpt_oss", {"dora": True}, f"rank 16 on {ATTENTION}"),
+        ("gemma4", {"targets": ["gate_up_proj"]}, "rank 8 on experts.gate_up_proj"),
         ("gemma3", {}, "rank 16 on down_proj, gate_proj, k_proj, o_proj, q_proj, up_proj, v_proj"),
     ],
     ids=str,

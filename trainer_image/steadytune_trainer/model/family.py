@@ -81,7 +81,7 @@ class Family:
 def _towers(model: PreTrainedModel) -> list[str]:
     if model.config.get_text_config() is model.config:
         return []
-    decoder, text = model.get_decoder(), {model.get_input_embeddings(), model.get_output_embeddings()}
+    decoder, text = model.get_decoder(), {model.get_input_embeddings(), layers.head(model)}
     if decoder is model:
         return []
     place = next(name for name, each in model.named_modules() if each is decoder).rpartition(".")[0]

@@ -1,12 +1,13 @@
 """Finds the layers that a spec names. Libraries pass over a name that matches nothing; we refuse it."""
 
 from collections.abc import Collection
+from typing import cast
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from steadytune.errors import did_you_mean
+from steadytune.errors import BadInput, did_you_mean
 
 LINEAR = (nn.Linear, Conv1D)
 # What other trainers, and Meta's own code, call the layers of a Llama.
@@ -43,10 +44,21 @@ def features(layer: nn.Module) -> tuple[int, int]:
     return (rows, columns) if isinstance(layer, Conv1D) else (columns, rows)
 
 
+def head(model: PreTrainedModel) -> nn.Module:
+    """Returns the layer that gives the logits. A multimodal model may leave it to its language model."""
+    for each in (model, model.get_decoder()):
+        if isinstance(each, PreTrainedModel) and (found := each.get_output_embeddings()) is not None:
+            return cast(nn.Module, found)
+    raise BadInput(
+        f"spec.model.name: a model of the type {model.config.model_type} names no layer that predicts "
+        "tokens. Name a causal language model."
+    )
+
+
 def linear_layers(model: PreTrainedModel) -> list[str]:
     """What `all-linear` stands for."""
-    head = model.get_output_embeddings()
-    return [name for name, each in model.named_modules() if isinstance(each, LINEAR) and each is not head]
+    last = head(model)
+    return [name for name, each in model.named_modules() if isinstance(each, LINEAR) and each is not last]
 
 
 def blocks(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:

@@ -97,10 +97,11 @@ def describe(model: nn.Module) -> str:
     for path, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             *_, parent, last = f".{layers.plain_name(path)}".split(".")
-            name = f"{last}.{layer.parameter_name}" if isinstance(layer, ParamWrapper) else last
-            names[layer.r["default"]].add(
-                f"experts.*.{name}" if parent.isdecimal() and ".experts." in path else name
-            )
+            if isinstance(layer, ParamWrapper):
+                name = f"{last}.{layer.parameter_name}"
+            else:
+                name = f"experts.*.{last}" if parent.isdecimal() and ".experts." in path else last
+            names[layer.r["default"]].add(name)
     return "; ".join(
         f"rank {rank} on {', '.join(sorted(names[rank]))}" for rank in sorted(names, reverse=True)
     )

@@ -173,7 +173,7 @@ def bare_model(folder: Path, trust_code: bool) -> PreTrainedModel:
             model: PreTrainedModel = _model_class(config).from_config(
                 config, dtype=torch.float32, trust_remote_code=trust_code, **options
             )
-    except (ValueError, ImportError, OSError) as error:
+    except (AttributeError, ImportError, LookupError, OSError, TypeError, ValueError) as error:
         raise unusable("architecture as a causal language model", error) from None
     model.tie_weights()
     return model

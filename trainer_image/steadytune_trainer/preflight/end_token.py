@@ -9,6 +9,7 @@ from collections import Counter
 import torch
 
 from steadytune_trainer.data.tokens.arrow_file import Tokens
+from steadytune_trainer.model import layers
 from steadytune_trainer.model.kernels import token_rows
 from steadytune_trainer.model.skeleton import Skeleton
 
@@ -22,7 +23,7 @@ _ROWS_AT_ONCE = 4096
 
 def unlearnt_tokens(skeleton: Skeleton, data: Tokens) -> set[int]:
     """Such end tokens, and the other tokens like them that the responses have, such as a tool call's tags."""
-    head = skeleton.module.get_output_embeddings()
+    head = layers.head(skeleton.module)
     trained = (name for name, each in head.named_parameters() if each.requires_grad)
     if any(not name.startswith(token_rows.MODULE) for name in trained):
         return set()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from steadytune.spec import JobSpec
+from steadytune_trainer.model import layers
 from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.activations import Activations, activations_of
 from steadytune_trainer.preflight.passes import Load
@@ -72,7 +73,7 @@ class _Rank:
         self._reduces_once = grid.resident or skeleton.trains_only_adapter
 
         model = skeleton.module
-        head = {each for each in model.get_output_embeddings().parameters() if each.requires_grad}
+        head = {each for each in layers.head(model).parameters() if each.requires_grad}
         self._of_head = width * sum(each.numel() for each in head)
         self._tied = not head.isdisjoint(model.get_input_embeddings().parameters())
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from steadytune.errors import BadInput
 from steadytune.store.record import BaseModelId, NewToken
+from steadytune_trainer.model import layers
 
 Pieces = dict[int, list[int]]
 
@@ -51,7 +52,7 @@ def no_text(text: str) -> BadInput:
 
 def layers_of(model: PreTrainedModel) -> list[str]:
     """Those with a row for each token."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = model.get_input_embeddings(), layers.head(model)
     return [name for name, each in model.named_modules() if each in ends]
 
 

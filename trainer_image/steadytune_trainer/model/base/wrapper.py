@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText, PreTrainedModel
 
+from steadytune_trainer.model import layers
 from steadytune_trainer.model.base.tokenizer import load_config
 
 
@@ -36,4 +37,4 @@ def renamed(name: str, prefixes: dict[str, str]) -> str:
 def _decoder_and_head(model: PreTrainedModel) -> tuple[str, str]:
     """Their paths in the model."""
     paths = {layer: path for path, layer in model.named_modules()}
-    return paths[model.get_input_embeddings()].rpartition(".")[0], paths[model.get_output_embeddings()]
+    return paths[model.get_input_embeddings()].rpartition(".")[0], paths[layers.head(model)]

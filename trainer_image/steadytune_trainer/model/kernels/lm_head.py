@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from steadytune_trainer.model import layers
 from steadytune_trainer.model.kernels.token_rows import rows_of
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
@@ -22,7 +23,7 @@ GPU_TILE_ROWS = 128
 
 def plain_head(model: PreTrainedModel) -> nn.Linear | None:
     """None for a head with an adapter, a quantized one, or one with layers of its own."""
-    head = model.get_output_embeddings()
+    head = layers.head(model)
     return head if type(head) is nn.Linear else None
 
 

@@ -53,7 +53,7 @@ class Flops:
             for each in weights_of(skeleton)
             if each.block and len(each.shape) > 1
         )
-        head = model.get_output_embeddings().parameters()
+        head = layers.head(model).parameters()
         per_trained_token = sum((4 + 2 * each.requires_grad) * each.numel() for each in head)
         sizes = [each for block in layers.blocks(model) for each in attention_sizes(skeleton, block)]
         per_pair = sum(6 * each.heads * (each.key_width + each.value_width) for each in sizes)
