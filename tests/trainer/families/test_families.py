@@ -45,6 +45,11 @@ def test_a_text_model_is_exported_under_the_names_of_the_whole(new_job, tmp_path
 
 
 @pytest.mark.long
+def test_a_head_inside_the_language_model_is_found(new_job, tmp_path):
+    checking.check(new_job, shrinking.build(tmp_path / "model", "nemotron_h_omni"), "LoRA")
+
+
+@pytest.mark.long
 def test_a_model_that_cannot_compute_in_bf16_is_refused(new_job, tmp_path):
     folder = shrinking.build(tmp_path / "model", "minimax")
 

@@ -98,6 +98,25 @@ LLAMA_8B = {
 }
 
 
+@pytest.mark.long
+def test_a_pod_that_is_too_small_hides_no_remedy_for_the_gpu(from_config):
+    sizes = LLAMA_8B | {"num_hidden_layers": 2}
+
+    plan = from_config(gpus(1, 1, memory="1Gi"), "--gpu-memory", "16Gi", **sizes)
+
+    assert "With more host memory, it would fit if you add `lora: {}`" in " ".join(plan["warnings"])
+
+
+def test_the_plan_has_the_host_memory_in_which_a_rank_joins_experts(validate, tmp_path):
+    sizes = {"model_type": "mixtral", "num_hidden_layers": 1, "num_local_experts": 8}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | sizes))
+
+    shown = validate(gpus(1, 2) | {"model": {"name": "."}, "lora": {}}, "--gpu-memory", "80Gi").out
+
+    gate_and_up = 8 * 2 * 28672 * 8192 * 2  # In 16 bits. Each of two ranks has its parts, and then the whole.
+    assert f"loading the largest weight {2 * 2 * gate_and_up / 2**30:.1f} GiB" in shown
+
+
 @pytest.mark.parametrize(
     ("gpu_memory", "given", "tokens", "blocks"),
     [

@@ -27,7 +27,7 @@ from steadytune_trainer.model import dora, layers, lora, routing, targets
 from steadytune_trainer.model.base import new_tokens, release_format
 from steadytune_trainer.model.base.new_tokens import Vocabulary
 from steadytune_trainer.model.base.tokenizer import JobTokenizer, load_config, unusable
-from steadytune_trainer.model.base.weights import BaseWeights, untie
+from steadytune_trainer.model.base.weights import BaseWeights, stores_experts_apart, untie
 from steadytune_trainer.model.family import Family
 from steadytune_trainer.model.kernels import token_rows
 from steadytune_trainer.model.parallel.tensor_plan import Splits, choose_splits
@@ -141,6 +141,11 @@ class Skeleton:
     def release(self) -> release_format.ReleaseFormat | None:
         """How the base model's files are quantized, if they are."""
         return release_format.read(self.folder)
+
+    @cached_property
+    def joins_experts(self) -> bool:
+        """Whether the loading makes each stack of experts from many tensors."""
+        return bool(self.family.stacks) and stores_experts_apart(self.module)
 
     def is_quantized(self, weight: str) -> bool:
         """Takes the weight's name in the model without an adapter."""

@@ -16,7 +16,7 @@ from steadytune_trainer.model.skeleton import Skeleton
 from steadytune_trainer.preflight.cpu_memory import cpu_memory, likely_tokens
 from steadytune_trainer.preflight.gpu_memory import gpu_memory
 from steadytune_trainer.preflight.passes import largest_passes
-from steadytune_trainer.preflight.sizes import RankMemory, Weight, dequantizing_bytes, weights_of
+from steadytune_trainer.preflight.sizes import RankMemory, Weight, loading_bytes, weights_of
 from steadytune_trainer.runtime.grid import Grid
 from steadytune_trainer.runtime.memory import PROCESS_BYTES
 
@@ -52,7 +52,7 @@ class Estimate:
     process_bytes: int
     """The host memory of one pod's workers."""
     loading_bytes: int
-    """The part of that which they need only to dequantize a release."""
+    """The part of that which they need only to dequantize a weight, or to join its experts."""
 
     @property
     def host_bytes(self) -> int:
@@ -95,7 +95,7 @@ def estimate(
     frozen = sum(each.computing_bytes(grid, width) for each in weights if not each.trained)
     # A CPU rank loads before it needs the memory for a step.
     loading = max(
-        0, dequantizing_bytes(skeleton, weights, width) - (0 if on_gpu else memory.total - memory.weights)
+        0, loading_bytes(skeleton, weights, width) - (0 if on_gpu else memory.total - memory.weights)
     )
     worker = 2 * PROCESS_BYTES + (CUDA_HOST_BYTES if on_gpu else memory.total) + loading
     return Estimate(

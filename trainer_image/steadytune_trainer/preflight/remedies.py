@@ -26,13 +26,23 @@ class _Change:
 
 
 def describe(fitting: Fitting) -> str:
+    capacity = fitting.capacity
+    if found := _in_words(fitting):
+        return f"It would fit if you {found}."
+    is_pod_small = capacity.host and fitting.estimate(fitting.usual).process_bytes > capacity.host
+    with_any_host = replace(fitting, capacity=replace(capacity, host=None))
+    if capacity.gpu and is_pod_small and (found := _in_words(with_any_host)):
+        return f"With more host memory, it would fit if you {found}."
+    return "No change of one or two settings would make it fit. Choose a smaller model, or more memory."
+
+
+def _in_words(fitting: Fitting) -> str:
+    """Returns the changes that are each enough, or nothing."""
     found = list(_single_changes(fitting, None))
     for first in [] if found else [*_methods(fitting.spec), *list(_lengths(fitting))[-1:]]:
         if found := list(_single_changes(fitting, first)):
             break
-    if not found:
-        return "No change of one or two settings would make it fit. Choose a smaller model, or more memory."
-    return f"It would fit if you {', or '.join(each.words for each in found)}."
+    return ", or ".join(each.words for each in found)
 
 
 def longest_that_fits(fitting: Fitting) -> int | None:

@@ -103,20 +103,20 @@ def share_used(skeleton: Skeleton, weight: Weight) -> float:
     return next((family.experts_per_token / each.count for each in around), 1)
 
 
-def dequantizing_bytes(skeleton: Skeleton, weights: list[Weight], width: int) -> int:
-    """Returns the host memory in which each rank dequantizes the largest weight of a release, whole."""
-    if skeleton.release is None:
-        return 0
-    method, sizes = skeleton.release.method, [0]
+def loading_bytes(skeleton: Skeleton, weights: list[Weight], width: int) -> int:
+    """Returns the host memory in which each rank makes the largest weight that it cannot map from a file."""
+    method = skeleton.release.method if skeleton.release else None
+    # Such experts are read one by one, and then joined.
+    joins_experts = method != "mxfp4" and skeleton.joins_experts
+    sizes = [0]
     for each in weights:
-        if not each.block or ".lora_" in each.name:
+        is_joined = joins_experts and len(each.shape) == 3
+        if not each.block or ".lora_" in each.name or not (method or is_joined):
             continue
         item_bytes = 4 if each.trained or each.quantized else width
-        if method.startswith("mx"):  # Its scales are powers of two, so bf16 loses nothing.
+        if method is None or method.startswith("mx"):  # Scales that are powers of two lose nothing in bf16.
             item_bytes = 2
-        # Only MXFP4 stores a stack as one tensor. Other experts are read one by one, and then joined.
-        copies = 2 if len(each.shape) == 3 and method != "mxfp4" else 1
-        sizes.append(copies * item_bytes * math.prod(each.shape))
+        sizes.append((2 if is_joined else 1) * item_bytes * math.prod(each.shape))
     return max(sizes)
 
 

@@ -52,6 +52,8 @@ class TierPlan:
             ]
         if sizes["frozenWeights"]:
             parts += [f"frozen weights {show_memory(sizes['frozenWeights'])}"]
+        if self.estimate.loading_bytes:
+            parts += [f"loading the largest weight {show_memory(self.estimate.loading_bytes)}"]
         return ", ".join(parts)
 
     def shortage(self) -> str | None:
@@ -63,7 +65,7 @@ class TierPlan:
         if tiers.replicas < wanted.replicas:
             needs.append((counted(wanted.replicas, "replica"), Tiers(3, 2, wanted.replicas)))
         if wanted.base and self.estimate.frozen_bytes and not tiers.base:
-            needs.append(("the frozen weights", replace(wanted, base=True)))
+            needs.append(("a copy of the frozen weights to restart from", replace(wanted, base=True)))
         if not needs:
             return None
         listed = "; ".join(f"{what} ({ceil(self.limit_for(each) / 2**30)}Gi)" for what, each in needs)

@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -131,6 +132,12 @@ class BaseWeights:
                 untie(self.model)
                 self.untied = True
         return aliases
+
+
+def stores_experts_apart(model: PreTrainedModel) -> bool:
+    """Says whether such a model is published with a tensor for each expert, which the loading stacks."""
+    converters = (each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter))
+    return any(isinstance(step, MergeModulelist) for each in converters for step in each.operations)
 
 
 def tied_names(model: torch.nn.Module) -> list[list[str]]:
