@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -40,6 +41,8 @@ class BaseWeights:
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._converters = {pattern: each for each in converters for pattern in each.source_patterns}
         self._sources: dict[str, list[tuple[Stored, str | None]]] = defaultdict(list)
+        self._prefix = ""
+        """What the files' names begin with, if they are those of a multimodal model around this one."""
         form = release_format.read(folder)
         for stored in sorted(list_tensors(folder, form), key=lambda each: dot_natural_key(each.key)):
             name, pattern = rename_source_key(
@@ -51,6 +54,8 @@ class BaseWeights:
                 if form:
                     check_plain(stored, wanted[name])
                 self._sources[name].append((stored, pattern))
+                if stored.key == f"{model.base_model_prefix}.{name}":
+                    self._prefix = f"{model.base_model_prefix}."
             elif not (form and serves_quantized_kernels(stored.key)):
                 self.unused[stored.key] = stored
         model._weight_conversions = [each for each in transforms if each.was_used()]  # type: ignore[assignment]
@@ -94,7 +99,8 @@ class BaseWeights:
 
     def as_stored(self, group: Tensors) -> Tensors:
         """One of `groups` as `save_pretrained` would write it, which is what other programs can read."""
-        reverted: Tensors = revert_weight_conversion(self.model, group)
+        named = {self._prefix + name: each for name, each in group.items()}
+        reverted: Tensors = revert_weight_conversion(self.model, named)
         return reverted
 
     def _convert(self, first: str, outline: bool = False, dtype: torch.dtype | None = None) -> Tensors:
@@ -126,6 +132,12 @@ class BaseWeights:
                 untie(self.model)
                 self.untied = True
         return aliases
+
+
+def stores_experts_apart(model: PreTrainedModel) -> bool:
+    """Says whether such a model is published with a tensor for each expert, which the loading stacks."""
+    converters = (each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter))
+    return any(isinstance(step, MergeModulelist) for each in converters for step in each.operations)
 
 
 def tied_names(model: torch.nn.Module) -> list[list[str]]:
