@@ -24,12 +24,12 @@ from benchmarks.harness.work import LLAMAS, Work
 ON_GPU = ["saves", "snapshots", "throughput"]
 ON_CPU = ["saves", "slow", "recovery", "throughput", "goodput", "scale", "snapshots"]
 ON_CPU += ["tiers", "tiers_goodput", "overhead", "soak", "spares", "compiled_restart"]
-ON_CPU += ["large_slots", "long_run", "hybrid", "experts"]
+ON_CPU += ["large_slots", "long_run", "hybrid", "experts", "script", "script_goodput"]
 # Each measure is the module of its name in one of these packages, and has `measure` and `report`.
 PACKAGES = {
     "recovery": [
         *("recovery", "tiers", "goodput", "tiers_goodput", "spares"),
-        *("compiled_restart", "long_run", "job", "cluster", "elastic"),
+        *("compiled_restart", "long_run", "job", "cluster", "elastic", "script", "script_goodput"),
     ],
     "saving": ["saves", "slow", "snapshots", "overhead", "soak", "large_slots"],
     "speed": ["throughput", "preference", "hybrid", "experts"],
@@ -112,7 +112,8 @@ def main():
     stored = folder / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}
     print(f"{machine()}. Medians, with the range in brackets.")
-    extras = {name: {"minutes": options.minutes} for name in ("goodput", "tiers_goodput", "overhead")}
+    timed = ("goodput", "tiers_goodput", "script_goodput", "overhead")
+    extras = {name: {"minutes": options.minutes} for name in timed}
     extras["preference"] = extras["hybrid"] = {"search": options.search}
     unsloth = options.unsloth and str(options.unsloth.absolute())
     extras["throughput"] = {name: getattr(options, name) for name in ("search", "method", "only")}

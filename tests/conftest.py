@@ -13,7 +13,9 @@ from tests.runs import RECIPES, Run, merged, tiny_spec
 
 
 def pytest_addoption(parser):
-    parser.addoption("--whole-matrix", action="store_true", help="try every architecture on every layout")
+    parser.addoption(
+        "--whole-matrix", action="store_true", help="try every architecture and script on every layout"
+    )
     parser.addoption("--both-recipes", action="store_true", help="also kill a full run at random moments")
     parser.addoption("--rehearse", action="store_true", help="run the gpu tests on the CPU")
     parser.addoption("--same-bits", action="store_true", help="compare with earlier commits, bit for bit")

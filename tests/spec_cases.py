@@ -1,10 +1,20 @@
 """Specs that both pydantic and the API server must judge alike."""
 
 MINIMAL = {"model": {"name": "m"}, "data": {"train": "t.jsonl"}, "storage": {"claimName": "data"}}
+AS_SCRIPT = {"model": None, "data": None, "script": {"path": "train.py"}}
 
 # A change to MINIMAL, and what both of their messages must contain.
 INVALID = [
     ({"model": None}, "model"),
+    ({"script": {"path": "train.py"}}, "model is for the bundled trainer"),
+    (AS_SCRIPT | {"training": {"batchSize": 3}}, "training is for the bundled trainer"),
+    (AS_SCRIPT | {"export": {"merge": True}}, "export is for the bundled trainer"),
+    (AS_SCRIPT | {"script": {"args": ["a"]}}, "set either path or module"),
+    (AS_SCRIPT | {"script": {"path": "a.py", "module": "a"}}, "set either path or module"),
+    (AS_SCRIPT | {"script": {"module": "a/b.py"}}, "spec.script.module"),
+    (AS_SCRIPT | {"nodes": 2, "minNodes": 1}, "set script.resizable to true"),
+    (AS_SCRIPT | {"checkpoint": {"keepBest": 1}}, "remove checkpoint.keepBest"),
+    (AS_SCRIPT | {"checkpoint": {"everyEpochs": 1}}, "not everyEpochs"),
     ({"data": {"train": ""}}, "spec.data.train"),
     ({"training": {"learningrate": 1}}, "learningrate"),
     ({"training": {"learningRate": 0}}, "spec.training.learningRate"),
@@ -90,6 +100,9 @@ INVALID = [
 
 VALID = [
     {},
+    AS_SCRIPT | {"nodes": 2, "spareNodes": 1},
+    AS_SCRIPT
+    | {"script": {"module": "a.b", "args": ["", "$(x)"], "resizable": True}, "nodes": 2, "minNodes": 1},
     {"lora": {}},
     {"export": {"publish": "s3://bucket/a b"}, "s3": {"secretName": "s"}, "checkpoint": {"keepSpread": 4}},
     {

@@ -15,11 +15,12 @@ OURS, WITHOUT, DCP = "steadytune", "steadytune without memory tiers", "torchrun 
 PEERS = (WITHOUT, DCP)
 DLROVER = "DLRover's flash checkpoint"
 """A further peer, where it is installed."""
+DLROVER_RUN = "dlrover.trainer.torch.main"
 SHARED_MEMORY = Path("/dev/shm")
 
 
 @contextmanager
-def _volume(home, contender, bytes_per_second, cached):
+def throttled(home, contender, bytes_per_second, cached):
     """The first start is not measured, so it gets the disk's own speed."""
     if not faultfs.available():
         raise SystemExit("A slow volume needs FUSE. Install fuse3, and allow /dev/fuse.")
@@ -38,7 +39,7 @@ def ours(home, spec, bytes_per_second, **environment):
         on_volume = merged(spec, {"model": {"name": str(mount.path / "model")}})
         return contenders.ours(home, on_volume, mount=mount, **environment)
 
-    with _volume(home, start, bytes_per_second, cached=False) as (contender, mount):
+    with throttled(home, start, bytes_per_second, cached=False) as (contender, mount):
         share_examples(contender)
         yield contender, mount
 
@@ -58,16 +59,16 @@ def peer(who, home, spec, examples, bytes_per_second, **environment):
             "batch": spec["training"]["batchSize"] // ranks,
             "saver": "DcpAsync" if who == DCP else "DlRover",
         }
-        runner = contenders.TORCHRUN if who == DCP else "dlrover.trainer.torch.main"
+        runner = contenders.TORCHRUN if who == DCP else DLROVER_RUN
         return contenders.peer(home, "fsdp_dcp", settings, ranks, 1000, runner, **environment)
 
     with ExitStack() as stack:
         if who == DLROVER:
-            environment["DLROVER_MASTER_ADDR"] = _start_dlrovers_master(stack)
-        yield stack.enter_context(_volume(home, start, bytes_per_second, cached=True))[0]
+            environment["DLROVER_MASTER_ADDR"] = start_dlrovers_master(stack)
+        yield stack.enter_context(throttled(home, start, bytes_per_second, cached=True))[0]
 
 
-def _start_dlrovers_master(stack):
+def start_dlrovers_master(stack):
     """With torch 2.13, its launcher fails to start one."""
     port = free_port()
     options = [f"--port={port}", "--node_num=1", "--job_name=bench", "--platform=local"]

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 
-if "steadytune_trainer.worker" in sys.orig_argv:
+if "steadytune_trainer.worker" in sys.orig_argv and "STEADYTUNE_BENCH_HOOK" in os.environ:
     from steadytune_trainer.worker.connection import Connection
 
     def wait_for_assignment(connection, wait=Connection.wait_for_assignment):

@@ -42,16 +42,16 @@ def measure(work):
         results |= _host_memory(ours)
         for fault in MOST_LOST_STEPS:
             for turn in range(work.rounds):
-                _train_up_to_a_fault(ours, rng)
-                record(OURS, fault, _cost(ours, fault, turn % NODES, mount))
+                train_up_to_a_fault(ours, rng)
+                record(OURS, fault, cost_of(ours, fault, turn % NODES, mount))
         results["saveSeconds"] = _lengths_of_saves(ours)
     # Saves follow each other at once here, which a user would not ask for.
     sparing = spec | {"checkpoint": SAVING | {"every": "80s"}}
     with contenders.ours(work.home / "unthrottled", sparing) as unthrottled:
         _host_memory(unthrottled)
         for turn in range(work.rounds):
-            _train_up_to_a_fault(unthrottled, rng)
-            record(UNTHROTTLED, WORKER, _cost(unthrottled, WORKER, turn % NODES))
+            train_up_to_a_fault(unthrottled, rng)
+            record(UNTHROTTLED, WORKER, cost_of(unthrottled, WORKER, turn % NODES))
     samples = math.ceil(work.rounds / 3)  # Each takes minutes.
     for number, who in enumerate([*PEERS, *[DLROVER] * bool(find_spec("dlrover"))]):
         with slow_volume.peer(
@@ -59,7 +59,7 @@ def measure(work):
         ) as peer:
             for turn in range(samples):
                 _train_into_a_save(peer, (turn + 0.5) / samples)
-                record(who, WORKER, _cost(peer, WORKER, turn % NODES))
+                record(who, WORKER, cost_of(peer, WORKER, turn % NODES))
     return results
 
 
@@ -80,7 +80,7 @@ def _lengths_of_saves(ours):
     return [timings["commitSeconds"] for timings in Folder(ours.home / "run").details("commit", "timings")]
 
 
-def _train_up_to_a_fault(ours, rng):
+def train_up_to_a_fault(ours, rng):
     """With warm standby workers, and to a random moment of the third step at full pace."""
     ours.turns.allow(step := _highest_step(ours) + 1)
     ours.until(lambda: _highest_step(ours) >= step)
@@ -99,7 +99,7 @@ def _train_into_a_save(peer, fraction):
     time.sleep(max(0, committed + fraction * first - time.time()))
 
 
-def _cost(contender, fault, node, mount=None):
+def cost_of(contender, fault, node, mount=None):
     old = {line["pid"] for line in contender.turns.heard("waiting")}
     began = _strike(contender, fault, node)
 

@@ -2,7 +2,6 @@
 
 from datetime import datetime, timedelta
 
-from steadytune import __version__
 from steadytune.recovery import Pod, PodState
 from steadytune.status.job import HOST_MEMORY_ADVICE, FailureKind
 from steadytune_operator.gangs import holds_quota
@@ -108,8 +107,8 @@ def _explain_exit(status: Object, ended: Object, disrupted: bool) -> tuple[Failu
         return kind, f"The kubelet ended the pod ({reason}): {message}"
     if ended.get("reason") == "StartError" and '"steadytune-agent": executable' in ended.get("message", ""):
         return FailureKind.BAD_INPUT, (
-            "spec.image does not have steadytune's agent. Add this line to its Dockerfile: "
-            f"RUN pip install 'steadytune[script]=={__version__}'"
+            "spec.image does not have steadytune's agent. With steadytune's source beside its Dockerfile, add "
+            "this line: RUN --mount=source=steadytune,target=/steadytune pip install '/steadytune[script]'"
         )
     if ended.get("reason") == "Unknown":  # containerd's word for a container that it finds gone.
         return FailureKind.NODE_LOST, "The pod's node or its container runtime restarted."

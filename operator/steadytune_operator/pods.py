@@ -29,6 +29,8 @@ _APPLY_SET_LABEL = "applyset.kubernetes.io/part-of"
 SHM_GIB_PER_WORKER = 2
 # Only /tmp and the volume can be written, and torch looks up the user's name, which the image may not know.
 _FOR_ANY_IMAGE = {"HOME": "/tmp", "USER": "steadytune"}
+# Most images name no user, and the kubelet would refuse to run them as root.
+_TRAINERS_USER = {"runAsUser": 65532, "runAsGroup": 65532}
 
 
 def child_metadata(job: Job, namespace: str, name: str) -> Object:
@@ -70,7 +72,8 @@ def build_pod(
         "terminationGracePeriodSeconds": max(1, round(spec.recovery.grace_seconds)),
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+        | (_TRAINERS_USER if job.script else {}),
         "containers": [_container(job, image, config)],
         "volumes": [
             {"name": "volume", "persistentVolumeClaim": {"claimName": spec.storage.claim_name}},

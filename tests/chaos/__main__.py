@@ -10,8 +10,9 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.chaos.campaign import RECIPES, REFERENCE, VOLUMES, compare, disturb, shuffled
+from tests.chaos.campaign import RECIPES, REFERENCE, VOLUMES, disturb, shuffled
 from tests.chaos.local import LocalTarget
+from tests.chaos.script import SCRIPTS, ScriptTarget
 
 
 def names_of(target, words):
@@ -29,6 +30,8 @@ def with_resizes(deck):
 
 
 def targets(options, stack, home):
+    if options.scripts:
+        return ScriptTarget.factory(home)
     if options.gluster:
         from tests.chaos.gluster import GlusterTarget
 
@@ -54,12 +57,17 @@ def main():
         "--gluster", action="store_true", help="on GlusterFS, with a mount for each node; it needs root"
     )
     parser.add_argument(
-        "--only", nargs="+", default=[], metavar="WORDS", help="the faults with these in their names"
+        "--scripts", action="store_true", help="to a TRL script and a plain loop, with `steadytune run`"
     )
     parser.add_argument(
-        "--recipes", nargs="+", choices=RECIPES, default=list(RECIPES), help="of the runs, in turn"
+        "--only", nargs="+", default=[], metavar="WORDS", help="the faults with these in their names"
     )
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES | SCRIPTS, help="of the runs, in turn")
     options = parser.parse_args()
+    recipes = SCRIPTS if options.scripts else RECIPES
+    options.recipes = options.recipes or list(recipes)
+    if not set(options.recipes) <= set(recipes):
+        parser.error(f"--recipes: choose from {', '.join(recipes)}")
     if options.gluster:
         from tests.chaos.gluster import isolate
 
@@ -77,7 +85,7 @@ def main():
             volume = list(VOLUMES)[number % len(VOLUMES)]
             print(f"Run {number}: {recipe}, on the {volume} volume.", flush=True)
             try:
-                with open_target(RECIPES[recipe] | {"nodes": options.nodes}, VOLUMES[volume]) as target:
+                with open_target(recipes[recipe] | {"nodes": options.nodes}, VOLUMES[volume]) as target:
                     deck = deck or shuffled(names_of(target, options.only), rng)
                     faults = with_resizes(deck) if recipe == "resized" else deck
                     count = min(options.per_run, options.faults - done)
@@ -87,8 +95,8 @@ def main():
                 traceback.print_exc()
                 failed.append(str(number))
         for recipe, folders in runs.items():
-            with open_target(RECIPES[recipe] | {"nodes": options.nodes}, REFERENCE) as target:
-                compare(folders, target, exact=recipe != "resized")
+            with open_target(recipes[recipe] | {"nodes": options.nodes}, REFERENCE) as target:
+                target.compare(folders, exact=recipe != "resized")
 
     print(f"\n{len(results)} faults in {sum(map(len, runs.values()))} runs, each named rightly.")
     print("Seconds until the next step was done, as median (least-most), and the most steps lost:")

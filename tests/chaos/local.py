@@ -24,6 +24,9 @@ def spec_of(inputs, parts):
 
 
 class LocalTarget(Target):
+    helpers = 0
+    """The processes of all agents that are no workers."""
+
     def __init__(self, run):
         self.folder = self.run = run
         self.faults, self.until, self.ranks = run.faults, run.until, run.spec["nodes"]
@@ -70,7 +73,7 @@ class LocalTarget(Target):
             ]
             before = sum(worker.cpu_times().user for worker in workers)
             time.sleep(0.3)
-            expected = 2 * self.ranks + self.run.spec.get("spareNodes", 0)
+            expected = 2 * self.ranks + self.run.spec.get("spareNodes", 0) + self.helpers
             return len(workers) == expected and sum(w.cpu_times().user for w in workers) - before < 0.05
 
         self.until(idle, "the standby workers were ready")

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tests import tiny
+from tests.chaos.campaign import compare
 
-PHASES = ("forward", "backward", "optimizing")
 # Run beside an agent, with its pid and a pattern such as own-1. It flips a bit in each slot that matches.
 FLIP = """
 import contextlib, fnmatch, glob, os, sys
@@ -48,6 +48,8 @@ class Target:
     """
 
     folder = faults = ranks = None
+    phases = ("forward", "backward", "optimizing")
+    """Of a step, in their order."""
 
     def until(self, condition, what):
         raise NotImplementedError
@@ -55,6 +57,9 @@ class Target:
     @property
     def step(self):
         return max([0, *(line["step"] for line in self.folder.metrics()[-1:])])
+
+    def compare(self, folders, exact):
+        compare(folders, self, exact)
 
     def pods(self):
         """Their names, where a pod may move."""
@@ -64,7 +69,7 @@ class Target:
         self.struck_at = time.time()
 
     def hold(self, steps_ahead=1):
-        gate = self.faults.add("gate", 0, step=self.step + steps_ahead)
+        gate = self.faults.add("gate", 0, self.step + steps_ahead, self.phases[0])
         self.until(lambda: gate.exists() and gate.read_text(), "the gate was reached")
         return gate
 
@@ -85,7 +90,7 @@ class Target:
     def _inject(self, rng, action, kind):
         # Past any earlier failure's step: the same error at the same step twice rightly ends a job.
         earlier = max([0, *filter(None, self.folder.details("failure", "step"))])
-        rank, phase = rng.randrange(self.ranks), rng.choice(PHASES)
+        rank, phase = rng.randrange(self.ranks), rng.choice(self.phases)
         marker = self.faults.add(action, rank, max(earlier, self.step) + 1, phase)
         step = int(self.until(lambda: marker.exists() and marker.read_text(), f"{action} struck"))
         self.struck_at = marker.stat().st_mtime
@@ -115,7 +120,7 @@ class Target:
 
     def fault_killed_during_the_copy(self, rng):
         rank = rng.randrange(self.ranks)
-        marker = self.faults.add("kill-in-copy", rank, self.step + 1, "optimizing")
+        marker = self.faults.add("kill-in-copy", rank, self.step + 1, self.phases[-1])
         self._struck(marker.with_suffix(".copying"))
         return Expected({"kind": "Crash", "rank": rank})
 

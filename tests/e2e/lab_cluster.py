@@ -29,6 +29,12 @@ class Lab(Cluster):
         run(LAB_SCRIPTS / "node.sh", action, name)
         self._disturbed.add(name)
 
+    def image(self, name: str) -> str:
+        """Builds one that only some tests need, and gives it to the nodes."""
+        reference = run(LAB_SCRIPTS / "image.sh", "build", name).stdout.strip()
+        run(LAB_SCRIPTS / "image.sh", "load", reference)
+        return reference
+
     def alias(self, image: str) -> str:
         """Another name under which the nodes have the image."""
         for node in self.nodes:

@@ -45,6 +45,21 @@ def test_the_recipe_and_the_storage_cannot_be_edited(cluster, workspace):
         )
 
 
+def test_a_scripts_recipe_and_size_are_edited_only_where_the_job_allows_it(cluster, workspace):
+    stored = spec_cases.AS_SCRIPT | {"suspend": True}
+    cluster.apply(tiny.job(merged(spec_cases.MINIMAL, stored)), workspace.namespace)
+
+    for changes, words in [
+        ({"script": {"path": "train.py", "args": ["a"]}}, "set script.allowChanges"),
+        ({"script": {"path": "train.py", "args": ["a"], "allowChanges": True}}, ""),
+        ({"nodes": 2}, "set script.resizable"),
+        ({"nodes": 2, "script": {"path": "train.py", "resizable": True}}, ""),
+        (spec_cases.MINIMAL | {"script": None}, "whether script is set cannot be edited"),
+    ]:
+        result = try_apply(cluster, workspace.namespace, stored | changes)
+        assert (result.returncode == 0, words in result.stderr) == (not words, True), result.stderr
+
+
 def test_what_keeps_a_job_from_starting_is_said_once(new_job, workspace):
     workspace.claim("single", ["ReadWriteOnce"])
     workspace.claim("locked", writable=False)

@@ -12,7 +12,7 @@ from steadytune.status.job import JobStatus
 from steadytune_operator.observe import read_pod
 from steadytune_operator.pods import build_pod
 from tests.runs import merged
-from tests.spec_cases import MINIMAL
+from tests.spec_cases import AS_SCRIPT, MINIMAL
 
 
 def pod_for(avoid=(), barred=(), labels=None, **changes):
@@ -38,6 +38,14 @@ def test_the_agent_is_told_its_place():
     assert variables(pod)["OMP_NUM_THREADS"]["value"] == "2"
     assert pod["spec"]["terminationGracePeriodSeconds"] == 24 * 3600
     assert pod["spec"]["automountServiceAccountToken"] is False
+
+
+def test_a_scripts_pod_runs_any_image_as_a_plain_user_and_is_not_told_the_arguments():
+    pod = pod_for(**AS_SCRIPT | {"script": {"path": "train.py", "args": ["--token", "secret"]}})
+
+    assert json.loads(variables(pod)["STEADYTUNE_AGENT"]["value"])["script"] == {"path": "train.py"}
+    assert (pod["spec"]["securityContext"]["runAsUser"], variables(pod)["HOME"]["value"]) == (65532, "/tmp")
+    assert "runAsUser" not in pod_for()["spec"]["securityContext"]
 
 
 def test_a_template_merges_by_name_and_cannot_take_our_labels():

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Builds images without a registry or a Docker daemon, and puts them on the nodes.
 #
-#   image.sh build operator|trainer   prints the image's reference, whose tag changes with its content
+#   image.sh build NAME               prints the image's reference, whose tag changes with its content
 #   image.sh load REFERENCE           gives each node the layers that it lacks
 #   image.sh pause                    builds the pods' sandbox image
 set -euo pipefail
@@ -60,7 +60,8 @@ build() {
   case $1 in
     operator) options=(--file "$REPOSITORY/operator/Dockerfile") ;;
     trainer) options=(--file "$REPOSITORY/trainer_image/Dockerfile" --build-arg DEVICE=cpu) ;;
-    *) die "there is no image '$1'; choose operator or trainer" ;;
+    own | bare) options=(--file "$HERE/own.Dockerfile" --target "$1") ;;
+    *) die "there is no image '$1'; choose operator, trainer, own or bare" ;;
   esac
 
   # pip in the build trusts what the host trusts and sees its folder of wheels. Neither stays in the image.
@@ -69,7 +70,7 @@ build() {
   if [ -d "${PIP_FIND_LINKS:-}" ]; then
     echo "find-links = /wheels" >>"$CACHE/pip.conf"
     options+=(--volume "$PIP_FIND_LINKS:/wheels:ro")
-    if [ "$1" = trainer ] && compgen -G "$PIP_FIND_LINKS/torch-*+cpu-*.whl" >/dev/null; then
+    if [[ $1 = trainer || $1 = own ]] && compgen -G "$PIP_FIND_LINKS/torch-*+cpu-*.whl" >/dev/null; then
       options+=(--build-arg TORCH_CPU_INDEX=)
     fi
   fi
@@ -117,5 +118,5 @@ case ${1:-} in
   build) build "${2:-}" ;;
   load) load "${2:?name the image to load}" ;;
   pause) build_pause ;;
-  *) die "usage: image.sh build operator|trainer | load REFERENCE | pause" ;;
+  *) die "usage: image.sh build NAME | load REFERENCE | pause" ;;
 esac

@@ -34,13 +34,15 @@ def under_torchrun(home, program, first, *rest, ranks=2, environment=None):
 class ScriptRun(Run):
     """Only a save, a stop or a `memory.everySteps` of the test's takes a snapshot."""
 
-    def __init__(self, home, script, environment=None, **changes):
+    def __init__(self, home, script, environment=None, mount=None, **changes):
         spec = {
             "script": script,
             "nodes": 2,
             "checkpoint": {"everySteps": 4, "memory": {"everySteps": 10**6}},
         }
-        super().__init__(home, merged(spec, changes), environment=ONE_THREAD | (environment or {}))
+        super().__init__(
+            home, merged(spec, changes), environment=ONE_THREAD | (environment or {}), mount=mount
+        )
 
     @classmethod
     def of_program(cls, home, program, first, *rest, **options):

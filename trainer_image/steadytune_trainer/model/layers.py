@@ -46,9 +46,11 @@ def features(layer: nn.Module) -> tuple[int, int]:
 
 def head(model: PreTrainedModel) -> nn.Module:
     """Returns the layer that gives the logits. A multimodal model may leave it to its language model."""
-    for each in (model, model.get_decoder()):
-        if isinstance(each, PreTrainedModel) and (found := each.get_output_embeddings()) is not None:
-            return cast(nn.Module, found)
+    found = model.get_output_embeddings()
+    if found is None and isinstance(decoder := model.get_decoder(), PreTrainedModel):
+        found = decoder.get_output_embeddings()
+    if found is not None:
+        return cast(nn.Module, found)
     raise BadInput(
         f"spec.model.name: a model of the type {model.config.model_type} names no layer that predicts "
         "tokens. Name a causal language model."

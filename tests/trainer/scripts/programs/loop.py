@@ -67,7 +67,7 @@ elif wrapper == "ddp":
     model = nn.parallel.DistributedDataParallel(model)
 gain = nn.ParameterList([torch.ones(33, dtype=torch.bfloat16, device=device)])  # Each rank has its own.
 optimizer, second = torch.optim.AdamW(model.parameters(), 0.01), Momentum(gain.parameters())
-scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
 loader, notes = Loader(), {"losses": []}
 torch.manual_seed(rank), random.seed(rank), np.random.seed(rank)
 
@@ -96,3 +96,4 @@ result = {"losses": notes["losses"], **{name: each.hexdigest() for name, each in
 if rank == 0:
     torch.save({name: whole[name] for name in plain.state_dict()}, output / "model.pt")
 dist.destroy_process_group()
+print(f"Rank {rank} is done.")
