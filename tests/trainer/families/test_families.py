@@ -45,8 +45,9 @@ def test_a_text_model_is_exported_under_the_names_of_the_whole(new_job, tmp_path
 
 
 @pytest.mark.long
-def test_a_head_inside_the_language_model_is_found(new_job, tmp_path):
-    checking.check(new_job, shrinking.build(tmp_path / "model", "nemotron_h_omni"), "LoRA")
+@pytest.mark.parametrize("family", ["nemotron_h_omni", "ernie4_5_vl_moe"])
+def test_an_inner_head_and_experts_for_images_are_no_obstacle(new_job, tmp_path, family):
+    checking.check(new_job, shrinking.build(tmp_path / "model", family), "LoRA")
 
 
 @pytest.mark.long
@@ -61,6 +62,7 @@ def test_a_model_that_cannot_compute_in_bf16_is_refused(new_job, tmp_path):
     ("family", "changes", "message"),
     [
         ("bert", {"is_decoder": False}, "a token sees those after it"),
+        ("diffusion_gemma", {}, "one token at each place"),
         ("mixtral", {"model_type": "t5"}, "has an encoder and a decoder"),
         ("mixtral", {"model_type": "vit"}, "does not generate text from text"),
     ],

@@ -54,6 +54,13 @@ class ScriptRun(Run):
         (home / "train.py").write_text(text)
         return cls(home, {"path": "train.py"}, **options)
 
+    def finish(self, status=0):
+        """Only the script's own errors may show a traceback."""
+        assert self.process.wait(PATIENCE_SECONDS) == status, self.stderr
+        errors = list(self.path.glob("attempts/*/*.traceback.txt"))
+        assert self.stderr.count("Traceback") <= len(errors), self.stderr
+        return self
+
     def results(self):
         return results(self.home / "out")
 

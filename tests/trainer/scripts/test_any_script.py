@@ -61,8 +61,7 @@ if restarts == 2:
         dist.barrier()
 dist.barrier()
 """
-    run = ScriptRun.of_text(tmp_path, text, recovery={"hangTimeout": "3s"}).start()
-    assert run.process.wait(240) == 0, run.stderr
+    run = ScriptRun.of_text(tmp_path, text, recovery={"hangTimeout": "3s"}).start().finish()
     crash, hang = run.details("failure", "kind", "rank", "message")
     assert crash == ("Crash", 1, "KeyError: 'the cause' (train.py:11)")
     assert hang[:2] == ("Hang", 1)

@@ -13,6 +13,7 @@ from tests.trainer.scripts.driving import ScriptRun, under_torchrun
 pytestmark = pytest.mark.long
 
 FSDP = {"fsdp": True, "fsdp_config": {"version": 2}}
+PERSISTENT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
 IN_CI = ("sft-fsdp-peft", "grpo")
 EVERY_STEP = {"memory": {"everySteps": 1}}
 
@@ -30,6 +31,7 @@ def options(peft=False, **arguments):
     ("method", "nodes", "given", "steps"),
     [
         pytest.param("plain", 1, options(dataloader_num_workers=2), (7, 10, 13), id="one-process"),
+        pytest.param("sft", 1, options(peft=True, **PERSISTENT), (3, 11, 13), id="persistent-workers"),
         pytest.param("plain", 2, options(peft=True), (7, 11, 13), id="ddp-peft"),
         pytest.param("plain", 2, options(**FSDP), (7, 11, 13), id="fsdp"),
         pytest.param("sft", 2, options(peft=True, **FSDP), (7, 11, 13), id="sft-fsdp-peft"),

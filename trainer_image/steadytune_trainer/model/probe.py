@@ -109,6 +109,11 @@ class Probe:
         if spans := inputs.get("spans"):
             spans.on_trial = True
         row = self._module(**inputs).logits[0]
+        if len(row) != inputs["input_ids"].shape[-1]:
+            raise BadInput(
+                "spec.model.name: this model does not predict one token at each place of its input. Name a "
+                "causal language model."
+            )
         logits = (row[-PROBE_TOKENS:] if rows == "packed" else row[:PROBE_TOKENS]).float()
         self._model.reshard()
         return logits, spans

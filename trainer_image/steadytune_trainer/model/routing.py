@@ -31,6 +31,7 @@ class Routing:
         self._experts: list[Any] = [model.get_submodule(each.path) for each in family.experts]
         self._scorers: list[Any] = []
         for layer in self._experts:
+            layer.chosen = None
             layer.register_forward_pre_hook(_note_choices, with_kwargs=True)
         for each in family.experts if with_loss else ():
             scorer: Any = model.get_submodule(str(each.scorer))
@@ -54,7 +55,9 @@ class Routing:
 
     def measure(self, lengths: list[int], *, padded: bool) -> tuple[Tensor, Tensor]:
         """Returns the sum of the sequences' losses, and the tokens of each layer's experts."""
-        chosen = [each.chosen.view(-1, each.chosen.shape[-1]) for each in self._experts]
+        # A multimodal model may have experts that text never reaches.
+        chosen = [each.chosen.flatten(0, -2) for each in self._experts if each.chosen is not None]
+        scorers = [each for each in self._scorers if each.scores]
         (tokens, per_token), device = chosen[0].shape, chosen[0].device
         starts = (
             [number * max(lengths) for number in range(len(lengths))]
@@ -70,15 +73,17 @@ class Routing:
             [members @ members.new_zeros(tokens, self._count).scatter_(1, each, 1) for each in chosen]
         )
         loss = counts.new_zeros(())
-        for scorer, own in zip(self._scorers, counts, strict=False):
+        for scorer, own in zip(scorers, counts, strict=False):
             (scores,), scorer.scores = scorer.scores, None
             shares, mean_scores = own * self._count / (per_token * length), members @ scores / length
             loss = loss + (shares * mean_scores).sum() / len(counts)
-        return loss, counts.sum(1).flatten()
+        loads = counts.sum(1).flatten()
+        return loss, nn.functional.pad(loads, (0, self.size - 1 - len(loads)))
 
     def metrics(self, sums: list[float], sequences: int) -> dict[str, float]:
         """By their names in `metrics.jsonl`. `sums` has the loss and the tokens, of all passes and ranks."""
         counts = torch.tensor(sums[1:], dtype=torch.float64).view(-1, self._count)
+        counts = counts[counts.any(1)] if counts.any() else counts
         found = {
             "expertLoad": (counts.amax(1) / counts.mean(1)).max().item(),
             "idleExperts": (counts == 0).double().mean().item(),

@@ -81,11 +81,14 @@ class Batches(Stateful):
     def replay(self, on_any_rank: Callable[[bool], bool], on_progress: Callable[[], None]) -> bool:
         """Returns whether the last batch is the same as before. All ranks must call it."""
         stored = self._stored
+        if self.epoch:
+            self._start_persistent_workers()
         skipped = stored["taken"] - min(stored["fetches"], NOTED_FETCHES + 1)
         is_same = not on_any_rank(not self._replay(skipped, on_progress))
         # A loader's own workers have generators that only a replay of every batch brings to their place.
         if not is_same and stored["fetches"] > NOTED_FETCHES + 1:
             is_same = not on_any_rank(not self._replay(stored["taken"] - stored["fetches"], on_progress))
+        self._start_persistent_workers()
         self._at_epoch_start, self._fetches = stored["atEpochStart"], stored["fetches"]
         self._set_generators(stored["now"])
         self.forget_stored()
@@ -93,6 +96,13 @@ class Batches(Stateful):
 
     def forget_stored(self) -> None:
         self._stored = {}
+
+    def _start_persistent_workers(self) -> None:
+        """Their start draws from torch's generator, which an undisturbed run does only in its first epoch."""
+        for part in _parts(self._loader).values():
+            fields = getattr(part, "__dict__", {})
+            if fields.get("persistent_workers") and fields.get("_iterator", True) is None:
+                torch.utils.data.DataLoader.__iter__(part)
 
     def _replay(self, skipped: int, on_progress: Callable[[], None]) -> bool:
         stored, loader = self._stored, self._loader
