@@ -62,12 +62,12 @@ def _is_unset(name: str) -> str:
         return f"!has(self.{name})"
     section: Any = TRAINER_FIELDS[name].annotation
     defaults = FILLED_IN[name]
-    return " && ".join(
-        f"self.{name}.{alias} == {_literal(defaults[alias])}"
-        if alias in defaults
-        else f"!has(self.{name}.{alias})"
-        for alias in (field.alias for field in section.model_fields.values())
-    )
+    rules = []
+    for alias in (field.alias for field in section.model_fields.values()):
+        field = f"self.{name}.{alias}"
+        is_default = f" || {field} == {_literal(defaults[alias])}" if alias in defaults else ""
+        rules.append(f"(!has({field}){is_default})")
+    return " && ".join(rules)
 
 
 def _literal(value: object) -> str:

@@ -26,15 +26,14 @@ def script_job(cluster, workspace, new_job):
 @pytest.mark.timeout(600)
 def test_a_loop_in_an_image_of_its_own_survives_a_kill_and_a_lost_pod(cluster, workspace, script_job):
     image = cluster.image("own")
+    script_job("calm", image).apply().phase("Succeeded")  # First, as it would meet the other's faults.
     job = script_job("hit", image, checkpoint={"memory": {"everySteps": 1}})
     gates = [job.add_fault("gate", 0, step, "stepping") for step in (4, 9)]
-    undisturbed = script_job("calm", image).apply()
     job.apply().reach(gates[0])
     job.signal_worker(0)
     job.reach(gates[1])
     job.kubectl("delete", "pod", job.status()["pods"][0], "--wait=false")
     status = job.phase("Succeeded")
-    undisturbed.phase("Succeeded")
 
     for rank in range(2):
         hit, calm = (json.loads(workspace.shell(f"cat out-{name}/{rank}.json")) for name in ("hit", "calm"))

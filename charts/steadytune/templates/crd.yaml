@@ -1550,25 +1550,33 @@ spec:
               message: data is for the bundled trainer, which script replaces; remove one of the two
             - rule: '!has(self.script) || (!has(self.preference))'
               message: preference is for the bundled trainer, which script replaces; remove one of the two
-            - rule: '!has(self.script) || (!has(self.training.epochs) && !has(self.training.maxSteps) && self.training.batchSize
-                == 32 && self.training.microBatchTokens == 4096 && !has(self.training.learningRate) && !has(self.training.minLearningRate)
-                && self.training.schedule == ''cosine'' && !has(self.training.decaySteps) && !has(self.training.decayRatio)
-                && self.training.warmupSteps == 0 && !has(self.training.warmupRatio) && self.training.weightDecay
-                == 0.0 && self.training.betas == [0.9, 0.999] && self.training.epsilon == 1e-08 && !has(self.training.loss)
-                && self.training.routerLoss == 0.0 && self.training.maxGradNorm == 1.0 && self.training.skipBadSteps
-                == 0 && !has(self.training.skipSteps) && self.training.divergencePatience == 20 && self.training.precision
-                == ''auto'' && self.training.activationCheckpointing == false && !has(self.training.recomputedBlocks)
-                && self.training.tensorParallel == 1 && self.training.sharding == ''auto'' && self.training.compile
-                == false && self.training.deterministic == false && self.training.seed == 42)'
+            - rule: '!has(self.script) || ((!has(self.training.epochs)) && (!has(self.training.maxSteps)) && (!has(self.training.batchSize)
+                || self.training.batchSize == 32) && (!has(self.training.microBatchTokens) || self.training.microBatchTokens
+                == 4096) && (!has(self.training.learningRate)) && (!has(self.training.minLearningRate)) && (!has(self.training.schedule)
+                || self.training.schedule == ''cosine'') && (!has(self.training.decaySteps)) && (!has(self.training.decayRatio))
+                && (!has(self.training.warmupSteps) || self.training.warmupSteps == 0) && (!has(self.training.warmupRatio))
+                && (!has(self.training.weightDecay) || self.training.weightDecay == 0.0) && (!has(self.training.betas)
+                || self.training.betas == [0.9, 0.999]) && (!has(self.training.epsilon) || self.training.epsilon
+                == 1e-08) && (!has(self.training.loss)) && (!has(self.training.routerLoss) || self.training.routerLoss
+                == 0.0) && (!has(self.training.maxGradNorm) || self.training.maxGradNorm == 1.0) && (!has(self.training.skipBadSteps)
+                || self.training.skipBadSteps == 0) && (!has(self.training.skipSteps)) && (!has(self.training.divergencePatience)
+                || self.training.divergencePatience == 20) && (!has(self.training.precision) || self.training.precision
+                == ''auto'') && (!has(self.training.activationCheckpointing) || self.training.activationCheckpointing
+                == false) && (!has(self.training.recomputedBlocks)) && (!has(self.training.tensorParallel) || self.training.tensorParallel
+                == 1) && (!has(self.training.sharding) || self.training.sharding == ''auto'') && (!has(self.training.compile)
+                || self.training.compile == false) && (!has(self.training.deterministic) || self.training.deterministic
+                == false) && (!has(self.training.seed) || self.training.seed == 42))'
               message: training is for the bundled trainer, which script replaces; remove one of the two
-            - rule: '!has(self.script) || (!has(self.evaluation.everySteps) && !has(self.evaluation.perEpoch) &&
-                self.evaluation.atStart == false && !has(self.evaluation.earlyStopPatience) && !has(self.evaluation.samplePrompts)
-                && self.evaluation.sampleTokens == 64)'
+            - rule: '!has(self.script) || ((!has(self.evaluation.everySteps)) && (!has(self.evaluation.perEpoch))
+                && (!has(self.evaluation.atStart) || self.evaluation.atStart == false) && (!has(self.evaluation.earlyStopPatience))
+                && (!has(self.evaluation.samplePrompts)) && (!has(self.evaluation.sampleTokens) || self.evaluation.sampleTokens
+                == 64))'
               message: evaluation is for the bundled trainer, which script replaces; remove one of the two
             - rule: '!has(self.script) || (!has(self.startFrom))'
               message: startFrom is for the bundled trainer, which script replaces; remove one of the two
-            - rule: '!has(self.script) || (self.export.enabled == true && self.export.select == ''last'' && self.export.merge
-                == false && self.export.precision == ''auto'' && !has(self.export.publish))'
+            - rule: '!has(self.script) || ((!has(self.export.enabled) || self.export.enabled == true) && (!has(self.export.select)
+                || self.export.select == ''last'') && (!has(self.export.merge) || self.export.merge == false) &&
+                (!has(self.export.precision) || self.export.precision == ''auto'') && (!has(self.export.publish)))'
               message: export is for the bundled trainer, which script replaces; remove one of the two
             - rule: '!has(self.script) || (!has(self.minNodes) || self.minNodes >= self.nodes || self.script.resizable)'
               message: a script's batch usually depends on its ranks; remove minNodes, or set script.resizable to
