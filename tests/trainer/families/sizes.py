@@ -57,7 +57,7 @@ CHANGES = {
     "hunyuan_v1_moe": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": {
-        "indexer_n_heads": 2,
+        "indexer_n_heads": 16,  # With few, many scores are 0, and the length of a row breaks the ties.
         "indexer_kv_heads": 1,
         "indexer_head_dim": 16,
         "indexer_budget": 8,
