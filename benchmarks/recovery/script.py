@@ -1,7 +1,7 @@
 """One TRL script as a job, under torchrun and under DLRover's launcher: its step time, and a killed worker.
 
 It trains all weights with DDP. The peers resume from the script's own checkpoint. They are spared the time to
-write it, and are hit only two steps after it. DLRover is measured if it is installed.
+write it, and are hit only two or three steps after it. DLRover is measured if it is installed.
 """
 
 import json
@@ -18,7 +18,7 @@ from benchmarks.recovery.tiers import BYTES_PER_SECOND, NODES, WORKER
 
 TORCHRUN, DLROVER = "torchrun", "DLRover"
 SCRIPT = "trl_sft"
-TOKENS, WARM_STEPS, STEPS_IN_A_TURN = 32, 4, 5
+TOKENS, WARM_STEPS, STEPS_IN_A_TURN = 32, 6, 5
 A_YEAR = 3e7
 """Between failures. The script then saves only its first step."""
 
@@ -101,6 +101,7 @@ def _turns(work, settings):
         for each in trainers.values():
             _advance(each, WARM_STEPS)
             each.settle()
+        ours.until(lambda: slow_volume.saves_of(ours))  # The first save also makes the slots.
         for turn in range(1, 2 * work.rounds + 1):
             for who in figures.in_rotation(trainers, turn):
                 took = _advance(trainers[who], WARM_STEPS + turn * STEPS_IN_A_TURN)

@@ -106,7 +106,7 @@ def cost_of(contender, fault, node, mount=None):
     def new(what, **facts):
         return [line for line in contender.turns.heard(what, began, **facts) if line["pid"] not in old]
 
-    resumed = contender.until(lambda: new("waiting"))[0]["step"] - 1
+    resumed = contender.until(lambda: [each["step"] for each in new("waiting") if each["step"]])[0] - 1
     highest = max(line["step"] for line in contender.turns.heard("done") if line["pid"] in old)
     contender.until(lambda: len(new("done", step=highest + 1)) == NODES)
     ended = new("done", step=highest + 1)[-1]["time"]

@@ -19,7 +19,7 @@ from steadytune_trainer.model.sharded import ShardedModel
 from steadytune_trainer.runtime.group import Group
 
 PROBE_TOKENS = 8
-_NAMES_16_BITS = re.compile("BFloat16|Half")
+_NAMES_16_BITS = re.compile("BFloat16|Half|mixed dtype")
 """In an error of torch's about a tensor's type."""
 
 

@@ -199,6 +199,7 @@ class Protection:
             origin=self._origin,
             step=self.progress.first_step,
             steps_per_epoch=1,
+            is_patient=True,  # A script waits for each copy anyway.
         )
 
     def _tiers(self) -> Tiers:

@@ -69,11 +69,16 @@ class Checkpointer:
         origin: Origin | None,
         step: int,
         steps_per_epoch: int,
+        is_patient: bool = False,
     ) -> None:
-        """The attempt begins at `step`, from the run's own `origin` if it has one."""
+        """The attempt begins at `step`, from the run's own `origin` if it has one.
+
+        If it `is_patient`, a snapshot that the spec asks for waits while its slot is mapped, and for up to a
+        step's time while a send holds the last one.
+        """
         self._context, self._link, self._group = context, context.link, context.group
         self._state, self._log, self._origin = state, log, origin
-        self._is_enabled = context.spec.checkpoint.enabled
+        self._is_enabled, self._is_patient = context.spec.checkpoint.enabled, is_patient
         ledger = self.ledger = _first_ledger(context, state, tiers, origin)
         agents.begin(tiers, origin.snapshot if origin else None, ledger.writing)
         self._group.barrier()
@@ -123,7 +128,7 @@ class Checkpointer:
         (saves, snapshots, replicas), now, ledger = self.policies, time.monotonic(), self.ledger
         replicas.step(seconds, work, sending=ledger.sending is not None)
         if ledger.tiers.keeps and snapshots.is_due(step):
-            self.transfers.catch_up()
+            self.transfers.catch_up(patience=seconds if self._is_patient else 0)
         flags = self.transfers.flags()  # First, as whatever has ended sets the time of the next.
         is_unmapped = self._is_enabled and not self.transfers.has_mapped_slot()
         if not self._group.is_leader:
@@ -152,8 +157,9 @@ class Checkpointer:
             self.transfers.write_must_save()
         elif self._has_slots and ledger.has_room and self._save_wanted and not ledger.saving:
             self._take(step, save=True)
-        is_wanted = self._snapshot_wanted or self.policies.snapshots.is_due(step)
-        if is_wanted and self._has_slots and ledger.has_room and ledger.tiers.keeps:
+        is_due = self.policies.snapshots.is_due(step)
+        has_slots = self._has_slots or (is_due and self._is_patient)
+        if (is_due or self._snapshot_wanted) and has_slots and ledger.has_room and ledger.tiers.keeps:
             self._take(step, save=False)
         if self._replica_wanted or ledger.saving:
             self.transfers.replicate()

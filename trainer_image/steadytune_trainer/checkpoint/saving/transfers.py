@@ -134,12 +134,18 @@ class Transfers:
                 if take.streaming:  # That has a deadline of its own, so it is no hang.
                     self._link.tick()
 
-    def catch_up(self) -> None:
-        """Waits briefly before a snapshot that the spec asks for, but not for the volume or the network."""
+    def catch_up(self, patience: float) -> None:
+        """Waits briefly before a snapshot that the spec asks for, but not for the volume or a slow network.
+
+        `patience` is in seconds, for a send that holds the last slot.
+        """
         if self._taking and self._take and not self._take.streaming:
             wait([self._taking])
         if self._sending and self._send_seconds < BRIEF_SECONDS:
             wait([self._sending], BRIEF_SECONDS)
+        is_full = len(self.ledger.needed) >= self.ledger.tiers.slots
+        if self._sending and is_full and self._send_seconds < 2 * patience:
+            wait([self._sending], patience)
 
     def flags(self) -> RankFlags:
         writing = bool(self._writing and not self._writing.done())

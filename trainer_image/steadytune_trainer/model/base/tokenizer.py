@@ -85,7 +85,8 @@ class JobTokenizer:
     @cached_property
     def most_tokens(self) -> int | None:
         """In one example."""
-        return getattr(self._config, "max_position_embeddings", None)
+        most = getattr(self._config, "max_position_embeddings", None)
+        return most if most and most > 0 else None  # XLNet writes -1 for no limit.
 
     @cached_property
     def stop_tokens(self) -> list[int]:
