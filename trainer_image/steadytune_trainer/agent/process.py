@@ -23,7 +23,6 @@ DUMP_SECONDS = 2
 BUSY_BYTES = 1 << 20
 # Read when torch and the tokenizers are imported, so they cannot wait for an assignment.
 SCRIPT_VARIABLES = {
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages: loading is mostly page faults.
     "PYTHONUNBUFFERED": "1",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
     "TORCH_FR_BUFFER_SIZE": "2000",
@@ -37,6 +36,7 @@ SCRIPT_VARIABLES = {
 }
 WORKER_VARIABLES = SCRIPT_VARIABLES | {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages: loading is mostly page faults.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 # A script's usage is costly to look up, with all its children, so that waits until it has been so long quiet.
