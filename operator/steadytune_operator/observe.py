@@ -107,8 +107,8 @@ def _explain_exit(status: Object, ended: Object, disrupted: bool) -> tuple[Failu
         return kind, f"The kubelet ended the pod ({reason}): {message}"
     if ended.get("reason") == "StartError" and '"steadytune-agent": executable' in ended.get("message", ""):
         return FailureKind.BAD_INPUT, (
-            "spec.image does not have steadytune's agent. With steadytune's source beside its Dockerfile, add "
-            "this line: RUN --mount=source=steadytune,target=/steadytune pip install '/steadytune[script]'"
+            "spec.image lacks steadytune's agent. With steadytune's source beside its Dockerfile, add this "
+            "line: RUN --mount=source=steadytune,target=/steadytune pip install '/steadytune[script]'"
         )
     if ended.get("reason") == "Unknown":  # containerd's word for a container that it finds gone.
         return FailureKind.NODE_LOST, "The pod's node or its container runtime restarted."
