@@ -3,7 +3,6 @@
 import errno
 import sys
 import traceback
-from datetime import UTC, datetime
 from pathlib import Path
 
 from steadytune.errors import UserError
@@ -39,9 +38,9 @@ def _failure(error: BaseException, rank: int, where: Heartbeat) -> Failure:
     failure = classify(error, rank, where)
     if isinstance(error, SystemExit):
         status = f"status {error.code}" if isinstance(error.code, int) else f"this message: {error.code}"
-        failure = _crash(f"The script exited with {status.removesuffix('.')}.", rank, where)
+        failure = _as_crash(failure, f"The script exited with {status.removesuffix('.')}.")
     elif isinstance(error, OSError) and error.errno not in _OF_THE_VOLUME:  # Its own files and servers.
-        failure = _crash(f"{type(error).__name__}: {error}", rank, where)
+        failure = _as_crash(failure, f"{type(error).__name__}: {error}")
     if failure.kind is FailureKind.CRASH and (line := _last_own_line(error)):
         failure.message += f" ({line})"
     # An error leaves a loop as a `break` does, so the phase does not tell whether it came within a step.
@@ -51,16 +50,9 @@ def _failure(error: BaseException, rank: int, where: Heartbeat) -> Failure:
     return failure
 
 
-def _crash(message: str, rank: int, where: Heartbeat) -> Failure:
-    return Failure(
-        kind=FailureKind.CRASH,
-        message=message,
-        time=datetime.now(UTC),
-        rank=rank,
-        phase=where.phase,
-        step=where.step,
-        repeatable=True,
-    )
+def _as_crash(failure: Failure, message: str) -> Failure:
+    changes = {"kind": FailureKind.CRASH, "message": message, "repeatable": True}
+    return Failure.model_validate(failure.model_dump() | changes)
 
 
 def _last_own_line(error: BaseException) -> str | None:
